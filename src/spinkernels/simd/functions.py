@@ -1,0 +1,96 @@
+"""Transcendental functions as polynomials: on a vector, `llvm.exp` becomes scalar library calls.
+
+tools/fit_polynomials.py prints the tables.
+"""
+
+import math
+from collections.abc import Sequence
+
+from .elements import BF16, F16, F32, F64, Element
+from .program import target
+from .values import Value, clamp, fma, where
+
+# exp on ±ln(2)/2, lowest power first, with the least degree that each result type cannot tell
+# from the exact function. Relative errors: 2e-4, 8e-6, 6e-9 and 9e-18.
+# fmt: off
+_EXP = {
+    BF16: (1.0, 1.0, 0.5037648285660421, 0.1674189866950506),
+    F16: (1.0, 0.9999849286318738, 0.49999748990027465, 0.16767011875167742, 0.041833804078406464),
+    F32: (
+        1.0, 1.00000001077157, 0.5000000013457727, 0.16666505260408124, 0.04166646500604005,
+        0.008369148490856347, 0.0013933641031986701,
+    ),
+    F64: (
+        1.0, 1.0, 0.5000000000000006, 0.1666666666666667, 0.04166666666657314,
+        0.008333333333326141, 0.0013888888932488599, 0.00019841269874800493,
+        2.4801504346997686e-05, 2.7557255425746435e-06, 2.7626357241447223e-07,
+        2.510520637395701e-08,
+    ),
+}
+# p in Φ(-x) = exp(-x²/2)·t·p(2t - 1), where t = 4/(4 + x).
+_NORMAL_TAIL = {
+    F32: (
+        0.18882128458069306, 0.1519741545705673, 0.09678417102144314, 0.04663067122749698,
+        0.015101672182451318, 0.0018823126757746566, -0.0008815459250975092,
+        -0.00039307946986064075, 5.0315432571011686e-05, 3.0046100275360904e-05,
+    ),
+    F64: (
+        0.18882128260393788, 0.15197416049297294, 0.09678435018555472, 0.04663046448992354,
+        0.015099143722674867, 0.0018850472413982648, -0.0008699230905606333,
+        -0.0004077046104725899, 3.333606350476228e-05, 5.777370457984405e-05,
+        -4.769666329153394e-07, -8.786045289440243e-06, 1.7875139898040247e-07,
+        1.479723182940809e-06, -1.56283026011967e-07, -2.549512129533793e-07,
+        6.592062144101906e-08, 3.856580134192769e-08, -1.9095205133726126e-08,
+        -3.644648336759115e-09, 3.4810059983754273e-09, -1.8173863697566723e-11,
+        -2.413356355057126e-10,
+    ),
+}
+# fmt: on
+
+# ln 2 as a short head, whose product with any exponent is exact, and the rest.
+_LN2_HEAD = 0.693145751953125
+_LN2_REST = 1.4286068203094172321e-06
+_MANTISSA_BITS = {F32: 23, F64: 52}
+_EXPONENT_BIAS = {F32: 127, F64: 1023}
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        total = fma(total, x, coefficient)
+    return total
+
+
+def rounding_constant(element: Element) -> float:
+    """Adding this rounds to an integer, ties to even, and leaves it in the low mantissa bits."""
+    return 1.5 * 2.0 ** _MANTISSA_BITS[element]
+
+
+def _exp_of_negated(x: Value, precision: Element) -> tuple[Value, Value]:
+    """exp(-x) as a factor near 1 and a power of two, which is 0 or infinity out of range."""
+    bias, ln2 = _EXPONENT_BIAS[x.element], math.log(2)
+    x = clamp(x, -(bias + 1) * ln2, bias * ln2)
+    shift = rounding_constant(x.element) + bias
+    biased = fma(x, -1 / ln2, shift)
+    exponent = biased - shift
+    if precision.kind == "half" and target().has_fma:
+        remainder = fma(exponent, ln2, x)
+    else:
+        remainder = fma(exponent, _LN2_REST, fma(exponent, _LN2_HEAD, x))
+    power = (biased.bits << _MANTISSA_BITS[x.element]).view(x.element)
+    alternating = [c * (-1) ** degree for degree, c in enumerate(_EXP[precision])]
+    return polynomial(remainder, alternating), power
+
+
+def times_sigmoid(value: Value, x: Value, precision: Element) -> Value:
+    """value·sigmoid(x) in one division, accurate enough for a result of type `precision`."""
+    factor, power = _exp_of_negated(x, precision)
+    return value / fma(factor, power, 1.0)
+
+
+def normal_cdf(x: Value, precision: Element) -> Value:
+    """Φ(x). It keeps its relative accuracy far into the lower tail, unlike 1 + erf."""
+    t = 4.0 / (abs(x) + 4.0)
+    factor, power = _exp_of_negated(x * x * 0.5, precision)
+    tail = polynomial(fma(t, 2.0, -1.0), _NORMAL_TAIL[x.element]) * t * factor * power
+    return where(x < 0, tail, 1.0 - tail)

@@ -1,0 +1,77 @@
+"""Raw memory access. No load or store assumes alignment, unless it says so."""
+
+from llvmlite import ir
+
+from .control import allocate
+from .elements import I32, POINTER, U8, Element
+from .program import builder, program
+from .values import Value, constant, llvm_type, type_suffix
+
+
+def load(
+    address: Value, element: Element, lanes: int | None = None, mask: Value | None = None
+) -> Value:
+    """Lanes that `mask` switches off are not read, and come back as zero."""
+    loaded_type = llvm_type(element, lanes)
+    if mask is None:
+        return Value(builder().load(address.ir, typ=loaded_type, align=1), element, lanes)
+    operands = [address.ir, I32.llvm(1), mask.ir, constant(0, element, lanes).ir]
+    name = f"llvm.masked.load.{type_suffix(element, lanes)}.p0"
+    return Value(_call(name, loaded_type, operands), element, lanes)
+
+
+def store(address: Value, value: Value, mask: Value | None = None) -> None:
+    """Lanes that `mask` switches off are not written."""
+    if mask is None:
+        builder().store(value.ir, address.ir, align=1)
+        return
+    name = f"llvm.masked.store.{type_suffix(value.element, value.lanes)}.p0"
+    _call(name, ir.VoidType(), [value.ir, address.ir, I32.llvm(1), mask.ir])
+
+
+def store_past_caches(address: Value, value: Value) -> None:
+    """A non-temporal store. The address is aligned to the vector; `finish_streaming` follows."""
+    instruction = builder().store(value.ir, address.ir, align=value.width * value.element.size)
+    instruction.set_metadata("nontemporal", program().module.add_metadata([I32.llvm(1)]))
+
+
+def finish_streaming() -> None:
+    """Order non-temporal stores before whatever tells another thread that they are done."""
+    if program().target.triple.startswith("x86"):
+        _call("llvm.x86.sse.sfence", ir.VoidType(), [])
+
+
+def prefetch(address: Value, *, cache_level: int = 1) -> None:
+    """Start fetching a cache line. Any address is safe: a prefetch never faults."""
+    read, data = I32.llvm(0), I32.llvm(1)
+    _call("llvm.prefetch.p0", ir.VoidType(), [address.ir, read, I32.llvm(4 - cache_level), data])
+
+
+def table(contents: bytes) -> Value:
+    """The address of constant data that is stored with the code."""
+    module = program().module
+    array = ir.Constant(ir.ArrayType(U8.llvm, len(contents)), bytearray(contents))
+    variable = ir.GlobalVariable(module, array.type, module.get_unique_name("table"))
+    variable.initializer = array
+    variable.global_constant = True
+    variable.linkage = "private"
+    variable.align = 64
+    variable.type = POINTER.llvm
+    return Value(variable, POINTER)
+
+
+def stack_words(count: int) -> Value:
+    """The address of `count` 64-bit words on the stack."""
+    return Value(allocate(ir.ArrayType(ir.IntType(64), count)), POINTER)
+
+
+def opaque(number: float, element: Element) -> Value:
+    """A constant that LLVM cannot see through, so that it keeps the operation as written."""
+    value = constant(number, element)
+    fence = f"llvm.arithmetic.fence.{type_suffix(element, None)}"
+    return value.like(_call(fence, value.ir.type, [value.ir]))
+
+
+def _call(name: str, result: ir.Type, operands: list[ir.Value]) -> ir.Value:
+    function = program().declare(name, result, [operand.type for operand in operands])
+    return builder().call(function, operands)

@@ -1,0 +1,59 @@
+"""The LLVM module that is being written, and the place in it where the next instruction goes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from llvmlite import ir
+
+from .elements import Element
+from .target import Target
+
+_current: ContextVar["Program"] = ContextVar("program")
+
+
+class Program:
+    """One module. Symbolic values append to the function that `function` has opened."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.module = ir.Module()
+        self.module.triple = target.triple
+        self.builder: ir.IRBuilder
+
+    @contextmanager
+    def function(
+        self, name: str, result: Element | None, parameters: Sequence[Element]
+    ) -> Iterator[ir.Function]:
+        function = ir.Function(self.module, _signature(result, parameters), name)
+        function.attributes.add("nounwind")
+        self.builder = ir.IRBuilder(function.append_basic_block("entry"))
+        token = _current.set(self)
+        try:
+            yield function
+        finally:
+            _current.reset(token)
+        if not self.builder.block.is_terminated:
+            self.builder.unreachable() if result else self.builder.ret_void()
+
+    def declare(self, name: str, result: ir.Type, parameters: Sequence[ir.Type]) -> ir.Function:
+        """An intrinsic or an external function."""
+        known = self.module.globals.get(name)
+        return known or ir.Function(self.module, ir.FunctionType(result, parameters), name)
+
+
+def _signature(result: Element | None, parameters: Sequence[Element]) -> ir.FunctionType:
+    returned = result.llvm if result else ir.VoidType()
+    return ir.FunctionType(returned, [parameter.llvm for parameter in parameters])
+
+
+def program() -> Program:
+    return _current.get()
+
+
+def builder() -> ir.IRBuilder:
+    return _current.get().builder
+
+
+def target() -> Target:
+    return _current.get().target

@@ -1,0 +1,122 @@
+"""Rows of elements in memory, and the loop that walks them a vector at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from . import memory
+from .control import Variable, loop, when
+from .convert import convert, join_pairs, split_pairs
+from .elements import BF16, F32, I32, Element
+from .program import target
+from .values import Index, Value, as_value, constant, fma, fold, reduce, where
+
+
+class Span(NamedTuple):
+    """The elements of a row that one load or store covers."""
+
+    start: Index
+    width: int
+    #: In a row's tail, the lanes that exist.
+    mask: Value | None = None
+    #: The lanes hold the even elements and then the odd ones, the cheap order for bfloat16.
+    paired: bool = False
+
+    def shifted(self, distance: Index) -> Span:
+        return self._replace(start=self.start + distance)
+
+    def halved(self) -> Span:
+        """The same place in a row that has one element for every two of this one's."""
+        mask = None if self.mask is None else self.mask.shuffle(range(0, self.width, 2))
+        return Span(self.start // 2, self.width // 2, mask)
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """Indexing loads and widens to `compute`; assigning rounds to `element` and stores."""
+
+    address: Value
+    element: Element
+    length: Index
+    compute: Element
+    #: See `convert.join_pairs`.
+    short_nans: bool = False
+
+    @property
+    def lanes(self) -> int:
+        return target().lanes(self.compute)
+
+    def at(self, index: Index) -> Value:
+        return self.address.advance(index, self.element)
+
+    def part(self, start: Index, length: Index) -> Row:
+        return replace(self, address=self.at(start), length=length)
+
+    def __getitem__(self, place: Span | Index) -> Value:
+        if not isinstance(place, Span):
+            return convert(memory.load(self.at(place), self.element), self.compute)
+        stored = memory.load(self.at(place.start), self.element, place.width, place.mask)
+        return convert(split_pairs(stored) if place.paired else stored, self.compute)
+
+    def __setitem__(self, place: Span | Index, value: Value) -> None:
+        if not isinstance(place, Span):
+            memory.store(self.at(place), convert(value, self.element))
+        elif place.paired:
+            joined = join_pairs(value, self.element, short_nans=self.short_nans)
+            memory.store(self.at(place.start), joined)
+        else:
+            memory.store(self.at(place.start), convert(value, self.element), place.mask)
+
+
+def vectors(*rows: Row | None, unroll: int = 4) -> Iterator[Span]:
+    """Cover rows of one length: `unroll` vectors at a time, then singly, then a masked tail.
+
+    The Python body runs once for each of the three. An unrolled span is one wide vector, which
+    LLVM splits into independent registers.
+    """
+    present = [row for row in rows if row is not None]
+    length, lanes = present[0].length, present[0].lanes
+    paired = all((row.element, row.compute) == (BF16, F32) for row in present)
+    done: Index = 0
+    for width in dict.fromkeys([unroll * lanes, lanes]):
+        stop = length - length % width
+        for start in loop(done, stop, width):
+            yield Span(start, width, paired=paired and width > lanes)
+        done = stop
+    left = length % lanes
+    if isinstance(left, Value) or left:
+        with when(as_value(left) > 0):
+            yield Span(done, lanes, constant(range(lanes), I32) < as_value(left).to(I32))
+
+
+class Accumulator:
+    """A running sum or maximum over the spans of `vectors`, kept apart for each lane."""
+
+    def __init__(
+        self, element: Element, combine: Callable[[Value, Value], Value], unroll: int = 4
+    ) -> None:
+        self._combine = combine
+        self._lanes = target().lanes(element)
+        self._totals = {
+            width: Variable(constant(0, element, width))
+            for width in dict.fromkeys([unroll * self._lanes, self._lanes])
+        }
+
+    def _update(self, span: Span, step: Callable[[Value], Value]) -> None:
+        total = self._totals[span.width]
+        stepped = step(total.value)
+        total.value = stepped if span.mask is None else where(span.mask, stepped, total.value)
+
+    def add(self, span: Span, value: Value) -> None:
+        self._update(span, lambda total: self._combine(total, value))
+
+    def add_product(self, span: Span, a: Value, b: Value) -> None:
+        self._update(span, lambda total: fma(a, b, total))
+
+    def result(self) -> Value:
+        vector, *others = (fold(t.value, self._combine, self._lanes) for t in self._totals.values())
+        for other in others:
+            vector = self._combine(vector, other)
+        return reduce(vector, self._combine)

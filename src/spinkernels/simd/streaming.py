@@ -1,0 +1,59 @@
+"""Moving bytes: plain copies, copies past the caches, and prefetching."""
+
+from collections.abc import Sequence
+
+from . import memory
+from .control import Variable, loop, when
+from .elements import I64, U8
+from .program import target
+from .rows import Row
+from .target import CACHE_LINE
+from .values import Index, Value, as_value, minimum
+
+
+def copy(source: Value, destination: Value, size: Index) -> None:
+    """Copy `size` bytes between buffers that do not overlap.
+
+    The last piece overlaps the one before it, so that no byte needs a loop of its own.
+    """
+    size = as_value(size)
+
+    def move(offset: Index, width: int) -> None:
+        memory.store(destination.advance(offset), memory.load(source.advance(offset), U8, width))
+
+    with when(size >= CACHE_LINE):
+        for offset in loop(0, size - CACHE_LINE, CACHE_LINE):
+            move(offset, CACHE_LINE)
+        move(size - CACHE_LINE, CACHE_LINE)
+    with when(size < CACHE_LINE):
+        for width in (32, 16, 8, 4, 2, 1):
+            with when((size >= width) & (size < 2 * width)):
+                move(0, width)
+                move(size - width, width)
+
+
+def stream(source: Value, destination: Value, size: Index) -> None:
+    """Like `copy`, but whole cache lines bypass the caches. `memory.finish_streaming` follows."""
+    head = minimum(-destination.to(I64) & (CACHE_LINE - 1), size)
+    tail = head + ((size - head) & -CACHE_LINE)
+    copy(source, destination, head)
+    width = target().vector_bytes
+    for line in loop(head, tail, CACHE_LINE):
+        for part in range(0, CACHE_LINE, width):
+            vector = memory.load(source.advance(line + part), U8, width)
+            memory.store_past_caches(destination.advance(line + part), vector)
+    copy(source.advance(tail), destination.advance(tail), size - tail)
+
+
+class Prefetcher:
+    """Fetches rows from front to back, a little at each step of a loop that works on others."""
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self._cursors = [(Variable(row.address), row.element.size) for row in rows]
+
+    def advance(self, elements: int) -> None:
+        for cursor, size in self._cursors:
+            address = cursor.value
+            for offset in range(0, elements * size, CACHE_LINE):
+                memory.prefetch(address.advance(offset), cache_level=2)
+            cursor.value = address.advance(elements * size)

@@ -1,0 +1,67 @@
+"""The instruction sets that kernels are compiled for, and the tuning choices that go with each."""
+
+from dataclasses import dataclass
+
+from .elements import Element
+
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    triple: str
+    cpu: str
+    features: str = ""
+    vector_bytes: int = 16
+    #: Vector registers. They bound the radix of a pass that stays out of memory.
+    registers: int = 16
+    #: Whether multiply-add is one instruction.
+    has_fma: bool = False
+    #: Whether float16 converts in hardware. Without it LLVM would call a library function.
+    converts_float16: bool = False
+    #: AMD cores add on two pipes and multiply-add on two others. Writing a - b as a multiply-add
+    #: uses all four, and costs nothing on Intel. On Arm it would cost a register copy.
+    subtracts_with_fma: bool = False
+    #: Whether stores can bypass the caches, which saves reading a large result before writing it.
+    streams_stores: bool = False
+
+    def lanes(self, element: Element) -> int:
+        return self.vector_bytes // element.size
+
+
+_X86 = "x86_64-unknown-linux-gnu"
+
+BASELINE = Target("baseline", _X86, "x86-64", streams_stores=True)
+AVX2 = Target(
+    "avx2",
+    _X86,
+    "x86-64-v3",
+    vector_bytes=32,
+    has_fma=True,
+    converts_float16=True,
+    subtracts_with_fma=True,
+    streams_stores=True,
+)
+AVX512 = Target(
+    "avx512",
+    _X86,
+    "x86-64-v4",
+    vector_bytes=64,
+    registers=32,
+    has_fma=True,
+    converts_float16=True,
+    subtracts_with_fma=True,
+    streams_stores=True,
+)
+NEON = Target(
+    "neon",
+    "aarch64-unknown-linux-gnu",
+    "generic",
+    "+neon",
+    registers=32,
+    has_fma=True,
+    converts_float16=True,
+)
+
+TARGETS = {target.name: target for target in (BASELINE, AVX2, AVX512, NEON)}
