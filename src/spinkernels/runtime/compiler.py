@@ -1,0 +1,186 @@
+"""From LLVM IR to an object file, and from an object file to an address that can be called."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, wraps
+from itertools import count
+from typing import NamedTuple, TypeVar
+
+import llvmlite.binding as llvm
+
+from ..simd.kernel import Kernel, ScratchSize, Signature, emit_kernel
+from ..simd.program import Program
+from ..simd.target import Target
+from .symbols import undefined_symbols
+
+T = TypeVar("T")
+
+#: LLVM may turn a loop into a call of one of these.
+LIBRARY_SYMBOLS = frozenset({"memcpy", "memset"})
+
+# LLVM's context is not thread-safe. A fork waits for the compilation under way, so that the child
+# inherits neither a held lock nor a half-changed engine.
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _lock.acquire(),
+        after_in_parent=lambda: _lock.release(),
+        after_in_child=_renew_lock,
+    )
+
+
+def compiled_once(function: Callable[..., T]) -> Callable[..., T]:
+    """Cache a function that compiles, so that racing first calls do the work once."""
+    results: dict[tuple[object, ...], T] = {}
+
+    @wraps(function)
+    def cached(*key: object) -> T:
+        if (result := results.get(key)) is not None:
+            return result
+        with _lock:
+            if key not in results:
+                results[key] = function(*key)
+            return results[key]
+
+    return cached
+
+
+@cache
+def _initialise() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+def _machine(target: Target, *, jit: bool) -> llvm.TargetMachine:
+    _initialise()
+    if not jit:
+        options = {"reloc": "pic", "codemodel": "small"}
+    elif target.triple.startswith("x86"):
+        options = {"reloc": "static", "codemodel": "jitdefault"}
+    else:
+        options = {"reloc": "default", "codemodel": "jitdefault"}
+    architecture = llvm.Target.from_triple(target.triple)
+    return architecture.create_target_machine(
+        target.cpu, target.features, opt=2, jit=jit, **options
+    )
+
+
+@contextmanager
+def _optimised(
+    program: Program, *, jit: bool
+) -> Iterator[tuple[llvm.TargetMachine, llvm.ModuleRef]]:
+    # Each LLVM object is closed here, under the lock, and not whenever it is collected.
+    with _lock, _machine(program.target, jit=jit) as machine:
+        program.module.data_layout = str(machine.target_data)
+        with (
+            llvm.create_context() as context,
+            llvm.parse_assembly(str(program.module), context) as module,
+            llvm.create_pipeline_tuning_options(speed_level=1) as tuning,
+        ):
+            module.verify()
+            # Kernels choose their own vectors and unrolling.
+            tuning.loop_vectorization = tuning.slp_vectorization = False
+            tuning.loop_unrolling = tuning.loop_interleaving = False
+            with (
+                llvm.create_pass_builder(machine, tuning) as passes,
+                passes.getModulePassManager() as manager,
+            ):
+                manager.run(module, passes)
+            yield machine, module
+
+
+def optimised_ir(program: Program) -> str:
+    with _optimised(program, jit=False) as (_, module):
+        return str(module)
+
+
+def assembly(program: Program) -> str:
+    with _optimised(program, jit=False) as (machine, module):
+        return str(machine.emit_assembly(module))
+
+
+def object_code(
+    program: Program, allowed: Collection[str] = LIBRARY_SYMBOLS, *, jit: bool = False
+) -> bytes:
+    """An object file that needs no symbol beyond the allowed ones.
+
+    MCJIT would load an object with an unresolved symbol, and later jump to address 0.
+    """
+    with _optimised(program, jit=jit) as (machine, module):
+        code = bytes(machine.emit_object(module))
+    if missing := undefined_symbols(code).difference(allowed):
+        raise RuntimeError(
+            f"the kernel compiled for {program.target.name} calls {', '.join(sorted(missing))}, "
+            "which it may not; this is a bug in spinkernels"
+        )
+    return code
+
+
+def function_address(function: object) -> int:
+    """The address behind a ctypes function."""
+    return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+
+
+@compiled_once
+def _engine(target: Target) -> llvm.ExecutionEngine:
+    machine = _machine(target, jit=True)
+    empty = llvm.parse_assembly("")
+    empty.triple = target.triple
+    engine = llvm.create_mcjit_compiler(empty, machine)
+    # Never freed: at interpreter exit another thread may still be inside its code.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    return engine
+
+
+_serial_numbers = count()
+
+
+def unique_name(stem: str) -> str:
+    return f"spinkernels_{stem}_{next(_serial_numbers)}"
+
+
+def load(program: Program, name: str, imports: Mapping[str, int] | None = None) -> int:
+    """Compile a program into this process and return the address of its function `name`."""
+    known = {"memcpy": function_address(ctypes.memmove), "memset": function_address(ctypes.memset)}
+    with _lock:
+        engine = _engine(program.target)
+        for symbol, address in {**known, **(imports or {})}.items():
+            if not llvm.address_of_symbol(symbol):
+                llvm.add_symbol(symbol, address)
+        # Windows probes large stack frames through a function that llvmlite registers.
+        probes = [symbol for symbol in ["__chkstk"] if llvm.address_of_symbol(symbol)]
+        code = object_code(program, [*known, *(imports or ()), *probes], jit=True)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        return int(engine.get_function_address(name))
+
+
+class LoadedKernel(NamedTuple):
+    address: int
+    scratch: ScratchSize
+
+
+_loaded: list[LoadedKernel] = []
+
+
+@compiled_once
+def load_kernel(kernel: Kernel, signature: Signature, target: Target) -> LoadedKernel:
+    program, name = Program(target), unique_name("kernel")
+    _, scratch = emit_kernel(program, name, kernel, signature)
+    _loaded.append(LoadedKernel(load(program, name), scratch))
+    return _loaded[-1]
+
+
+def compilation_count() -> int:
+    """How many kernels this process has compiled."""
+    return len(_loaded)

@@ -1,0 +1,128 @@
+"""A problem is a kernel with its arguments, for arrays of given shapes. A plan runs one."""
+
+import math
+import struct
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..simd.kernel import Kernel, ScratchSize, Signature
+from ..simd.target import Target
+from . import threads
+from .compiler import load_kernel
+from .launcher import BLOCK_FIELDS, MAX_OPERANDS, OPERAND_FIELDS, launchers
+
+
+class Spec(NamedTuple):
+    """The shape and dtype of a C-contiguous array."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Checked arguments, reduced to what one kernel call needs. It is the same on every target."""
+
+    #: None when there is nothing to compute.
+    kernel: Kernel | None
+    items: int
+    #: None marks an optional input that was not given.
+    inputs: Mapping[str, Spec | None]
+    outputs: Mapping[str, Spec]
+    #: Only the last may be a tuple.
+    arguments: Mapping[str, int | float | tuple[int, ...]] = field(default_factory=dict)
+    #: The inputs that hold a batch, as against parameters that every row shares.
+    batched: tuple[str, ...] = ()
+    #: The axes along which batched inputs and outputs can be cut into independent pieces.
+    batch_axes: tuple[int, ...] = ()
+    #: Whether the first output may be exactly the memory of a batched input.
+    in_place: bool = False
+    #: False where the arguments hold strides, and the caller rules out overlap.
+    contiguous: bool = True
+
+    @property
+    def signature(self) -> Signature:
+        return Signature((*self.inputs, *self.outputs), tuple(self.arguments))
+
+    def argument_words(self) -> list[int]:
+        words: list[int] = []
+        for value in self.arguments.values():
+            if isinstance(value, float):
+                words += struct.unpack("q", struct.pack("d", value))
+            else:
+                words += value if isinstance(value, tuple) else [value]
+        return words
+
+    def scratch_bytes(self, size: ScratchSize) -> int:
+        length, spare = (self.arguments.get(name, 0) for name in ("length", "spare_bytes"))
+        assert isinstance(length, int)
+        assert isinstance(spare, int)
+        return size.total(length) + spare
+
+
+class Plan:
+    """A compiled problem.
+
+    `run(*inputs, *outputs)` returns False, having done nothing, unless each array is contiguous
+    and as the problem says, and no output overlaps another operand. `run_at` also takes integers:
+    the addresses of memory that the caller knows to be as the problem says.
+    """
+
+    __slots__ = ("problem", "run", "run_at")
+
+    def __init__(self, problem: Problem, target: Target) -> None:
+        self.problem = problem
+        specs = [*problem.inputs.values(), *problem.outputs.values()]
+        work_bytes = sum(spec.nbytes for spec in specs if spec)
+        block = _pack_block(problem, target)
+        self.run, self.run_at = (
+            partial(launch, block, None)
+            if work_bytes < threads.LARGE_JOB_BYTES
+            else partial(_run_large, launch, block, problem.items, work_bytes)
+            for launch in launchers()
+        )
+
+
+def _run_large(
+    launch: Callable[..., bool], block: bytes, items: int, work_bytes: int, *operands: object
+) -> bool:
+    return launch(block, threads.team(items, work_bytes), *operands)
+
+
+def _pack_block(problem: Problem, target: Target) -> bytes:
+    operands = {**problem.inputs, **problem.outputs}
+    if len(operands) > MAX_OPERANDS:
+        raise ValueError(f"a kernel takes at most {MAX_OPERANDS} arrays, not {len(operands)}")
+    address = scratch_bytes = items = 0
+    if problem.kernel is not None and problem.items:
+        address, scratch = load_kernel(problem.kernel, problem.signature, target)
+        scratch_bytes, items = problem.scratch_bytes(scratch), problem.items
+
+    first_shape = len(BLOCK_FIELDS) + len(operands) * len(OPERAND_FIELDS)
+    records: list[int] = []
+    shapes: list[int] = []
+    for name, spec in operands.items():
+        if spec is None:
+            records += [0] * len(OPERAND_FIELDS)
+            continue
+        may_be_output = problem.in_place and name in problem.batched
+        # The problem keeps the dtype object alive, so its address identifies it.
+        records += id(spec.dtype), len(spec.shape), first_shape + len(shapes)
+        records += spec.nbytes if problem.contiguous else 0, may_be_output
+        shapes += spec.shape
+    first_argument = first_shape + len(shapes)
+    head = [address, items, scratch_bytes, first_argument, len(operands), len(problem.inputs)]
+    words = [*head, *records, *shapes, *problem.argument_words()]
+    return struct.pack(f"{len(words)}q", *words)

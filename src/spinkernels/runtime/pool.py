@@ -1,0 +1,148 @@
+"""Worker threads for when no OpenMP runtime is at hand, emitted in IR.
+
+They are started and woken through Python's portable thread primitives, but run no Python and never
+take the GIL. A sleeping worker therefore cannot hold up the interpreter's exit.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+
+from ..simd.control import Repeat, Variable, leave, loop, when
+from ..simd.elements import I32, I64, POINTER
+from ..simd.program import Program
+from ..simd.values import Index, Value, as_value, constant
+from . import compiler
+from .host import supported_targets
+from .native import Record, call, python_imports
+
+MAX_THREADS = 1024
+
+# Each record is padded to a cache line.
+_POOL_FIELDS = ("in_use", "function", "job", *[""] * 5)
+_WORKER_FIELDS = ("state", "asleep", "wake_lock", "done_lock", *[""] * 4)
+_IDLE, _CALLED, _WORKING = range(3)
+# Sleeping and waking cost tens of microseconds, so each side first polls for about that long.
+_WORKER_POLLS = 200_000
+_CALLER_POLLS = 20_000
+
+
+def _acquire(lock: Value, *, wait: bool) -> Value:
+    return call("PyThread_acquire_lock", I32, lock, constant(wait, I32)) != 0
+
+
+def _release(lock: Value) -> None:
+    call("PyThread_release_lock", I32, lock)
+
+
+def _worker(pool: Record, index: Index) -> Record:
+    return Record(pool.end.advance(index * len(_WORKER_FIELDS), I64), _WORKER_FIELDS)
+
+
+def _emit_serve(pool: Record, index: Value) -> None:
+    worker = _worker(pool, index)
+    with Repeat():
+        polls = Variable(as_value(0))
+        with Repeat() as polling:
+            polling.stop_if(worker.atomic_load("state") == _CALLED)
+            polls.value += 1
+            with when(polls.value > _WORKER_POLLS):
+                worker.atomic("xchg", "asleep", 1)
+                # Whoever clears "asleep" decides: the caller by releasing the lock, or we by
+                # staying awake for a call that came just now.
+                with when(worker.atomic_load("state") == _CALLED):
+                    polling.stop_if(worker.replace("asleep", 1, 0))
+                _acquire(worker["wake_lock"], wait=True)
+                polls.value = as_value(0)
+        with when(worker.replace("state", _CALLED, _WORKING)):
+            call(pool["function"], I32, pool["job"])
+            _release(worker["done_lock"])
+
+
+def _emit_run(pool: Record, function: Value, job: Value, threads: Value) -> None:
+    # While another Python thread has the workers, the cores are busy anyway.
+    with when(~pool.replace("in_use", 0, 1)):
+        call(function, I32, job)
+        leave()
+    pool["function"], pool["job"] = function, job
+    helpers = threads - 1
+    for index in loop(0, helpers):
+        worker = _worker(pool, index)
+        worker.atomic("xchg", "state", _CALLED)
+        with when(worker.replace("asleep", 1, 0)):
+            _release(worker["wake_lock"])
+    call(function, I32, job)
+    for index in loop(0, helpers):
+        worker = _worker(pool, index)
+        # A worker that has not begun is called off, not waited for.
+        with when(~worker.replace("state", _CALLED, _IDLE)):
+            polls = Variable(as_value(0))
+            with Repeat() as polling:
+                polling.stop_if(_acquire(worker["done_lock"], wait=False))
+                polls.value += 1
+                with when(polls.value > _CALLER_POLLS):
+                    polling.stop_if(_acquire(worker["done_lock"], wait=True))
+            worker.atomic("xchg", "state", _IDLE)
+    pool.atomic("xchg", "in_use", 0)
+
+
+# Never freed, since a worker may be polling it while the interpreter exits.
+_memory = (ctypes.c_int64 * (len(_POOL_FIELDS) + MAX_THREADS * len(_WORKER_FIELDS)))()
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_memory))
+_workers = 0
+_starting = threading.Lock()
+
+
+def _forget_workers() -> None:
+    """A forked child has none of its parent's threads."""
+    global _workers, _starting
+    _workers, _starting = 0, threading.Lock()
+    ctypes.memset(_memory, 0, ctypes.sizeof(_memory))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_workers)
+
+
+def _load(stem: str, parameters: int, emit: Callable[..., None]) -> int:
+    source, name = Program(supported_targets()[-1]), compiler.unique_name(stem)
+    with source.function(name, None, [I64] * parameters) as function:
+        pool = Record(as_value(ctypes.addressof(_memory)).to(POINTER), _POOL_FIELDS)
+        emit(pool, *(Value(argument, I64) for argument in function.args))
+    return compiler.load(source, name, python_imports(source))
+
+
+@compiler.compiled_once
+def _entry_points() -> tuple[int, int]:
+    return _load("run", 3, _emit_run), _load("serve", 1, _emit_serve)
+
+
+def _python_api(name: str, result: type, *arguments: int) -> int:
+    prototype = ctypes.PYFUNCTYPE(result, *[ctypes.c_void_p] * len(arguments))
+    return prototype((name, ctypes.pythonapi))(*arguments) or 0
+
+
+def _start_worker(serve: int, index: int) -> bool:
+    record = len(_POOL_FIELDS) + index * len(_WORKER_FIELDS)
+    for field in ("wake_lock", "done_lock"):
+        lock = _python_api("PyThread_allocate_lock", ctypes.c_void_p)
+        if not lock:
+            return False
+        _python_api("PyThread_acquire_lock", ctypes.c_int, lock, 1)
+        _memory[record + _WORKER_FIELDS.index(field)] = lock
+    return _python_api("PyThread_start_new_thread", ctypes.c_long, serve, index) != -1
+
+
+def runner(threads: int) -> int:
+    """The address of a function like GOMP_parallel, with workers started for `threads` in all.
+
+    If the system refuses a thread, its share is simply claimed by the others.
+    """
+    global _workers
+    run, serve = _entry_points()
+    if _workers < threads - 1:
+        with _starting:
+            while _workers < threads - 1 and _start_worker(serve, _workers):
+                _workers += 1
+    return run
