@@ -1,0 +1,1 @@
+"""The arithmetic, on rows of vectors. Kernels check no arguments."""

@@ -1,0 +1,178 @@
+"""The transform with one independent problem in each lane, so that no butterfly shuffles.
+
+A strip of columns is gathered into scratch, transformed there, and scattered to the result. That
+serves an axis that is not the last, and rows whose Sylvester factor is narrower than a vector.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ...simd import memory
+from ...simd.control import loop
+from ...simd.elements import Element
+from ...simd.kernel import Call
+from ...simd.program import target
+from ...simd.rows import Row, Span, vectors
+from ...simd.shuffles import transpose_squares
+from ...simd.target import CACHE_LINE
+from ...simd.values import Index, Value, concatenate, minimum
+from ..pipeline import scoped
+from .transform import Butterflies, Pass, Transform, base_pass, radices, widest_radix
+
+# A strip should fit the second-level cache, yet read several cache lines from each row.
+_STRIP_BYTES = 1024 * 1024
+_NARROWEST_STRIP, _WIDEST_STRIP = 32, 256
+# Rows that are far apart defeat the hardware's prefetcher.
+_PREFETCH_ROWS = 8
+
+
+class _Strip:
+    """Scratch for `columns` problems side by side, and the passes over it."""
+
+    def __init__(self, call: Call, transform: Transform, compute: Element, columns: int) -> None:
+        self.transform, self.compute = transform, compute
+        element = transform.work_type(compute)
+        lanes = target().lanes(element)
+        self._passes: list[Pass] = [
+            *(Butterflies(radix, lanes) for radix in radices(transform.power, widest_radix())),
+            *base_pass(call, transform, element, columns),
+        ]
+        self.columns = columns
+        self._work = call.scratch(element, transform.length * columns)
+        self._scale = transform.entry_scale(call.real(scoped(0, "scale")), compute)
+        self._signs = call.address(scoped(0, "signs")) if transform.signs else None
+
+    def _signed(self, value: Value, side: str, position: Index) -> Value:
+        if self._signs is None or self.transform.signs != side:
+            return value
+        return value * memory.load(self._signs.advance(position, self.compute), self.compute)
+
+    def put(self, index: Index, column: Index, value: Value, position: Index) -> None:
+        """Set element `index` of some columns. `position` is its place along the whole axis."""
+        value = self._signed(value, "input", position)
+        value = value if self._scale is None else value * self._scale
+        self._work[Span(index * self.columns + column, value.width)] = value.to(self._work.element)
+
+    def get(self, index: Index, column: Index, width: int, position: Index) -> Value:
+        total = self._work[Span(index * self.columns + column, width)]
+        return self._signed(self.transform.finish(total), "output", position)
+
+    def run(
+        self,
+        used: Index,
+        gather: Callable[[Index], None] | None = None,
+        scatter: Callable[[Index], None] | None = None,
+    ) -> None:
+        """Transform the first `used` columns, gathering and scattering each index while it is hot."""
+
+        def finish_block(passes: Sequence[Pass], start: Index, size: int) -> None:
+            if not passes:
+                if gather:
+                    gather(start)
+                return
+            *earlier, last = passes
+            stride = size // last.radix
+            for part in loop(0, last.radix):
+                finish_block(earlier, start + part * stride, stride)
+            for first in loop(start, start + stride):
+                for column in loop(0, used, last.width):
+                    self._apply(last, first * self.columns + column, stride * self.columns)
+                if scatter and size == self.transform.length:
+                    for part in loop(0, last.radix):
+                        scatter(first + part * stride)
+
+        finish_block(self._passes, 0, self.transform.length)
+        if scatter and not self._passes:
+            scatter(0)
+
+    def _apply(self, step: Pass, first: Index, stride: int) -> None:
+        def span(part: Index) -> Span:
+            return Span(first + part * stride, step.width)
+
+        step.apply(
+            lambda part: self._work[span(part)],
+            lambda part, value: self._work.__setitem__(span(part), value),
+        )
+
+
+@dataclass(frozen=True)
+class HadamardColumns:
+    """Transforms the middle axis of (outer, length, "inner"). An item is a strip of one outer index.
+
+    Arguments: "inner", "strips" in it, "scale", and "blocks", the transforms along the user's axis.
+    """
+
+    transform: Transform
+    element: Element
+    compute: Element
+
+    @property
+    def strip_width(self) -> int:
+        size = self.transform.work_type(self.compute).size
+        fitting = 1 << max(_STRIP_BYTES // (self.transform.length * size), 1).bit_length() - 1
+        return min(max(fitting, _NARROWEST_STRIP), _WIDEST_STRIP)
+
+    def emit(self, call: Call) -> None:
+        strip = _Strip(call, self.transform, self.compute, self.strip_width)
+        for item in loop(call.begin, call.end):
+            self._emit_strip(call, strip, item)
+
+    def _emit_strip(self, call: Call, strip: _Strip, item: Index) -> None:
+        inner, strips, length = call.integer("inner"), call.integer("strips"), self.transform.length
+        outer, first_column = item // strips, (item - item // strips * strips) * strip.columns
+        used = minimum(inner - first_column, strip.columns)
+        first_position = outer % call.integer("blocks") * length
+        loaded_type = self.transform.loaded_type(self.compute)
+
+        def line(name: str, index: Index) -> Row:
+            offset = (outer * length + index) * inner + first_column
+            return Row(
+                call.address(name).advance(offset, self.element), self.element, used, loaded_type
+            )
+
+        def prefetch(row: Row) -> None:
+            for offset in loop(0, used * self.element.size + CACHE_LINE - 1, CACHE_LINE):
+                memory.prefetch(row.address.advance(offset), cache_level=2)
+
+        def gather(index: Index) -> None:
+            prefetch(line("x", index + _PREFETCH_ROWS))
+            x = line("x", index)
+            for i in vectors(x, unroll=2):
+                strip.put(index, i.start, x[i], first_position + index)
+
+        def scatter(index: Index) -> None:
+            prefetch(line("out", index + 1))
+            out = line("out", index)
+            for i in vectors(out, unroll=2):
+                out[i] = strip.get(index, i.start, i.width, first_position + index)
+
+        strip.run(used, gather, scatter)
+
+
+@dataclass(frozen=True)
+class HadamardNarrowRows:
+    """Rows of a length like 12 or 56, turned into columns a few at a time. An item is a row."""
+
+    transform: Transform
+    element: Element
+    compute: Element
+
+    def emit(self, call: Call) -> None:
+        length, loaded_type = self.transform.length, self.transform.loaded_type(self.compute)
+        batch = max(4, target().lanes(loaded_type))
+        strip = _Strip(call, self.transform, self.compute, batch)
+        x, out = (Row(call.address(n), self.element, length, loaded_type) for n in ("x", "out"))
+        for first in loop(call.begin, call.end, batch):
+            # A last, short batch repeats its final row.
+            starts = [minimum(first + row, call.end - 1) * length for row in range(batch)]
+            for index in loop(0, length, 4):
+                quads = [x[Span(start + index, 4)] for start in starts]
+                rows = [concatenate(quads[row::4]) for row in range(4)]
+                for offset, column in enumerate(transpose_squares(rows)):
+                    strip.put(index + offset, 0, column, 0)
+            strip.run(batch)
+            for index in loop(0, length, 4):
+                columns = [strip.get(index + offset, 0, batch, 0) for offset in range(4)]
+                for row, vector in enumerate(transpose_squares(columns)):
+                    for start, quad in zip(starts[row::4], vector.split(4), strict=True):
+                        out[Span(start + index, 4)] = quad

@@ -1,0 +1,126 @@
+"""What the forms of the transform share: the matrix, and the arithmetic on each side of it."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...simd.elements import F32, F64, I16, I32, I64, Element
+from ...simd.functions import rounding_constant
+from ...simd.kernel import Call
+from ...simd.program import target
+from ...simd.values import Value, clamp, constant, fma, maximum
+from .base import BasePass, Load, Store
+from .butterflies import across_vectors
+
+_INT16_LIMIT = 32767
+# Sums of this many int16 values are exact in float32, and in int32.
+_EXACT_IN_FLOAT32 = 1 << 9
+_EXACT_IN_INT32 = (1 << 16) - 1
+
+
+@dataclass(frozen=True)
+class Transform:
+    length: int
+    #: B's entries as int8, row by row. Empty for a plain power of two.
+    base: bytes
+    #: "float", or how an exact integer transform is brought back to int16.
+    arithmetic: Literal["float", "nearest", "executorch"] = "float"
+    #: Whether the operand "signs" multiplies the input or the result.
+    signs: Literal["input", "output"] | None = None
+
+    @property
+    def order(self) -> int:
+        return math.isqrt(len(self.base)) or 1
+
+    @property
+    def power(self) -> int:
+        """The length of the Sylvester factor."""
+        return self.length // self.order
+
+    @property
+    def matrix(self) -> NDArray[np.int8]:
+        return np.frombuffer(self.base, np.int8).reshape(self.order, self.order)
+
+    @property
+    def headroom(self) -> int:
+        """A power of two that is taken out before B and put back after it.
+
+        With the scale applied first, no butterfly exceeds the largest result. B's partial sums can,
+        by up to the square root of its order.
+        """
+        return 1 << math.ceil(math.log2(self.order) / 2)
+
+    def loaded_type(self, compute: Element) -> Element:
+        """The type of the first butterflies. Floats shuffle and negate more cheaply than integers."""
+        if self.arithmetic == "float":
+            return compute
+        return F32 if self.length <= _EXACT_IN_INT32 else F64
+
+    def work_type(self, compute: Element) -> Element:
+        """The type of values between passes."""
+        if self.arithmetic != "float" and _EXACT_IN_FLOAT32 < self.length <= _EXACT_IN_INT32:
+            return I32
+        return self.loaded_type(compute)
+
+    def entry_scale(self, scale: Value, compute: Element) -> Value | None:
+        return (scale / self.headroom).to(compute) if self.arithmetic == "float" else None
+
+    def finish(self, total: Value) -> Value:
+        """A result, from the output of the last pass."""
+        if self.arithmetic == "float":
+            return total * self.headroom if self.headroom > 1 else total
+        rounded = self._nearest(total) if self.arithmetic == "nearest" else self._executorch(total)
+        # Clamping to int16's own range first is the pattern of a saturating pack instruction.
+        return maximum(clamp(rounded, -_INT16_LIMIT - 1, _INT16_LIMIT).to(I16), -_INT16_LIMIT)
+
+    def _nearest(self, total: Value) -> Value:
+        element, scale = self.loaded_type(F32), 1 / math.sqrt(self.length)
+        shift = constant(rounding_constant(element), element)
+        if element == F64:
+            return (clamp(total * scale, -_INT16_LIMIT, _INT16_LIMIT) + shift).signed_bits.to(I32)
+        return fma(total.to(F32), scale, shift).signed_bits - shift.signed_bits
+
+    def _executorch(self, total: Value) -> Value:
+        shift, odd = divmod(self.power.bit_length() - 1, 2)
+        if odd:
+            # Exact quotients are multiples of 1/577, so this nudge only lifts those that are whole.
+            total = total.to(F64) * (408 / 577 * (1 + 2.0**-50))
+        if self.length > _EXACT_IN_INT32:
+            saturating = 2.0 ** (15 + shift)
+            total = clamp(total, -saturating, saturating)
+        return total.to(I32 if shift < 16 else I64) >> shift
+
+
+def radices(count: int, widest: int) -> list[int]:
+    """Split a power of two into the fewest passes, as evenly as possible, the widest first."""
+    bits = count.bit_length() - 1
+    passes = -(-bits // (widest.bit_length() - 1))
+    return [1 << (bits + index) // passes for index in reversed(range(passes))]
+
+
+def widest_radix() -> int:
+    """Half the registers hold a pass's vectors, which leaves room for butterflies and constants."""
+    return target().registers // 2
+
+
+class Butterflies:
+    """A pass of radix 2, 4, 8 or 16, with the interface of `BasePass`."""
+
+    def __init__(self, radix: int, width: int) -> None:
+        self.radix = radix
+        self.width = width
+
+    def apply(self, load: Load, store: Store) -> None:
+        for index, value in enumerate(across_vectors([load(i) for i in range(self.radix)])):
+            store(index, value)
+
+
+Pass = Butterflies | BasePass
+
+
+def base_pass(call: Call, transform: Transform, element: Element, columns: int) -> list[Pass]:
+    """The pass for B, if there is one, over `columns` adjacent columns."""
+    return [BasePass(call, transform.matrix, element, columns)] if transform.base else []

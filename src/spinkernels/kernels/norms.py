@@ -1,0 +1,142 @@
+"""Layer norm and RMS norm: one pass for the statistics, and one for the result."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..simd.control import Repeat, Variable, loop, when
+from ..simd.elements import F32, F64, Element
+from ..simd.rows import Accumulator, Row, Span, vectors
+from ..simd.streaming import Prefetcher
+from ..simd.values import Value, as_value, constant, fma, intrinsic, maximum, minimum, reduce, where
+from .pipeline import Scope
+
+# Sums move into float64 after this many elements, so their error does not grow with the row.
+_BLOCK = 4096
+# The first guess of the mean averages this many elements.
+_SAMPLE = 16
+# A rescaling and two corrections of the shift are the most that a finite row needs.
+_MOST_ATTEMPTS = 4
+
+
+class _Range(NamedTuple):
+    """Where a type's squares stop being trustworthy, and powers of two that bring them back."""
+
+    largest: float
+    shrink: float
+    tiny_variance: float
+    tiny_mean: float
+    grow: float
+
+
+_RANGES = {
+    F32: _Range(3.4e38, 2.0**-80, 2.0**-100, 2.0**-20, 2.0**100),
+    F64: _Range(1.7e308, 2.0**-600, 2.0**-960, 2.0**-400, 2.0**600),
+}
+
+
+class _Moments(NamedTuple):
+    """The statistics of d = x·unit - shift.
+
+    `unit` is a power of two that keeps squares in range. `shift` is near the mean, so that nothing
+    cancels; what is left of the mean, `residual`, is kept apart from it, in float64.
+    """
+
+    unit: Value
+    shift: Value
+    residual: Value
+    variance: Value
+
+
+@dataclass(frozen=True)
+class Norm:
+    #: Layer norm subtracts the mean; RMS norm does not.
+    centres: bool
+    weight: Element | None
+    bias: Element | None
+    #: The type of the side outputs "mean" and "rstd", where they are wanted.
+    statistics: Element | None = None
+
+    def emit(self, scope: Scope, inputs: Sequence[Row], out: Row) -> None:
+        (x,) = inputs
+        weight = scope.parameter("weight", self.weight, x.length)
+        bias = scope.parameter("bias", self.bias, x.length)
+        eps = scope.real("eps")
+        unit, shift, residual, variance = self._moments(x, eps)
+        wide_unit = unit.to(F64)
+        rstd = 1.0 / intrinsic("sqrt", variance + eps * wide_unit * wide_unit)
+        # A finite factor, so that a constant row gives exactly the bias whatever eps is.
+        factor = minimum(rstd, _RANGES[x.compute].largest)
+        gain, offset = factor.to(x.compute), (-residual * factor).to(x.compute)
+
+        upcoming = Prefetcher(scope.upcoming_inputs)
+        for i in vectors(x, weight, bias, out):
+            upcoming.advance(i.width)
+            y = fma(fma(x[i], unit, -shift), gain, offset) if self.centres else x[i] * unit * gain
+            if weight is not None:
+                y = y * weight[i] if bias is None else fma(y, weight[i], bias[i])
+            elif bias is not None:
+                y = y + bias[i]
+            out[i] = y
+
+        if self.statistics is not None:
+            scope.side_output("mean", self.statistics, 1)[0] = (
+                shift.to(F64) + residual
+            ) / wide_unit
+            # In a shrunk constant row, eps has underflowed and nothing else is left.
+            rstd = where(variance == 0, 1.0 / intrinsic("sqrt", eps), rstd * wide_unit)
+            rstd = where(as_value(x.length) == 0, float("nan"), rstd)
+            scope.side_output("rstd", self.statistics, 1)[0] = rstd
+
+    def _moments(self, x: Row, eps: Value) -> _Moments:
+        """Nearly every row takes one attempt. The rest try again with a better unit or shift."""
+        limits = _RANGES[x.compute]
+        unit = Variable(constant(1, x.compute))
+        shift = Variable(_guess_mean(x) if self.centres else constant(0, x.compute))
+        attempts = Variable(as_value(0))
+        with Repeat() as attempt:
+            residual, variance = self._measure(x, unit.value, shift.value)
+            unscaled = unit.value == 1
+            overflowed = unscaled & ~(variance < float("inf"))
+            underflowed = unscaled & (variance + eps < limits.tiny_variance)
+            underflowed &= abs(shift.value) < limits.tiny_mean
+            cancelled = residual * residual > variance
+            attempts.value += 1
+            attempt.stop_if(
+                ~(overflowed | underflowed | cancelled) | (attempts.value == _MOST_ATTEMPTS)
+            )
+            rescale = where(underflowed, limits.grow, constant(1, x.compute))
+            rescale = where(overflowed, limits.shrink, rescale)
+            correction = where(overflowed | underflowed, 0.0, residual).to(x.compute)
+            unit.value *= rescale
+            shift.value = shift.value * rescale + correction
+        return _Moments(unit.value, shift.value, residual, where(variance < 0, 0.0, variance))
+
+    def _measure(self, x: Row, unit: Value, shift: Value) -> tuple[Value, Value]:
+        """The mean and the variance of x·unit - shift."""
+        total, total_of_squares = Variable(constant(0, F64)), Variable(constant(0, F64))
+        for start in loop(0, x.length, _BLOCK):
+            block = x.part(start, minimum(x.length - start, _BLOCK))
+            sums, squares = (Accumulator(x.compute, operator.add) for _ in range(2))
+            for i in vectors(block):
+                d = fma(block[i], unit, -shift) if self.centres else block[i] * unit
+                sums.add(i, d)
+                squares.add_product(i, d, d)
+            if self.centres:
+                total.value += sums.result().to(F64)
+            total_of_squares.value += squares.result().to(F64)
+        per_element = 1.0 / maximum(x.length, 1).to(F64)
+        mean = total.value * per_element
+        return mean, total_of_squares.value * per_element - mean * mean
+
+
+def _guess_mean(x: Row) -> Value:
+    """A value near the mean. For a constant row it is the constant itself."""
+    guess = Variable(constant(0, x.compute))
+    length = as_value(x.length)
+    with when(length >= _SAMPLE):
+        guess.value = reduce(x[Span(0, _SAMPLE)] * (1 / _SAMPLE), operator.add)
+    with when((length > 0) & (length < _SAMPLE)):
+        guess.value = x[0]
+    return guess.value

@@ -1,0 +1,123 @@
+"""The loop over rows that runs a chain of stages. A stand-alone function is a chain of one."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from ..simd import memory
+from ..simd.control import loop, when
+from ..simd.elements import BF16, Element
+from ..simd.kernel import Call
+from ..simd.program import target
+from ..simd.rows import Row
+from ..simd.streaming import stream
+from ..simd.values import Index, Value, minimum, where
+
+INPUT_NAMES = {1: ("x",), 2: ("gate", "up")}
+
+
+def scoped(position: int, name: str) -> str:
+    """The kernel's name for an argument of the stage at `position`."""
+    return f"{name}{position}"
+
+
+@dataclass(frozen=True)
+class Scope:
+    """One stage's view of the call, while it works on one row."""
+
+    call: Call
+    position: int
+    row: Index
+    compute: Element
+    #: Memory that is needed next. A stage that only computes for a while can prefetch it.
+    upcoming_inputs: Sequence[Row]
+    upcoming_outputs: Sequence[Row]
+
+    def integer(self, name: str) -> Value:
+        return self.call.integer(scoped(self.position, name))
+
+    def real(self, name: str) -> Value:
+        return self.call.real(scoped(self.position, name))
+
+    def parameter(self, name: str, element: Element | None, length: Index) -> Row | None:
+        """An optional array that every row shares."""
+        if element is None:
+            return None
+        return Row(self.call.address(scoped(self.position, name)), element, length, self.compute)
+
+    def side_output(self, name: str, element: Element, length: Index) -> Row:
+        """This row's part of an output that holds `length` elements for each row."""
+        address = self.call.address(name).advance(self.row * length, element)
+        return Row(address, element, length, self.compute)
+
+
+class Stage(Hashable, Protocol):
+    def emit(self, scope: Scope, inputs: Sequence[Row], out: Row) -> None:
+        """Compute one row. `out` may be the same memory as an input."""
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Operands: the inputs, the stages' parameters, "out", and the stages' side outputs.
+
+    An item is a row of "length" elements. With `cuts_rows` it is a piece of that length, one of
+    the "pieces" in a row of "row_length", so that threads can share a single long row.
+
+    Where "spare_bytes" is not 0, each result goes to that scratch, and from there past the caches.
+    """
+
+    stages: tuple[Stage, ...]
+    inputs: tuple[Element, ...]
+    output: Element
+    compute: Element
+    #: The one input's rows are twice as long, and the first stage gets their halves.
+    halves_input: bool = False
+    cuts_rows: bool = False
+    #: Results to an element of `output`.
+    packing: int = 1
+    #: Whether every parameter is bfloat16, like the inputs. See `Row.short_nans`.
+    short_parameters: bool = True
+
+    def emit(self, call: Call) -> None:
+        longest = call.integer("length")
+        streams = (call.integer("spare_bytes") > 0) & target().streams_stores
+        # Stages after the first work in place, so one row between them is enough.
+        between = call.scratch(self.compute, longest) if len(self.stages) > 1 else None
+        for item in loop(call.begin, call.end):
+            row, inputs, out = self._locate(call, item)
+            following = [x.part(x.length * (1 + self.halves_input), x.length) for x in inputs]
+            final = replace(out, address=where(streams, call.spare, out.address))
+            for position, stage in enumerate(self.stages):
+                is_last = position == len(self.stages) - 1
+                result = final if is_last or between is None else between.part(0, out.length)
+                scope = Scope(call, position, row, self.compute, following, [final])
+                stage.emit(scope, inputs, result)
+                inputs = [result]
+            with when(streams, likely=False):
+                stream(final.address, out.address, out.length * self.output.size // self.packing)
+        with when(streams):
+            memory.finish_streaming()
+
+    def _locate(self, call: Call, item: Index) -> tuple[Index, list[Row], Row]:
+        length = row_length = call.integer("length")
+        row: Index = item
+        start: Index = 0
+        if self.cuts_rows:
+            row_length, pieces = call.integer("row_length"), call.integer("pieces")
+            row = item // pieces
+            start = (item - row * pieces) * length
+            length = minimum(length, row_length - start)
+
+        def rows(name: str, element: Element, offset: Index) -> Row:
+            return Row(call.address(name).advance(offset, element), element, length, self.compute)
+
+        offset = row * row_length + start
+        if self.halves_input:
+            first = offset + row * row_length
+            inputs = [rows("x", self.inputs[0], at) for at in (first, first + row_length)]
+        else:
+            names = INPUT_NAMES[len(self.inputs)]
+            inputs = [rows(*named, offset) for named in zip(names, self.inputs, strict=True)]
+        short_nans = self.short_parameters and set(self.inputs) == {BF16}
+        out = rows("out", self.output, offset // self.packing)
+        return row, inputs, replace(out, short_nans=short_nans)

@@ -1,0 +1,84 @@
+"""Symmetric quantisation to 16, 8 or 4 bits, and its inverse."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..simd.control import loop
+from ..simd.convert import convert
+from ..simd.elements import F32, I8, I16, I32, SIGNED, U8, U16, Element
+from ..simd.functions import rounding_constant
+from ..simd.kernel import Call
+from ..simd.rows import Accumulator, Row, Span, vectors
+from ..simd.values import Value, clamp, concatenate, maximum, where
+from .pipeline import Scope
+
+STORED_AS = {16: I16, 8: I8, 4: U8}
+
+
+@dataclass(frozen=True)
+class Quantize:
+    """Arguments: "group", the elements that share a scale, and "groups" in a row."""
+
+    bits: int
+
+    def emit(self, scope: Scope, inputs: Sequence[Row], out: Row) -> None:
+        (x,) = inputs
+        size, groups = scope.integer("group"), scope.integer("groups")
+        scales = scope.side_output("scales", F32, groups)
+        limit = 2 ** (self.bits - 1) - 1
+        # All the scales come first, so that no group waits for its own reduction and division.
+        for group in loop(0, groups):
+            largest = _largest_magnitude(x.part(group * size, size))
+            scale = convert(largest, F32) / limit
+            scales[group] = where(scale < float("inf"), scale, float("nan"))
+        for group in loop(0, groups):
+            values, scale = x.part(group * size, size), scales[group]
+            # `out` takes part so that lanes come in their natural order.
+            for i in vectors(values, out):
+                # A subnormal scale is coarse enough to push a quotient past the limit.
+                ratio = where(scale > 0, clamp(values[i] / scale, -limit, limit), 0.0)
+                # The integer is in the low bits of the sum.
+                rounded = (ratio + rounding_constant(x.compute)).signed_bits
+                self._store(out, i.shifted(group * size), rounded)
+
+    def _store(self, out: Row, span: Span, rounded: Value) -> None:
+        if self.bits != 4:
+            out[span] = rounded.to(out.element)
+            return
+        pairs = (rounded & 0xF).to(U8).view(U16)
+        out[span.halved()] = (pairs | pairs >> 4).to(U8)
+
+
+def _largest_magnitude(x: Row) -> Value:
+    """Compared as integers, a NaN is the largest of all, so it cannot get lost."""
+    largest = Accumulator(SIGNED[x.compute.bits], maximum)
+    for i in vectors(x):
+        largest.add(i, abs(x[i]).signed_bits)
+    return largest.result().view(x.compute)
+
+
+@dataclass(frozen=True)
+class Dequantize:
+    """An item is one group, of "length" elements."""
+
+    bits: int
+    output: Element
+    compute: Element
+
+    def emit(self, call: Call) -> None:
+        size = call.integer("length")
+        stored = Row(call.address("values"), STORED_AS[self.bits], size, I32)
+        scales = Row(call.address("scales"), F32, call.end, self.compute)
+        whole = Row(call.address("out"), self.output, size, self.compute)
+        for group in loop(call.begin, call.end):
+            out, scale = whole.part(group * size, size), scales[group]
+            for i in vectors(out, stored):
+                out[i] = self._load(stored, i.shifted(group * size)).to(self.compute) * scale
+
+    def _load(self, stored: Row, span: Span) -> Value:
+        if self.bits != 4:
+            return stored[span]
+        half = span.width // 2
+        packed = replace(stored, element=I8)[span.halved()]
+        nibbles = concatenate([packed << 28 >> 28, packed >> 4])
+        return nibbles.shuffle(i // 2 + i % 2 * half for i in range(span.width))
