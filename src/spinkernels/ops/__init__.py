@@ -1,0 +1,1 @@
+"""The public functions: they check arguments, reduce them to one problem, and launch it."""

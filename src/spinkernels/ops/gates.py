@@ -1,0 +1,107 @@
+"""GLU, SwiGLU and GeGLU."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from ..kernels.gates import Gate
+from ..runtime.plan import Problem, Spec
+from . import checks
+from .backends import backend_for
+from .operation import Operation
+from .rows import Step, rows_problem
+
+
+def glu(x: Any, axis: int = -1, *, dtype: Any = None, out: Any = None) -> Any:
+    """The first half of `x` along `axis`, times the sigmoid of the second half.
+
+    The result's type is `dtype`, else that of `out`, else that of `x`.
+    """
+    if type(x) is not ndarray and (backend := backend_for(x)):
+        return backend.glu(x, axis, dtype=dtype, out=out)
+    return GLU.call((axis, dtype, None if out is None else getattr(out, "dtype", None)), out, x)
+
+
+def swiglu(gate: Any, up: Any, *, out: Any = None) -> Any:
+    """silu(gate) * up, for arrays of one shape."""
+    if not type(gate) is type(up) is ndarray and (backend := backend_for(gate, up)):
+        return backend.swiglu(gate, up, out=out)
+    return SWIGLU.call((), out, gate, up)
+
+
+def geglu(gate: Any, up: Any, *, approximate: str = "none", out: Any = None) -> Any:
+    """gelu(gate) * up, for arrays of one shape. `approximate` is "none" or "tanh"."""
+    if not type(gate) is type(up) is ndarray and (backend := backend_for(gate, up)):
+        return backend.geglu(gate, up, approximate=approximate, out=out)
+    return GEGLU.call((approximate,), out, gate, up)
+
+
+def geglu_step(approximate: str) -> Step:
+    if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
+        raise ValueError(f'approximate must be "none" or "tanh", not {approximate!r}')
+    return Step(Gate("geglu" if approximate == "none" else "geglu_tanh"))
+
+
+GLU_STEP, SWIGLU_STEP = Step(Gate("glu")), Step(Gate("swiglu"))
+
+
+def halved_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    checks.last_axis(shape)
+    if shape[axis] % 2:
+        raise ValueError(f"x has odd length {shape[axis]} along axis {axis}; glu needs two halves")
+    return (*shape[:axis], shape[axis] // 2, *shape[axis + 1 :])
+
+
+def gate_specs(gate: Spec, up: Spec) -> tuple[Spec, Spec, Spec]:
+    """The two inputs as floats, and their result, in the narrowest type that holds both."""
+    if gate.shape != up.shape:
+        raise ValueError(f"gate has shape {gate.shape} and up has {up.shape}; they must be equal")
+    first, second = checks.float_dtype(gate.dtype, "gate"), checks.float_dtype(up.dtype, "up")
+    wider = checks.FLOAT64 if checks.FLOAT64 in (first, second) else checks.FLOAT32
+    shape = gate.shape
+    return Spec(shape, first), Spec(shape, second), Spec(shape, first if first == second else wider)
+
+
+def _plan_glu(x: Spec, axis: int, dtype: Any, out_dtype: np.dtype[Any] | None) -> Problem:
+    x = Spec(x.shape, checks.float_dtype(x.dtype, "x"))
+    axis = checks.axis_index(axis, len(x.shape))
+    if dtype is not None:
+        result_dtype = checks.requested_dtype(dtype)
+    elif out_dtype is not None:
+        result_dtype = checks.requested_dtype(out_dtype, "the dtype of out")
+    else:
+        result_dtype = x.dtype
+    out = Spec(halved_shape(x.shape, axis), result_dtype)
+    return rows_problem(
+        [GLU_STEP],
+        [x],
+        out,
+        rows=math.prod(out.shape[:axis]),
+        length=math.prod(out.shape[axis:]),
+        batch_axes=[other for other in range(len(x.shape)) if other != axis],
+        period=1,
+        halves_input=True,
+    )
+
+
+def _plan_elementwise(step: Step, gate: Spec, up: Spec) -> Problem:
+    *inputs, out = gate_specs(gate, up)
+    every_axis = range(len(out.shape))
+    return rows_problem(
+        [step], inputs, out, rows=1, length=out.size, batch_axes=every_axis, period=1
+    )
+
+
+def _plan_swiglu(gate: Spec, up: Spec) -> Problem:
+    return _plan_elementwise(SWIGLU_STEP, gate, up)
+
+
+def _plan_geglu(gate: Spec, up: Spec, approximate: str) -> Problem:
+    return _plan_elementwise(geglu_step(approximate), gate, up)
+
+
+GLU = Operation(_plan_glu, "x")
+SWIGLU = Operation(_plan_swiglu, "gate", "up")
+GEGLU = Operation(_plan_geglu, "gate", "up")

@@ -1,0 +1,156 @@
+"""Reducing a copy between any two layouts to tiles of planes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..kernels.transpose import SQUARE_BYTES, Copy, Interleave, Method, block_shape
+from ..runtime.plan import Plan, Problem, Spec
+from ..simd.kernel import Kernel
+from .arrays import Array, address_of
+from .plans import plan_cache, plan_for
+
+ITEM_SIZES = (1, 2, 4, 8, 16)
+_TILE_BYTES = 16 * 1024
+# `Interleave` is compiled for each channel count, which only a large plane repays.
+_MOST_CHANNELS = 8
+_FEWEST_PIXELS = 1024
+
+
+class _Axis(NamedTuple):
+    size: int
+    source_stride: int
+    out_stride: int
+
+
+_NO_AXIS = _Axis(1, 0, 0)
+
+
+class _Plane(NamedTuple):
+    kernel: Kernel
+    method: Method
+    rows: _Axis
+    columns: _Axis
+    tile: tuple[int, int]
+    run_bytes: int = 0
+
+
+def contiguous_strides(spec: Spec) -> tuple[int, ...]:
+    return tuple(
+        math.prod(spec.shape[i + 1 :]) * spec.dtype.itemsize for i in range(len(spec.shape))
+    )
+
+
+def _merged(axes: Sequence[_Axis]) -> list[_Axis]:
+    """In the result's order, without axes of size 1, and with neighbours joined where they can be."""
+    merged: list[_Axis] = []
+    for axis in sorted((a for a in axes if a.size > 1), key=lambda a: -abs(a.out_stride)):
+        spans = (axis.size * axis.source_stride, axis.size * axis.out_stride)
+        if merged and merged[-1][1:] == spans:
+            merged[-1] = axis._replace(size=merged[-1].size * axis.size)
+        else:
+            merged.append(axis)
+    return merged
+
+
+def _take_nearest_in_source(axes: list[_Axis]) -> _Axis:
+    if not axes:
+        return _NO_AXIS
+    return axes.pop(min(range(len(axes)), key=lambda i: abs(axes[i].source_stride) or math.inf))
+
+
+def _tile(rows: _Axis, columns: _Axis, item_bytes: int) -> tuple[int, int]:
+    """About `_TILE_BYTES`, and square unless the plane is narrow."""
+    items = max(1, _TILE_BYTES // item_bytes)
+    side = 1 << math.isqrt(items).bit_length() - 1
+    return max(side, items // columns.size // side * side), max(
+        side, items // rows.size // side * side
+    )
+
+
+def _choose_plane(axes: list[_Axis], size: int) -> _Plane:
+    """Take the axes of the plane out of `axes`."""
+    columns = axes.pop() if axes else _Axis(1, size, size)
+    if columns.source_stride == columns.out_stride == size:
+        run_bytes = columns.size * size
+        if not axes or run_bytes > _TILE_BYTES:
+            return _Plane(
+                Copy(size), Method.CONTIGUOUS, _NO_AXIS, columns, (1, 4 * _TILE_BYTES // size)
+            )
+        if (
+            run_bytes in ITEM_SIZES
+            and columns.size > 1
+            and math.prod(a.size for a in axes) >= _FEWEST_PIXELS
+        ):
+            return _choose_plane(axes, run_bytes)
+        columns = axes.pop()
+        rows = _take_nearest_in_source(axes)
+        return _Plane(
+            Copy(size), Method.RUNS, rows, columns, _tile(rows, columns, run_bytes), run_bytes
+        )
+
+    rows = _take_nearest_in_source(axes)
+    plane = _Plane(Copy(size), Method.ELEMENTS, rows, columns, _tile(rows, columns, size))
+    if not rows.source_stride == columns.out_stride == size < SQUARE_BYTES:
+        return plane
+    for channels, pixels, separates in ((columns, rows, False), (rows, columns, True)):
+        pixel_stride = pixels.source_stride if separates else pixels.out_stride
+        few = channels.size <= _MOST_CHANNELS and channels.size * size < 2 * SQUARE_BYTES
+        if few and pixels.size >= _FEWEST_PIXELS and pixel_stride == channels.size * size:
+            return plane._replace(kernel=Interleave(size, channels.size, separates))
+    for method in (Method.LINES, Method.SQUARES):
+        least_rows, least_columns = block_shape(size, method)
+        if rows.size >= least_rows and columns.size >= least_columns:
+            return plane._replace(method=method)
+    return plane
+
+
+def copy_problem(
+    source: Spec, out: Spec, source_strides: Sequence[int], out_strides: Sequence[int]
+) -> Problem:
+    """Fill `out` from a view of `source`. Both lists of strides follow the axes of `out`."""
+    if not out.size:
+        return Problem(None, 0, {"x": source}, {"out": out})
+    outer = _merged(list(map(_Axis, out.shape, source_strides, out_strides)))
+    plane = _choose_plane(outer, out.dtype.itemsize)
+    arguments: dict[str, int | tuple[int, ...]] = {
+        "method": plane.method,
+        "run_bytes": plane.run_bytes,
+    }
+    items = math.prod(axis.size for axis in outer)
+    for name, axis, tile in zip(
+        ("rows", "columns"), (plane.rows, plane.columns), plane.tile, strict=True
+    ):
+        tiles = -(-axis.size // tile)
+        items *= tiles
+        arguments |= {
+            name: axis.size,
+            f"{name}_per_tile": tile,
+            f"{name}_tiles": tiles,
+            f"{name}_source_stride": axis.source_stride,
+            f"{name}_out_stride": axis.out_stride,
+        }
+    arguments["outer"] = len(outer)
+    arguments["axes"] = tuple(word for axis in reversed(outer) for word in axis) or (0,)
+    return Problem(plane.kernel, items, {"x": source}, {"out": out}, arguments)
+
+
+@plan_cache
+def _strided_plan(
+    spec: Spec, source_strides: tuple[int, ...], out_strides: tuple[int, ...]
+) -> Plan:
+    return plan_for(
+        replace(copy_problem(spec, spec, source_strides, out_strides), contiguous=False)
+    )
+
+
+def copy_into(out: Array, source: Array) -> None:
+    """`out[...] = source`, for arrays of one shape that do not overlap."""
+    if out.dtype != source.dtype or out.itemsize not in ITEM_SIZES:
+        np.copyto(out, source, casting="unsafe")
+        return
+    plan = _strided_plan(Spec(out.shape, out.dtype), source.strides, out.strides)
+    plan.run_at(address_of(source), address_of(out))

@@ -1,0 +1,136 @@
+"""Layer norm and RMS norm."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from numpy import ndarray
+
+from ..kernels.norms import Norm
+from ..runtime.plan import Problem, Spec
+from . import checks
+from .backends import backend_for
+from .operation import Operation
+from .rows import Step, rows_problem
+
+
+def layer_norm(
+    x: Any,
+    normalized_shape: int | Sequence[int] | None = None,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    *,
+    out: Any = None,
+) -> Any:
+    """(x - mean) / sqrt(variance + eps) * weight + bias, over the trailing `normalized_shape`.
+
+    None means the last axis. The variance is the biased one.
+    """
+    if type(x) is not ndarray and (backend := backend_for(x)):
+        return backend.layer_norm(x, normalized_shape, weight, bias, eps, out=out)
+    if type(normalized_shape) is list:
+        normalized_shape = tuple(normalized_shape)
+    return LAYER_NORM.call((normalized_shape, eps), out, x, weight, bias)
+
+
+def native_layer_norm(
+    x: Any,
+    normalized_shape: int | Sequence[int] | None,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    *,
+    out: Any = None,
+) -> Any:
+    """`layer_norm` with its statistics: (y, mean, rstd). `out` is a tuple of three."""
+    if type(x) is not ndarray and (backend := backend_for(x)):
+        return backend.native_layer_norm(x, normalized_shape, weight, bias, eps, out=out)
+    if type(normalized_shape) is list:
+        normalized_shape = tuple(normalized_shape)
+    return NATIVE_LAYER_NORM.call((normalized_shape, eps), out, x, weight, bias)
+
+
+def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None) -> Any:
+    """x / sqrt(mean(x²) + eps) * weight, over the last axis."""
+    if type(x) is not ndarray and (backend := backend_for(x)):
+        return backend.rms_norm(x, weight, eps, out=out)
+    return RMS_NORM.call((eps,), out, x, weight)
+
+
+def checked_eps(eps: float) -> float:
+    eps = checks.real(eps, "eps")
+    if not 0 <= eps < math.inf:
+        raise ValueError(f"eps must be finite and not negative, not {eps}")
+    return eps
+
+
+def normalized_sizes(normalized_shape: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The trailing sizes of `shape` that are normalised."""
+    if normalized_shape is None:
+        return (checks.last_axis(shape),)
+    is_sequence = isinstance(normalized_shape, Sequence) or getattr(normalized_shape, "ndim", 0)
+    given = normalized_shape if is_sequence else [normalized_shape]
+    sizes = tuple(checks.integer(size, "normalized_shape") for size in given)
+    if not sizes or shape[-len(sizes) :] != sizes:
+        raise ValueError(
+            f"normalized_shape is {sizes}; it must be one or more trailing sizes of x's shape {shape}"
+        )
+    return sizes
+
+
+def norm_step(sizes: tuple[int, ...], eps: float, *, centres: bool, **given: Spec | None) -> Step:
+    """`given` holds "weight", and "bias" too for a layer norm."""
+    parameters: dict[str, Spec | None] = dict.fromkeys(given)
+    for name, spec in given.items():
+        if spec is not None:
+            if spec.shape != sizes:
+                raise ValueError(f"{name} has shape {spec.shape}; it must have shape {sizes}")
+            parameters[name] = Spec(sizes, checks.float_dtype(spec.dtype, name))
+    elements = {name: checks.element_of(spec.dtype) for name, spec in parameters.items() if spec}
+    stage = Norm(centres, elements.get("weight"), elements.get("bias"))
+    return Step(stage, {"eps": checked_eps(eps)}, parameters)
+
+
+def _with_statistics(step: Step, x: Spec, normalized_axes: int) -> Step:
+    has_float32 = any(spec and spec.dtype == checks.FLOAT32 for spec in step.parameters.values())
+    dtype = checks.FLOAT32 if x.dtype.itemsize == 2 and has_float32 else x.dtype
+    spec = Spec(x.shape[:-normalized_axes] + (1,) * normalized_axes, dtype)
+    assert isinstance(step.stage, Norm)
+    stage = replace(step.stage, statistics=checks.element_of(dtype))
+    return replace(step, stage=stage, side_outputs={"mean": spec, "rstd": spec})
+
+
+def _norm_problem(step: Step, x: Spec, sizes: tuple[int, ...]) -> Problem:
+    batch = x.shape[: -len(sizes)]
+    return rows_problem(
+        [step], [x], x, rows=math.prod(batch), length=math.prod(sizes), batch_axes=range(len(batch))
+    )
+
+
+def _plan_layer_norm(
+    x: Spec,
+    weight: Spec | None,
+    bias: Spec | None,
+    normalized_shape: Any,
+    eps: float,
+    *,
+    statistics: bool = False,
+) -> Problem:
+    x = Spec(x.shape, checks.float_dtype(x.dtype, "x"))
+    sizes = normalized_sizes(normalized_shape, x.shape)
+    step = norm_step(sizes, eps, centres=True, weight=weight, bias=bias)
+    return _norm_problem(_with_statistics(step, x, len(sizes)) if statistics else step, x, sizes)
+
+
+def _plan_rms_norm(x: Spec, weight: Spec | None, eps: float) -> Problem:
+    x = Spec(x.shape, checks.float_dtype(x.dtype, "x"))
+    sizes = normalized_sizes(None, x.shape)
+    return _norm_problem(norm_step(sizes, eps, centres=False, weight=weight), x, sizes)
+
+
+LAYER_NORM = Operation(_plan_layer_norm, "x", "weight?", "bias?")
+NATIVE_LAYER_NORM = Operation(partial(_plan_layer_norm, statistics=True), "x", "weight?", "bias?")
+RMS_NORM = Operation(_plan_rms_norm, "x", "weight?")

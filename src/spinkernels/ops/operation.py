@@ -1,0 +1,194 @@
+"""Running a planned kernel on NumPy arrays of any layout.
+
+A repeated call on contiguous arrays goes straight to the plan that the last such call used, and
+the launcher confirms that it fits. Anything else is checked here and, where a kernel cannot take
+an array as it lies, staged through contiguous slabs of bounded size.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import combinations
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..runtime.plan import Plan, Problem, Spec
+from ..runtime.threads import get_num_threads
+from .arrays import Array, allocate, as_array, checked_output, is_small, same_memory, spec_of
+from .layout import copy_into
+from .plans import plan_cache, plan_for
+
+Options: TypeAlias = tuple[Any, ...]
+
+_SLAB_BYTES_PER_THREAD = 256 * 1024
+
+
+class _Recent:
+    """The plan that the last call with some shape and options used."""
+
+    __slots__ = ("allocators", "plan", "run")
+
+    def __init__(self, *_: object) -> None:
+        self.run: Callable[..., bool] | None = None
+        self.allocators: list[Callable[[], Array]] = []
+
+    def remember(self, plan: Plan) -> None:
+        outputs = plan.problem.outputs.values()
+        self.allocators = [
+            partial(np.empty, *s) if is_small(s) else partial(allocate, s) for s in outputs
+        ]
+        # The launcher compares dtypes by address, so the plan must outlive its use here.
+        self.plan = plan
+        self.run = plan.run
+
+
+class Operation:
+    """`planner(*specs, *options)` checks a call and returns its `Problem`. It sees no data.
+
+    An input whose name ends in "?" may be None.
+    """
+
+    def __init__(self, planner: Callable[..., Problem], *input_names: str) -> None:
+        self.planner = planner
+        self._input_names = input_names
+        self._recent = plan_cache(_Recent)
+        self._cached_plan = plan_cache(self._new_plan)
+
+    def _new_plan(self, *specs_and_options: Any) -> Plan:
+        return plan_for(self.planner(*specs_and_options))
+
+    def plan(self, specs: Sequence[Spec | None], options: Options) -> Plan:
+        try:
+            hash(options)
+        except TypeError:
+            return self._new_plan(*specs, *options)
+        return self._cached_plan(*specs, *options)
+
+    def call(self, options: Options, out: Any, *inputs: Any) -> Any:
+        """The result, or a tuple where there are several. `out` is None or has the same form."""
+        try:
+            recent = self._recent(inputs[0].shape, *options)
+        except (AttributeError, TypeError):
+            recent = _Recent()
+        if (run := recent.run) is not None:
+            if out is None:
+                if len(allocators := recent.allocators) == 1:
+                    if run(*inputs, result := allocators[0]()):
+                        return result
+                elif run(*inputs, *(results := tuple([make() for make in allocators]))):
+                    return results
+            elif run(*inputs, out) or (type(out) is tuple and len(out) > 1 and run(*inputs, *out)):
+                return out
+        return self._checked_call(options, out, inputs, recent)
+
+    def _checked_call(
+        self, options: Options, out: Any, given: Sequence[Any], recent: _Recent
+    ) -> Any:
+        inputs = [
+            None if value is None and name.endswith("?") else as_array(value, name.rstrip("?"))
+            for name, value in zip(self._input_names, given, strict=True)
+        ]
+        plan = self.plan([None if x is None else spec_of(x) for x in inputs], options)
+        outputs = _outputs(out, list(plan.problem.outputs.values()))
+        if not plan.run(*inputs, *outputs):
+            self.run_strided(plan, options, inputs, outputs)
+        else:
+            recent.remember(plan)
+        if out is not None:
+            return out
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def run_strided(
+        self, plan: Plan, options: Options, inputs: Sequence[Array | None], outputs: Sequence[Array]
+    ) -> None:
+        """Run on arrays that the launcher has refused."""
+        problem = plan.problem
+        if problem.kernel is None:
+            return
+        prepared = []
+        for (name, spec), x in zip(problem.inputs.items(), inputs, strict=True):
+            if x is not None and spec is not None:
+                batched = name in problem.batched
+                overlapped = [y for y in outputs if np.may_share_memory(x, y)]
+                if not all(batched and same_memory(x, y) for y in overlapped):
+                    x = _contiguous_copy(x, spec)
+                elif not batched:
+                    x = _as_specified(x, spec)
+            prepared.append(x)
+        self._run_in_slabs(options, prepared, outputs)
+
+    def _run_in_slabs(
+        self, options: Options, inputs: Sequence[Array | None], outputs: Sequence[Array]
+    ) -> None:
+        plan = self.plan([None if x is None else spec_of(x) for x in inputs], options)
+        problem = plan.problem
+        operands = [*inputs, *outputs]
+        specs = [*problem.inputs.values(), *problem.outputs.values()]
+        staged = [
+            s
+            for x, s in zip(operands, specs, strict=True)
+            if s and x is not None and not _fits(x, s)
+        ]
+        slabs = -(-sum(s.nbytes for s in staged) // (_SLAB_BYTES_PER_THREAD * get_num_threads()))
+        axis = next((a for a in problem.batch_axes if outputs[0].shape[a] > 1), None)
+        if slabs <= 1 or axis is None:
+            _run_staged(plan, inputs, outputs)
+            return
+        size = outputs[0].shape[axis]
+        step = max(1, size // slabs)
+        for start in range(0, size, step):
+            cut = (*[slice(None)] * axis, slice(start, start + step))
+            pieces = [
+                x[cut] if x is not None and name in problem.batched else x
+                for name, x in zip(problem.inputs, inputs, strict=True)
+            ]
+            self._run_in_slabs(options, pieces, [y[cut] for y in outputs])
+
+
+def _outputs(out: Any, specs: Sequence[Spec]) -> list[Array]:
+    if out is None:
+        return [allocate(spec) for spec in specs]
+    if len(specs) == 1:
+        return [checked_output(out, specs[0], "out")]
+    if not isinstance(out, tuple | list) or len(out) != len(specs):
+        raise TypeError(f"out must be a tuple of {len(specs)} arrays, one for each result")
+    outputs = [checked_output(out[i], spec, f"out[{i}]") for i, spec in enumerate(specs)]
+    for (i, first), (j, second) in combinations(enumerate(outputs), 2):
+        if np.shares_memory(first, second):
+            raise ValueError(f"out[{i}] and out[{j}] overlap; each result needs its own memory")
+    return outputs
+
+
+def _fits(array: Array, spec: Spec) -> bool:
+    return array.flags.c_contiguous and array.dtype == spec.dtype
+
+
+def _contiguous_copy(array: Array, spec: Spec) -> Array:
+    copy = allocate(spec)
+    copy_into(copy, array)
+    return copy
+
+
+def _as_specified(array: Array, spec: Spec) -> Array:
+    # An equal dtype may be another object, as after unpickling.
+    return array.view(spec.dtype) if _fits(array, spec) else _contiguous_copy(array, spec)
+
+
+def _run_staged(plan: Plan, inputs: Sequence[Array | None], outputs: Sequence[Array]) -> None:
+    problem = plan.problem
+    sources = [
+        None if x is None or spec is None else _as_specified(x, spec)
+        for x, spec in zip(inputs, problem.inputs.values(), strict=True)
+    ]
+    results = [
+        y.view(spec.dtype) if _fits(y, spec) else allocate(spec)
+        for y, spec in zip(outputs, problem.outputs.values(), strict=True)
+    ]
+    if not plan.run(*sources, *results):
+        # An output is an input's memory, and this kernel cannot work in place.
+        copies = [None if x is None else x.copy() for x in sources]
+        if not plan.run(*copies, *results):
+            raise RuntimeError("staged arrays do not fit their plan; this is a bug in spinkernels")
+    for y, result, spec in zip(outputs, results, problem.outputs.values(), strict=True):
+        if not _fits(y, spec):
+            copy_into(y, result)

@@ -1,0 +1,125 @@
+"""Symmetric quantisation along the last axis."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from numpy import ndarray
+
+from ..kernels.quantize import STORED_AS, Dequantize, Quantize
+from ..runtime.plan import Problem, Spec
+from ..simd.elements import compute_type
+from . import checks
+from .backends import backend_for
+from .operation import Operation
+from .rows import Step, rows_problem
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """Integers and the scales that turn them back into floats."""
+
+    #: int16, int8, or for 4 bits uint8 with the even element in the low nibble.
+    values: Any
+    #: float32, of shape (..., groups).
+    scales: Any
+    bits: int
+    #: The elements that share a scale, or None for a whole row.
+    group: int | None = None
+
+
+def quantize(x: Any, bits: int = 8, *, group: int | None = None) -> Quantized:
+    """Round each row of `x`, or each `group` of elements in it, to 16, 8 or 4 bits.
+
+    The scale is max|x| / (2^(bits-1) - 1). It is 0 for zeros, and NaN with a NaN or an infinity.
+    """
+    if type(x) is not ndarray and (backend := backend_for(x)):
+        quantized: Quantized = backend.quantize(x, bits, group=group)
+        return quantized
+    values, scales = QUANTIZE.call((bits, group), None, x)
+    return Quantized(values, scales, bits, group)
+
+
+def dequantize(q: Quantized, dtype: Any = "float32") -> Any:
+    """The floats that `q` stands for."""
+    if not isinstance(q, Quantized):
+        raise TypeError(f"q must be the Quantized that quantize returns, not {type(q).__name__}")
+    if type(q.values) is not ndarray and (backend := backend_for(q.values)):
+        return backend.dequantize(q, dtype)
+    return DEQUANTIZE.call((q.bits, q.group, dtype), None, q.values, q.scales)
+
+
+def checked_format(bits: int, group: int | None) -> tuple[int, int | None]:
+    """The checks that need no length."""
+    bits = checks.integer(bits, "bits")
+    if bits not in STORED_AS:
+        raise ValueError(f"bits must be 16, 8 or 4, not {bits}")
+    group = None if group is None else checks.positive_integer(group, "group")
+    if bits == 4 and group and group % 2:
+        raise ValueError(f"group must be even for 4 bits, which are packed in pairs, not {group}")
+    return bits, group
+
+
+def packing(bits: int) -> int:
+    return 2 if bits == 4 else 1
+
+
+def quantize_step(shape: tuple[int, ...], bits: int, group: int | None) -> tuple[Step, Spec]:
+    """The stage for floats of this shape, and its values."""
+    bits, group = checked_format(bits, group)
+    length = checks.last_axis(shape)
+    if length % (group or 1):
+        raise ValueError(f"group={group} does not divide the last axis, of length {length}")
+    if length % packing(bits):
+        raise ValueError(f"4 bits are packed in pairs, so the last axis must be even, not {length}")
+    groups = length // group if group else 1
+    scales = Spec((*shape[:-1], groups), checks.FLOAT32)
+    values = Spec((*shape[:-1], length // packing(bits)), checks.dtype_of(STORED_AS[bits]))
+    arguments = {"group": group or length, "groups": groups}
+    return Step(Quantize(bits), arguments, side_outputs={"scales": scales}), values
+
+
+def _plan_quantize(x: Spec, bits: int, group: int | None) -> Problem:
+    x = Spec(x.shape, checks.float_dtype(x.dtype, "x"))
+    step, values = quantize_step(x.shape, bits, group)
+    *batch, length = x.shape
+    return rows_problem(
+        [step],
+        [x],
+        values,
+        rows=math.prod(batch),
+        length=length,
+        batch_axes=range(len(batch)),
+        packing=packing(bits),
+    )
+
+
+def _plan_dequantize(
+    values: Spec, scales: Spec, bits: int, group: int | None, dtype: Any
+) -> Problem:
+    bits, group = checked_format(bits, group)
+    length = checks.last_axis(values.shape, "q.values") * packing(bits)
+    out = Spec((*values.shape[:-1], length), checks.requested_dtype(dtype))
+    step, expected_values = quantize_step(out.shape, bits, group)
+    expected = {"values": expected_values, "scales": step.side_outputs["scales"]}
+    for (name, wanted), given in zip(expected.items(), (values, scales), strict=True):
+        if given.dtype.name != wanted.dtype.name:
+            raise TypeError(f"q.{name} has dtype {given.dtype}; {bits} bits need {wanted.dtype}")
+        if given.shape != wanted.shape:
+            raise ValueError(
+                f"q.{name} has shape {given.shape}; with group={group} it must be {wanted.shape}"
+            )
+    element = checks.element_of(out.dtype)
+    return Problem(
+        Dequantize(bits, element, compute_type(element)) if out.size else None,
+        scales.size,
+        expected,
+        {"out": out},
+        {"length": group or length},
+        batched=tuple(expected),
+        batch_axes=tuple(range(len(out.shape) - 1)),
+    )
+
+
+QUANTIZE = Operation(_plan_quantize, "x")
+DEQUANTIZE = Operation(_plan_dequantize, "q.values", "q.scales")

@@ -1,0 +1,92 @@
+"""Building the problem for a chain of row stages."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ..kernels.pipeline import INPUT_NAMES, Pipeline, Stage, scoped
+from ..runtime.plan import Problem, Spec
+from ..simd.elements import BF16, compute_type
+from ..simd.target import CACHE_LINE
+from .checks import element_of
+
+# Independent elements are shared out in pieces of about this many.
+_PIECE = 4096
+#: When a call moves more than this, its result would leave the caches before anyone read it.
+STREAMING_BYTES = 48 * 1024 * 1024
+_LONGEST_STREAMED_ROW_BYTES = 256 * 1024
+
+
+@dataclass(frozen=True)
+class Step:
+    """A stage with the values that it runs on."""
+
+    stage: Stage
+    arguments: Mapping[str, int | float] = field(default_factory=dict)
+    parameters: Mapping[str, Spec | None] = field(default_factory=dict)
+    side_outputs: Mapping[str, Spec] = field(default_factory=dict)
+
+
+def rows_problem(
+    steps: Sequence[Step],
+    inputs: Sequence[Spec],
+    out: Spec,
+    *,
+    rows: int,
+    length: int,
+    batch_axes: Sequence[int],
+    period: int | None = None,
+    halves_input: bool = False,
+    packing: int = 1,
+) -> Problem:
+    """Run `steps` on each of `rows` rows, which have `length` elements as the stages see them.
+
+    `period` says that a row can be cut at any multiple of it.
+    """
+    names = INPUT_NAMES[len(inputs)]
+    operands: dict[str, Spec | None] = dict(zip(names, inputs, strict=True))
+    outputs = {"out": out}
+    arguments: dict[str, int | float] = {"length": length}
+    items = rows
+    if period is not None:
+        piece = min(length, max(period, _PIECE // period * period))
+        pieces = -(-length // piece) if length else 0
+        arguments = {"length": piece, "row_length": length, "pieces": pieces}
+        items, length = rows * pieces, piece
+
+    row_bytes = length * out.dtype.itemsize
+    moved = out.nbytes + sum(spec.nbytes for spec in inputs)
+    streams = (
+        moved > STREAMING_BYTES and 16 * CACHE_LINE <= row_bytes <= _LONGEST_STREAMED_ROW_BYTES
+    )
+    arguments["spare_bytes"] = math.ceil(row_bytes / CACHE_LINE) * CACHE_LINE if streams else 0
+
+    for position, step in enumerate(steps):
+        arguments |= {scoped(position, name): value for name, value in step.arguments.items()}
+        operands |= {scoped(position, name): spec for name, spec in step.parameters.items()}
+        outputs |= step.side_outputs
+
+    elements = tuple(element_of(spec.dtype) for spec in inputs)
+    # Signs are only ever ±1, so they cannot bring in a NaN.
+    weights = [s for step in steps for n, s in step.parameters.items() if s and n != "signs"]
+    kernel = Pipeline(
+        stages=tuple(step.stage for step in steps),
+        inputs=elements,
+        output=element_of(out.dtype),
+        compute=compute_type(*elements, element_of(out.dtype)),
+        halves_input=halves_input,
+        cuts_rows=period is not None,
+        packing=packing,
+        short_parameters=all(element_of(spec.dtype) == BF16 for spec in weights),
+    )
+    has_work = any(spec.size for spec in outputs.values())
+    return Problem(
+        kernel if has_work else None,
+        items,
+        operands,
+        outputs,
+        arguments,
+        batched=names,
+        batch_axes=tuple(batch_axes),
+        in_place=not halves_input and all(x == out for x in inputs),
+    )
