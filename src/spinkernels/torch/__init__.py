@@ -1,0 +1,1 @@
+"""PyTorch operators, modules and drop-in functions."""
