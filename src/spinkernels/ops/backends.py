@@ -7,7 +7,10 @@ may depend on its library.
 
 import importlib
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The library's module, its array class, and our backend for it.
 _BACKENDS = (
@@ -23,3 +26,9 @@ def backend_for(*values: object) -> Any:
         if array_class is not None and any(isinstance(value, array_class) for value in values):
             return importlib.import_module(backend)
     return None
+
+
+def constant_when_traced(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without importing torch or its compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

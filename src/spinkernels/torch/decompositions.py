@@ -1,0 +1,236 @@
+"""Each operator in ATen's operators, for other devices and for forward-mode and `torch.func` AD.
+
+The arguments have been checked, apart from the entries of `signs` and `base`: reading those would
+stall the device. A result may have any strides and a wider dtype, which the caller puts right.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..matrices import conventions
+from ..ops.stages import GLU, GeGLU, Hadamard, LayerNorm, Quantize, RMSNorm, Stage, SwiGLU
+from . import shapes
+from .descriptions import described
+from .schemas import NAMESPACE
+from .views import tensor_of
+
+_INT16_LIMIT = 32767
+
+
+def compute_dtype(*dtypes: torch.dtype | None) -> torch.dtype:
+    """float32, unless one of these real types is float64 or is promoted to it."""
+    wide = any(d is not None and (d == torch.float64 or not d.is_floating_point) for d in dtypes)
+    return torch.float64 if wide else torch.float32
+
+
+def widened(x: Tensor) -> Tensor:
+    return x if x.is_complex() else x.to(compute_dtype(x.dtype))
+
+
+def _base_matrix(x: Tensor, length: int, convention: str) -> Tensor:
+    return tensor_of(conventions.require_base(length, convention).matrix(), "base", x.device)
+
+
+def _kronecker(x: Tensor, base: Tensor, length: int) -> Tensor:
+    """(base ⊗ H) on each run of `length` along the last axis."""
+    order = base.shape[0]
+    runs = x.unflatten(-1, (-1, length))
+    for step in range((length // order).bit_length() - 1):
+        a, b = runs.unflatten(-1, (-1, 2, 1 << step)).unbind(-2)
+        runs = torch.stack([a + b, a - b], -2).flatten(-3)
+    if order > 1:
+        # Autocast would round the operands of a matrix product to half precision.
+        with torch._C._DisableAutocast():
+            runs = (base.to(x.dtype) @ runs.unflatten(-1, (order, -1))).flatten(-2)
+    return runs.flatten(-2)
+
+
+def _transform(x: Tensor, *arguments: Any, transposed: bool) -> Tensor:
+    axis, convention, inverse, scale, signs, block, base = arguments
+    if x.numel() == 0:
+        return x.clone()
+    rows = torch.atleast_1d(widened(x)).movedim(axis, -1)
+    length = block or int(rows.shape[-1])
+    base = _base_matrix(x, length, convention) if base is None else base.detach()
+    if scale is None:
+        scale = conventions.default_scale(length, int(base.shape[0]), convention)
+    rows = rows * (1 / (scale * length) if inverse else scale)
+    flips = 1 if signs is None else signs.detach().to(rows.dtype)
+    if inverse != transposed:
+        rows = _kronecker(rows, base.T, length) * flips
+    else:
+        rows = _kronecker(rows * flips, base, length)
+    return rows.movedim(-1, axis).reshape(x.shape)
+
+
+def hadamard(*arguments: Any) -> Tensor:
+    return _transform(*arguments, transposed=False)
+
+
+def hadamard_transposed(*arguments: Any) -> Tensor:
+    return _transform(*arguments, transposed=True)
+
+
+def hadamard_int16(x: Tensor, axis: int, convention: str) -> Tensor:
+    if x.numel() == 0 or x.ndim == 0 or x.shape[axis] == 1:
+        return x.clone()
+    length = int(x.shape[axis])
+    base = _base_matrix(x, length, convention)
+    # Every sum is exact in float64.
+    sums = _kronecker(x.movedim(axis, -1).double(), base, length).movedim(-1, axis)
+    if convention == "executorch":
+        halvings, odd = divmod((length // base.shape[0]).bit_length() - 1, 2)
+        integers = (sums.long() * 408).div(577, rounding_mode="trunc") if odd else sums.long()
+        y = integers >> halvings
+    else:
+        y = (sums / math.sqrt(length)).round()
+    return y.clamp(-_INT16_LIMIT, _INT16_LIMIT)
+
+
+def glu(x: Tensor, axis: int, dtype: torch.dtype | None) -> Tensor:
+    values, gates = x.to(compute_dtype(x.dtype, dtype)).tensor_split(2, axis)
+    return values * gates.sigmoid()
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return functional.silu(gate.to(compute_dtype(gate.dtype, up.dtype))) * up
+
+
+def geglu(gate: Tensor, up: Tensor, approximate: str) -> Tensor:
+    wide = gate.to(compute_dtype(gate.dtype, up.dtype))
+    return functional.gelu(wide, approximate=approximate) * up
+
+
+def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
+    if weight is not None:
+        y = y * weight.to(y.dtype)
+    return y if bias is None else y + bias.to(y.dtype)
+
+
+def _shrinking_factor(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """A power of two for each row: 1, unless its squares might overflow."""
+    limit = 2.0 ** (48 if x.dtype == torch.float32 else 496)
+    large = (x.detach().abs() > limit).any(axes, keepdim=True)
+    return torch.ones_like(large, dtype=x.dtype).masked_fill(large, 2.0**-32 / limit)
+
+
+def _normalized(x: Tensor, factor: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, ...]:
+    """x / rms and 1 / rms, from rows that have been multiplied by `factor`."""
+    mean_square = x.square().mean(axes, keepdim=True)
+    # For a constant row only eps is left, and shrinking would lose it.
+    factor = torch.where(mean_square == 0, 1, factor)
+    rstd = (mean_square + eps * factor * factor).rsqrt()
+    return x * rstd, rstd * factor
+
+
+def native_layer_norm(
+    x: Tensor, sizes: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    x, axes = widened(x), list(range(-len(sizes), 0))
+    factor = _shrinking_factor(x, axes)
+    rows = x * factor
+    # The rounded mean is only a shift. What remains of it is kept apart, for large means.
+    shift = rows.detach().mean(axes, keepdim=True)
+    shifted = rows - shift
+    residual = shifted.mean(axes, keepdim=True)
+    y, rstd = _normalized(shifted - residual, factor, axes, eps)
+    mean = (shift + residual) / factor if math.prod(sizes) else torch.zeros_like(shift)
+    return _affine(y, weight, bias), mean, rstd
+
+
+def layer_norm(*arguments: Any) -> Tensor:
+    return native_layer_norm(*arguments)[0]
+
+
+def inverse_rms(x: Tensor, eps: float) -> tuple[Tensor, ...]:
+    """x / rms and 1 / rms along the last axis."""
+    factor = _shrinking_factor(x, [-1])
+    return _normalized(x * factor, factor, [-1], eps)
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return _affine(inverse_rms(widened(x), eps)[0], weight)
+
+
+def permute_copy(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return x.permute(axes).clone(memory_format=torch.contiguous_format)
+
+
+def transpose_copy(x: Tensor, axis0: int, axis1: int) -> Tensor:
+    return x.transpose(axis0, axis1).clone(memory_format=torch.contiguous_format)
+
+
+def t_copy(x: Tensor) -> Tensor:
+    return transpose_copy(x, 0, -1)
+
+
+def _in_groups(x: Tensor, group: int | None) -> Tensor:
+    return x.unflatten(-1, (x.shape[-1] // group, group)) if group else x.unsqueeze(-2)
+
+
+def quantize(x: Tensor, bits: int, group: int | None) -> tuple[Tensor, Tensor]:
+    groups, limit = _in_groups(widened(x.detach()), group), 2 ** (bits - 1) - 1
+    # The padding gives an empty row a largest element.
+    scales = functional.pad(groups.abs(), (0, 1)).amax(-1, keepdim=True).float() / limit
+    scales = scales.masked_fill(scales.isinf(), math.nan)
+    values = torch.where(scales > 0, (groups / scales).round().clamp(-limit, limit), 0).flatten(-2)
+    if bits == 4:
+        low, high = _in_groups(values.int() & 0xF, 2).unbind(-1)
+        values = low | high << 4
+    return values, scales.squeeze(-1)
+
+
+def dequantize(
+    values: Tensor, scales: Tensor, bits: int, group: int | None, dtype: torch.dtype | None
+) -> Tensor:
+    if bits == 4:
+        nibbles = torch.stack([values & 0xF, values >> 4], -1).flatten(-2)
+        values = (nibbles.int() ^ 8) - 8
+    groups = _in_groups(values.to(compute_dtype(dtype)), group)
+    return (groups * scales.unsqueeze(-1)).flatten(-2)
+
+
+def _run_stage(stage: Stage, x: Tensor, up: Tensor | None, arrays: Sequence[Any]) -> Any:
+    operators = getattr(torch.ops, NAMESPACE)
+    match stage:
+        case GLU():
+            return operators.glu(x)
+        case SwiGLU():
+            return operators.swiglu(x, up)
+        case GeGLU():
+            return operators.geglu(x, up, stage.approximate)
+        case LayerNorm():
+            return operators.layer_norm(x, x.shape[-1:], *arrays, stage.eps)
+        case RMSNorm():
+            return operators.rms_norm(x, *arrays, stage.eps)
+        case Hadamard():
+            signs, base = (
+                tensor_of(array, "signs", x.device) if isinstance(array, np.ndarray) else None
+                for array in (stage.signs, stage.base)
+            )
+            options = (stage.convention, stage.inverse, stage.scale, signs, stage.block, base)
+            return operators.hadamard(x, -1, *options)
+    assert isinstance(stage, Quantize)
+    return operators.quantize(x, stage.bits, stage.group)
+
+
+def fused(x: Tensor, up: Tensor | None, parameters: Sequence[Tensor], stages: str) -> Any:
+    """The stages one by one, as our own operators, which are differentiable."""
+    chain = described(stages)
+    result = shapes.fused(x, up, parameters, stages)[0].dtype
+    dtype = compute_dtype(
+        x.dtype, None if up is None else up.dtype, result if result.is_floating_point else None
+    )
+    y = x.to(dtype)
+    for stage, arrays in chain.with_parameters(parameters):
+        y = _run_stage(stage, y, up, arrays)
+    return y
+
+
+fused_quantize = fused

@@ -1,0 +1,107 @@
+"""Calling an operator with a public function's arguments, which nothing has checked yet.
+
+Dynamo traces this module, so what it cannot follow is kept behind `is_dynamo_compiling`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ..ops import checks
+from ..ops.backends import constant_when_traced
+from .eager import is_observed, is_plain
+from .operators import OPERATORS, Operator, tensors_in
+from .views import require_dense, tensor_of, torch_dtype
+
+
+def call(name: str, out: Any, *arguments: Any) -> Any:
+    """`arguments` follow the operator's schema. `out` is None, or has the form of the result."""
+    operator = OPERATORS[name]
+    outs = checked_outs(out, len(operator.outputs))
+    if are_plain(tensors_in([*arguments, outs])):
+        return operator.on_cpu(*arguments, out=out)
+
+    device = tensors_in(arguments)[0].device
+    declared = list(zip(operator.names, operator.types, strict=True))
+    given = [_operand(a, *declared[i], device) for i, a in enumerate(arguments)]
+    if not is_dynamo_compiling():
+        # The dispatcher would accept some bad options, and raise its own errors for others.
+        operator.results(*given)
+    result = operator.overload(*[_option(a, declared[i][1], given[0]) for i, a in enumerate(given)])
+    if out is None:
+        return result
+    _write(operator, outs, tensors_in([result]))
+    return out
+
+
+def are_plain(tensors: Sequence[Tensor]) -> bool:
+    return not is_observed() and all(map(is_plain, tensors))
+
+
+def checked_outs(out: Any, count: int) -> list[Tensor]:
+    if out is None:
+        return []
+    if count > 1 and not (isinstance(out, tuple | list) and len(out) == count):
+        raise TypeError(f"out must be a tuple of {count} tensors, one for each result")
+    outs = list(out) if count > 1 else [out]
+    for y in outs:
+        if not isinstance(y, Tensor):
+            raise TypeError(f"out must be a tensor, like the result, not {type(y).__name__}")
+        require_dense(y, "out")
+        if y.requires_grad and y.is_leaf and torch.is_grad_enabled():
+            raise ValueError("out is a leaf that requires grad; write to it under torch.no_grad()")
+        if not is_dynamo_compiling() and y.is_inference() and not torch.is_inference_mode_enabled():
+            raise ValueError("out is an inference tensor, so it is read-only outside inference mode")
+    return outs
+
+
+def _operand(value: Any, name: str, kind: str, device: torch.device) -> Any:
+    if kind == "Tensor[]":
+        return [_operand(item, "a stage's parameter", "Tensor", device) for item in value]
+    if not kind.startswith("Tensor") or (value is None and kind == "Tensor?"):
+        return value
+    if not isinstance(value, Tensor):
+        return tensor_of(value, name, device)
+    require_dense(value, name)
+    if value.device != device:
+        raise TypeError(f"{name} is on {value.device}, but another input is on {device}")
+    return value
+
+
+@constant_when_traced
+def requested_dtype(dtype: Any, name: str = "dtype") -> torch.dtype:
+    return torch_dtype(checks.requested_dtype(dtype, name))
+
+
+def _option(value: Any, kind: str, x: Tensor) -> Any:
+    """A valid option, in the one spelling that the dispatcher takes."""
+    if kind == "SymInt[]":
+        if value is None:
+            return x.shape[-1:]
+        return list(value) if isinstance(value, Sequence) or getattr(value, "ndim", 0) else [value]
+    if value is None:
+        return None
+    if kind.startswith("ScalarType"):
+        return requested_dtype(value)
+    if kind.startswith("float"):
+        return float(value)
+    return bool(value) if kind == "bool" else value
+
+
+def _write(operator: Operator, outs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    for name, out, y in zip(operator.outputs, outs, results, strict=True):
+        if out.dtype != y.dtype or out.device != y.device:
+            raise TypeError(
+                f"{name} is {out.dtype} on {out.device}, but the result is {y.dtype} on {y.device}"
+            )
+        if out.shape != y.shape:
+            raise ValueError(
+                f"{name} has shape {tuple(out.shape)}, but the result has shape {tuple(y.shape)}"
+            )
+        if any(step == 0 and size > 1 for size, step in zip(out.shape, out.stride(), strict=True)):
+            raise ValueError(f"{name} overlaps itself; each element needs its own memory")
+    for out, y in zip(outs, results, strict=True):
+        out.copy_(y)

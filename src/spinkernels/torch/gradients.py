@@ -1,0 +1,153 @@
+"""The gradient of each differentiable operator.
+
+A rule takes the gradients of the results, which arguments need one, and the arguments. It returns
+the gradients of the leading arguments, in any float type. Rules use differentiable operators only,
+so derivatives of every order follow.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .decompositions import compute_dtype, inverse_rms, widened
+from .schemas import NAMESPACE
+
+Gradients: TypeAlias = Sequence[Tensor | None]
+Needs: TypeAlias = Sequence[bool]
+
+_operators = getattr(torch.ops, NAMESPACE)
+
+
+def _hadamard(grads: Gradients, needs: Needs, x: None, *options: Any) -> Gradients:
+    return [_operators.hadamard_transposed(*grads, *options)]
+
+
+def _hadamard_transposed(grads: Gradients, needs: Needs, x: None, *options: Any) -> Gradients:
+    return [_operators.hadamard(*grads, *options)]
+
+
+def _transpose_copy(grads: Gradients, needs: Needs, x: None, *axes: int) -> Gradients:
+    return [_operators.transpose_copy(*grads, *axes)]
+
+
+def _t_copy(grads: Gradients, needs: Needs, x: None) -> Gradients:
+    return [_operators.t_copy(*grads)]
+
+
+def _permute_copy(grads: Gradients, needs: Needs, x: None, axes: Sequence[int]) -> Gradients:
+    inverse = sorted(range(len(axes)), key=lambda position: axes[position] % len(axes))
+    return [_operators.permute_copy(*grads, inverse)]
+
+
+def _glu(grads: Sequence[Tensor], needs: Needs, x: Tensor, axis: int, dtype: Any) -> Gradients:
+    values, gates = x.to(compute_dtype(x.dtype, dtype)).tensor_split(2, axis)
+    through = grads[0] * gates.sigmoid()
+    return [torch.cat([through, through * values * (-gates).sigmoid()], axis)]
+
+
+def _swiglu(grads: Sequence[Tensor], needs: Needs, gate: Tensor, up: Tensor) -> Gradients:
+    gate = gate.to(compute_dtype(gate.dtype, up.dtype))
+    sigmoid = gate.sigmoid()
+    through = grads[0] * sigmoid
+    return [through * up * (1 + gate * (1 - sigmoid)), through * gate]
+
+
+def _geglu(
+    grads: Sequence[Tensor], needs: Needs, gate: Tensor, up: Tensor, approximate: str
+) -> Gradients:
+    gate = gate.to(compute_dtype(gate.dtype, up.dtype))
+    grad = grads[0].to(gate.dtype)
+    return [
+        torch.ops.aten.gelu_backward(grad * up, gate, approximate=approximate),
+        grad * functional.gelu(gate, approximate=approximate),
+    ]
+
+
+def _layer_norm(
+    grads: Sequence[Tensor],
+    needs: Needs,
+    x: Tensor,
+    sizes: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> Gradients:
+    # Computing these again is cheap, and saved statistics might have been rounded to a half type.
+    unit, _, rstd = _operators.native_layer_norm(widened(x), sizes, None, None, eps)
+    grad, axes = grads[0].to(unit.dtype), list(range(-len(sizes), 0))
+    of_x = None
+    if needs[0]:
+        of_unit = grad if weight is None else grad * weight.to(grad.dtype)
+        along = (of_unit * unit).mean(axes, keepdim=True)
+        of_x = (of_unit - of_unit.mean(axes, keepdim=True) - unit * along) * rstd
+        if len(grads) > 1:
+            _, of_mean, of_rstd = grads
+            of_x = of_x + (of_mean - of_rstd * rstd * rstd * unit) / math.prod(sizes)
+    return [
+        of_x,
+        None,
+        (grad * unit).sum_to_size(sizes) if needs[2] else None,
+        grad.sum_to_size(sizes) if needs[3] else None,
+    ]
+
+
+def _rms_norm(
+    grads: Sequence[Tensor], needs: Needs, x: Tensor, weight: Tensor | None, eps: float
+) -> Gradients:
+    unit, rstd = inverse_rms(widened(x), eps)
+    grad = grads[0].to(unit.dtype)
+    of_unit = grad if weight is None else grad * weight.to(grad.dtype)
+    return [
+        (of_unit - unit * (of_unit * unit).mean(-1, keepdim=True)) * rstd if needs[0] else None,
+        (grad * unit).sum_to_size(x.shape[-1:]) if needs[1] else None,
+    ]
+
+
+class Rule(NamedTuple):
+    gradients: Callable[..., Gradients]
+    #: A linear operator's rule gets None for `x`, which can then be freed or overwritten.
+    linear: bool = False
+
+
+RULES = {
+    "hadamard": Rule(_hadamard, linear=True),
+    "hadamard_transposed": Rule(_hadamard_transposed, linear=True),
+    "transpose_copy": Rule(_transpose_copy, linear=True),
+    "t_copy": Rule(_t_copy, linear=True),
+    "permute_copy": Rule(_permute_copy, linear=True),
+    "glu": Rule(_glu),
+    "swiglu": Rule(_swiglu),
+    "geglu": Rule(_geglu),
+    "layer_norm": Rule(_layer_norm),
+    "native_layer_norm": Rule(_layer_norm),
+    "rms_norm": Rule(_rms_norm),
+}
+#: These have no rule, and autograd differentiates their decompositions.
+DECOMPOSED = ("dequantize", "fused")
+
+
+def autograd_function(name: str, operator: Callable[..., Any]) -> Any:
+    rule = RULES[name]
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        kept = [None, *arguments[1:]] if rule.linear else arguments
+        ctx.save_for_backward(*(a if isinstance(a, Tensor) else None for a in kept))
+        ctx.options = [None if isinstance(a, Tensor) else a for a in kept]
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(*arguments)
+
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        pairs = zip(ctx.saved_tensors, ctx.options, strict=True)
+        arguments = [option if tensor is None else tensor for tensor, option in pairs]
+        needs = ctx.needs_input_grad
+        leading = rule.gradients(grads, needs, *arguments)
+        return tuple(
+            leading[i] if need and i < len(leading) else None for i, need in enumerate(needs)
+        )
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type(name.title().replace("_", ""), (torch.autograd.Function,), methods)

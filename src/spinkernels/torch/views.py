@@ -1,0 +1,86 @@
+"""Seeing a tensor as a NumPy array, and the reverse."""
+
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..ops import checks
+from ..ops.arrays import Array, as_array
+
+
+@cache
+def numpy_dtype(dtype: torch.dtype) -> checks.DType:
+    """A type that NumPy lacks becomes opaque bytes, which only a transpose accepts."""
+    name = str(dtype).removeprefix("torch.")
+    try:
+        found: checks.DType = np.dtype(getattr(ml_dtypes, name, name))
+    except TypeError:
+        return np.dtype([(name, f"V{dtype.itemsize}")])
+    return found
+
+
+def torch_dtype(dtype: checks.DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.names[0] if dtype.names else dtype.name)
+    return found
+
+
+def require_dense(tensor: Tensor, name: str) -> None:
+    if tensor.is_nested:
+        raise TypeError(f"{name} is a nested tensor; pad it, or pass its pieces one at a time")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} has layout {tensor.layout}; pass {name}.to_dense() instead")
+    if tensor.is_quantized:
+        raise TypeError(f"{name} is a quantised tensor; pass {name}.dequantize() instead")
+
+
+class _Bytes:
+    """A storage, for NumPy. `Tensor.numpy` would leave it unable to be resized ever again."""
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self._storage = storage
+        self.__array_interface__ = {
+            "data": (storage.data_ptr(), False),
+            "shape": (storage.nbytes(),),
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+
+def view_of(tensor: Tensor, name: str) -> Array:
+    """The memory of an ordinary CPU tensor."""
+    dtype, shape = numpy_dtype(tensor.dtype), tensor.shape
+    if not tensor.numel():
+        return np.empty(shape, dtype)
+    storage, offset, strides = tensor.untyped_storage(), tensor.storage_offset(), tensor.stride()
+    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if storage.nbytes() <= last * dtype.itemsize:
+        raise ValueError(
+            f"{name} has shape {tuple(shape)}, but its storage has been freed or shrunk "
+            f"to {storage.nbytes()} bytes"
+        )
+    memory = np.asarray(_Bytes(storage))
+    byte_strides = [stride * dtype.itemsize for stride in strides]
+    return np.ndarray(shape, dtype, memory, int(offset) * dtype.itemsize, byte_strides)
+
+
+def array_of(value: Any, name: str) -> Array:
+    return view_of(value, name) if isinstance(value, Tensor) else as_array(value, name)
+
+
+def tensor_of(value: Any, name: str, device: torch.device) -> Tensor:
+    """A copy of an array or a list that was passed beside a tensor."""
+    if torch.compiler.is_dynamo_compiling():
+        # Python's floats are float64, here as in NumPy.
+        dtype = None if isinstance(value, np.ndarray) else torch.float64
+        return torch.as_tensor(value, dtype=dtype, device=device)
+    array = as_array(value, name)
+    native = array.dtype.newbyteorder("=")
+    if native == checks.FLOAT_DTYPES["bfloat16"]:
+        return torch.from_numpy(array.astype(np.float32, "C")).to(device, torch.bfloat16)
+    if native.kind not in "biufc":
+        raise TypeError(f"{name} has dtype {array.dtype}; it must hold numbers")
+    return torch.from_numpy(array.astype(native, "C")).to(device)
