@@ -1,0 +1,15 @@
+"""Speeding up and rotating Hugging Face models. This needs the extra `models`."""
+
+try:
+    import torch  # noqa: F401
+    import transformers  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"spinkernels.models needs {error.name}: pip install 'spinkernels[models]'"
+    ) from error
+
+from .acceleration import accelerate, swapped_modules
+from .checkpoint import load
+from .rotation import rotate
+
+__all__ = ["accelerate", "load", "rotate", "swapped_modules"]
