@@ -5,8 +5,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from ..files.formats import read_array
 from ..matrices.conventions import CONVENTIONS
 from ..ops.checks import FLOAT_DTYPES
 from ..ops.stages import GLU, GeGLU, Hadamard, LayerNorm, Quantize, RMSNorm, Stage, SwiGLU
@@ -60,12 +59,8 @@ def _integers(text: str) -> tuple[int, ...]:
     return tuple(int(word) for word in text.replace(",", " ").split())
 
 
-def read_array(path: str) -> Any:
-    return np.load(path)
-
-
 def _vector(reference: str) -> Any:
-    return read_array(reference)
+    return read_array(reference, vector=True)
 
 
 _OPTIONS = {

@@ -1,0 +1,147 @@
+"""`spinkernels run`: apply an op, or a fused chain, to a file."""
+
+import argparse
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from ..files import formats, jobs, text
+from ..files.contents import Contents, Workshop, blaming
+from ..files.drafts import Action, make_drafts, merged
+from ..files.quantized import Scheme
+from ..files.tiles import Job
+from ..ops.fuse import fuse
+from .ops import CHAIN_HELP, Op, add_op_options, parse_ops, stages_of
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("op", metavar="OP", help=CHAIN_HELP)
+    parser.add_argument(
+        "input",
+        metavar="IN",
+        type=Path,
+        help=".npy, .npz, .safetensors, .csv, .tsv or .txt; or a sharded checkpoint's index "
+        "or folder",
+    )
+    parser.add_argument("output", metavar="OUT", type=Path, help="its suffix picks the format")
+    parser.add_argument("-f", "--force", action="store_true", help="replace OUT if it exists")
+    parser.add_argument(
+        "--tensor",
+        metavar="GLOB",
+        action="append",
+        default=[],
+        help="take only these tensors, and copy the rest; may be repeated",
+    )
+    parser.add_argument(
+        "--up",
+        metavar="FILE[:TENSOR]",
+        help="swiglu, geglu: the second input (default: IN's last axis is the gate and then up)",
+    )
+    add_op_options(parser)
+    group = parser.add_argument_group("text input, where it is ambiguous")
+    group.add_argument("--delimiter", choices=text.DELIMITERS)
+    group.add_argument("--decimal", choices=text.DECIMALS)
+    group.add_argument("--skip-lines", type=int, metavar="N", help="the data starts after line N")
+
+
+@contextmanager
+def _unwinding_on_termination() -> Iterator[None]:
+    """By default these signals end Python at once, which would leave the partial output."""
+
+    def stop(number: int, _frame: object) -> None:
+        raise SystemExit(128 + number)
+
+    with ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for name in ("SIGTERM", "SIGHUP", "SIGBREAK"):
+                number = getattr(signal, name, None)
+                # Under nohup, the signal is ignored and must stay so.
+                if number and signal.getsignal(number) == signal.SIG_DFL:
+                    restore.callback(signal.signal, number, signal.signal(number, stop))
+        yield
+
+
+def _dialect(arguments: argparse.Namespace) -> text.Dialect:
+    dialect = text.Dialect(
+        text.DELIMITERS.get(arguments.delimiter),
+        text.DECIMALS.get(arguments.decimal),
+        arguments.skip_lines,
+    )
+    if dialect != text.Dialect() and not formats.is_text(arguments.input):
+        raise ValueError("--delimiter, --decimal and --skip-lines are only for text input")
+    if (dialect.skip_lines or 0) < 0:
+        raise ValueError(f"--skip-lines must not be negative, not {dialect.skip_lines}")
+    return dialect
+
+
+def _suit_text_to_op(contents: Contents, op: str) -> None:
+    """Text records neither its dtype, nor whether one column is a matrix or a vector."""
+    ((name, tensor),) = contents.tensors.items()
+    if op == "hadamard-int16":
+        values, limits = tensor.read(), np.iinfo(np.int16)
+        fits = (values == np.rint(values)) & (limits.min <= values) & (values <= limits.max)
+        if not fits.all():
+            row, column = np.argwhere(~fits)[0]
+            raise ValueError(
+                f"row {row + 1}, column {column + 1}: {values[row, column]} is not an int16"
+            )
+        tensor = formats.in_memory(values.astype(np.int16))
+    if tensor.shape[1] == 1 and op not in ("transpose", "permute"):
+        tensor = replace(tensor, shape=tensor.shape[:1], strides=tensor.strides[:1])
+    contents.tensors[name] = tensor
+
+
+def _action(ops: Sequence[Op], up: str | None, files: ExitStack, scratch: Path) -> Action:
+    first, last = ops[0], ops[-1]
+    if len(ops) == 1:
+        job_for = partial(jobs.JOBS[first.name], **first.options)
+    else:
+        job_for = partial(jobs.fused, pipeline=fuse(*stages_of(ops)))
+    action = Action(
+        lambda _name, tensor: job_for(tensor),
+        Scheme(**last.options) if last.name == "quantize" else None,
+        dequantizes=first.name == "dequantize",
+    )
+    if up is None:
+        return action
+    if first.name not in ("swiglu", "geglu"):
+        raise ValueError(f"--up is for swiglu and geglu, not {first.name}")
+    path, up_name = formats.split_reference(up)
+    source = formats.open_source(path, files, scratch=scratch)
+    is_alone = sum(len(shard.tensors) for shard in source.shards.values()) == 1
+    if formats.is_text(path):
+        _suit_text_to_op(source.shards[path.name], first.name)
+
+    def gated_job(name: str, gate: Any) -> Job:
+        return job_for(gate, up=source.tensor(up_name or (None if is_alone else name)))
+
+    return replace(action, make_job=gated_job)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    ops, out = parse_ops(arguments.op, arguments), arguments.output
+    scratch = formats.scratch_folder(out)
+    with _unwinding_on_termination(), ExitStack() as files:
+        action = _action(ops, arguments.up, files, scratch)
+        source = formats.open_source(arguments.input, files, _dialect(arguments), scratch)
+        with blaming(source.path):
+            if formats.is_text(source.path):
+                _suit_text_to_op(source.shards[source.path.name], ops[0].name)
+            drafts = make_drafts(source.shards, action, arguments.tensor)
+        total = sum(spec.nbytes for draft in drafts.values() for spec in draft.specs.values())
+        bar = tqdm(total=total, desc=out.name, unit="B", unit_scale=True, disable=None, leave=False)
+        with bar, blaming(out):
+            workshop = Workshop(scratch, lambda amount: bar.update(int(amount)))
+            how = {"force": arguments.force, "close_inputs": files.close}
+            if source.index is None or formats.names_one_file(out):
+                formats.write_single(out, merged(drafts.values()), workshop, **how)
+            else:
+                formats.write_checkpoint(out, source, drafts, workshop, **how)

@@ -1,0 +1,121 @@
+"""Checkpoints that are several safetensors files and an index, as Hugging Face saves them."""
+
+import json
+import os
+import secrets
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from . import atomic, safetensors
+from .contents import Contents, Draft, Workshop, blaming, is_text_map, json_object
+
+INDEX_SUFFIX = ".safetensors.index.json"
+Index = dict[str, Any]
+
+
+def find_index(folder: Path) -> Path:
+    found = sorted(path for path in folder.iterdir() if path.name.endswith(INDEX_SUFFIX))
+    if len(found) != 1:
+        raise ValueError(
+            f"the folder holds {len(found)} files named *{INDEX_SUFFIX}; name the file to read"
+        )
+    return found[0]
+
+
+def parse_index(text: bytes) -> Index:
+    index = json_object(text, "the index")
+    if not is_text_map(index.get("weight_map")):
+        raise ValueError("the index needs a weight_map from tensor names to file names")
+    for shard in shard_names(index):
+        # Windows has both separators and drives, so its rules are the stricter.
+        if PureWindowsPath(shard).name != shard or not shard.endswith(".safetensors"):
+            raise ValueError(f"the shard {shard!r} must be a .safetensors file beside the index")
+    return index
+
+
+def shard_names(index: Index) -> list[str]:
+    return sorted(set(index["weight_map"].values()))
+
+
+def check_shards(index: Index, shards: Mapping[str, Contents]) -> None:
+    for name, shard in index["weight_map"].items():
+        if name not in shards[shard].tensors:
+            raise ValueError(f"the index puts tensor {name!r} in {shard}, which does not hold it")
+
+
+def renamed_shards(drafts: Mapping[str, Draft], index_path: Path) -> dict[str, Draft]:
+    """Named after their index, so that two checkpoints can share a folder."""
+    stem = index_path.name.removesuffix(INDEX_SUFFIX)
+    return {
+        f"{stem}-{number:05}-of-{len(drafts):05}.safetensors": draft
+        for number, draft in enumerate(drafts.values(), 1)
+    }
+
+
+def _write_index(path: Path, original: Index, drafts: Mapping[str, Draft]) -> None:
+    places = {name: shard for shard, draft in drafts.items() for name in draft.specs}
+    index = original | {"weight_map": dict(sorted(places.items()))}
+    metadata = original.get("metadata")
+    if isinstance(metadata, dict) and "total_size" in metadata:
+        total = sum(spec.nbytes for draft in drafts.values() for spec in draft.specs.values())
+        index["metadata"] = metadata | {"total_size": total}
+    with atomic.atomic_file(path, force=True) as file:
+        file.write(json.dumps(index, indent=2).encode() + b"\n")
+
+
+def _drop_unless_indexed(shards: Mapping[str, Path], index_path: Path) -> None:
+    """Ask the disk which are in use, since an interrupt can come on either side of a rename."""
+    try:
+        in_use = shard_names(parse_index(index_path.read_bytes()))
+    except (FileNotFoundError, ValueError):
+        in_use = []
+    for path in shards.values():
+        if path.name not in in_use:
+            with suppress(OSError):
+                path.unlink()
+
+
+def write(
+    index_path: Path,
+    index: Index,
+    drafts: Mapping[str, Draft],
+    workshop: Workshop,
+    *,
+    force: bool,
+    close_inputs: Callable[[], None],
+) -> None:
+    """At every moment, the index names a whole checkpoint: the old one or the new."""
+    folder = index_path.parent
+    for name in (index_path.name, *drafts):
+        with blaming(name):
+            atomic.check_replaceable(folder / name, force=force)
+    with ExitStack() as cleanup:
+        written = {name: atomic.temporary_name(folder / name, cleanup) for name in drafts}
+        for name, draft in drafts.items():
+            with atomic.durable_file(written[name], folder / name) as file:
+                safetensors.write(file, draft, workshop)
+        close_inputs()
+        with blaming(index_path.name):
+            atomic.check_replaceable(index_path, force=force)
+
+        # Several files cannot be replaced in one step. So the index first moves to the new shards
+        # under spare names, which frees the usual names for them.
+        tag = secrets.token_hex(4)
+        spare = {name: (folder / name).with_suffix(f".{tag}.safetensors") for name in drafts}
+        cleanup.callback(_drop_unless_indexed, spare, index_path)
+        for name in drafts:
+            atomic.publish(written[name], spare[name])
+        _write_index(index_path, index, {spare[name].name: drafts[name] for name in drafts})
+        try:
+            for name in drafts:
+                os.link(spare[name], written[name])
+        except OSError:
+            # Without hard links the spare names stay, and the old shards go.
+            for name in drafts:
+                (folder / name).unlink(missing_ok=True)
+            return
+        for name in drafts:
+            atomic.publish(written[name], folder / name)
+        _write_index(index_path, index, drafts)
