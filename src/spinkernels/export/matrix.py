@@ -1,0 +1,41 @@
+"""Transposing a (rows, size) matrix, whose height is only known when the function is called."""
+
+from dataclasses import replace
+
+from ..kernels.transpose import Method, block_shape
+from ..ops.transpose import T_COPY
+from ..runtime.plan import Problem, Spec
+from ..simd.values import Index, Value, where
+
+# Tall enough for the widest method and for square tiles, and too short for `Interleave`.
+_TYPICAL_ROWS = 512
+
+
+def matrix_problem(row: Spec) -> Problem:
+    """The plan for a typical height, which `fit_to_height` then corrects."""
+    problem = T_COPY.planner(Spec((_TYPICAL_ROWS, *row.shape), row.dtype))
+    return replace(problem, items=problem.items // _integer(problem, "columns_tiles"))
+
+
+def fit_to_height(problem: Problem, row: Spec, height: Value) -> tuple[Index, dict[str, Value]]:
+    """The number of items, and the arguments that depend on the height.
+
+    The kernel names a plane's axes after the result, where the height counts the columns.
+    """
+    size, tile = row.dtype.itemsize, _integer(problem, "columns_per_tile")
+    tiles = (height + (tile - 1)) // tile
+    arguments = {"columns": height, "columns_tiles": tiles, "rows_out_stride": height * size}
+    planned = Method(_integer(problem, "method"))
+    method: Index = Method.ELEMENTS
+    for wider in (Method.SQUARES, Method.LINES):
+        if wider <= planned:
+            method = arguments["method"] = where(
+                height >= block_shape(size, wider)[1], int(wider), method
+            )
+    return tiles * problem.items, arguments
+
+
+def _integer(problem: Problem, name: str) -> int:
+    value = problem.arguments[name]
+    assert isinstance(value, int)
+    return value

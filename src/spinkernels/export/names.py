@@ -1,0 +1,31 @@
+"""Which names an exported function can have."""
+
+import re
+
+# The header is read as C and as C++, so the keywords of both are ruled out.
+_KEYWORDS = """
+    alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await
+    co_return co_yield compl concept const const_cast consteval constexpr constinit continue
+    decltype default delete do double dynamic_cast else enum explicit export extern false float for
+    friend goto if inline int long mutable namespace new noexcept not not_eq nullptr operator or
+    or_eq private protected public register reinterpret_cast requires restrict return short signed
+    sizeof static static_assert static_cast struct switch template this thread_local throw true try
+    typedef typeid typename typeof typeof_unqual union unsigned using virtual void volatile while
+    xor xor_eq
+"""
+# What the object or the header itself relies on, and what compilers predefine.
+_IN_USE = "main memcpy memmove memset stdint std executorch linux unix NULL"
+_RESERVED_PATTERN = re.compile(r"__.*|_[A-Z].*|.*_t")
+
+
+def checked_name(name: str) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {name!r}")
+    if not (name.isascii() and name.isidentifier()):
+        raise ValueError(
+            f"name {name!r} is not a C identifier; use letters, digits and _, with no digit first"
+        )
+    if name in (_KEYWORDS + _IN_USE).split() or _RESERVED_PATTERN.fullmatch(name):
+        example = f"my_{name.strip('_')}_kernel"
+        raise ValueError(f"name {name!r} is reserved in C or C++; use one such as {example!r}")
+    return name

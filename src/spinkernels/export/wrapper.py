@@ -1,0 +1,146 @@
+"""The exported function: it checks its arguments, and then runs the kernel that the JIT would.
+
+The kernel is inlined, so that every size and option becomes a constant.
+"""
+
+import operator
+import struct
+from collections.abc import Mapping
+from enum import IntEnum
+from functools import reduce
+from itertools import combinations
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from ..kernels.hadamard.columns import HadamardNarrowRows
+from ..kernels.pipeline import Pipeline
+from ..runtime.plan import Problem
+from ..simd import memory
+from ..simd.control import leave, loop, when
+from ..simd.elements import I32, I64, POINTER, U64
+from ..simd.kernel import emit_kernel
+from ..simd.program import Program, builder
+from ..simd.target import CACHE_LINE
+from ..simd.values import Index, Value, as_value, constant
+from .functions import Argument, Function
+from .matrix import fit_to_height, matrix_problem
+
+# More than any address space holds, and little enough that no address computation wraps.
+_MOST_BYTES = 1 << 56
+
+
+class Status(IntEnum):
+    """What an exported function returns. Deployed programs compare with these numbers."""
+
+    OK = 0
+    NULL_POINTER = 1
+    BAD_ROWS = 2
+    OVERLAP = 3
+
+
+def emit_function(program: Program, function: Function) -> int:
+    """Add the function to the program, and return the bytes of scratch that it needs."""
+    problem = matrix_problem(function.row) if function.moves_rows else function.problem
+    assert problem.kernel is not None
+    # No C name has a dot, so this cannot clash with another function's.
+    kernel, scratch = emit_kernel(
+        program, f"{function.name}.kernel", problem.kernel, problem.signature
+    )
+    kernel.linkage = "private"
+    kernel.attributes.add("alwaysinline")
+    # The extra line lets the function align the scratch itself.
+    scratch_bytes = -(-problem.scratch_bytes(scratch) // CACHE_LINE) * CACHE_LINE + CACHE_LINE
+
+    parameters = [*[POINTER] * len(function.arguments), I64, POINTER]
+    with program.function(function.name, I32, parameters) as exported:
+        *pointers, rows, unaligned = map(Value, exported.args, parameters)
+        addresses = dict(zip(function.arguments, pointers, strict=True))
+        _check(function, addresses, rows, _Range(unaligned, scratch_bytes))
+        aligned = unaligned.advance(-unaligned.to(I64) & (CACHE_LINE - 1))
+        _run(function, _Launch(kernel, problem, aligned), addresses, rows)
+        leave(constant(Status.OK, I32))
+    return scratch_bytes
+
+
+class _Range(NamedTuple):
+    address: Value
+    size: Index
+
+    @property
+    def start(self) -> Value:
+        return self.address.to(U64)
+
+    def overlaps(self, other: "_Range") -> Value:
+        stop, other_stop = (r.address.advance(r.size).to(U64) for r in (self, other))
+        return (self.start < other_stop) & (other.start < stop)
+
+
+def _leave_if(status: Status, *conditions: Value) -> None:
+    with when(reduce(operator.or_, conditions), likely=False):
+        leave(constant(status, I32))
+
+
+def _check(
+    function: Function, addresses: Mapping[Argument, Value], rows: Value, scratch: _Range
+) -> None:
+    widest = max(argument.spec.nbytes for argument in addresses)
+    _leave_if(Status.BAD_ROWS, rows < 0, rows > _MOST_BYTES // widest)
+    # An empty array often has no address.
+    _leave_if(Status.OK, rows == 0)
+    ranges = {
+        argument: _Range(address, argument.spec.nbytes * (1 if argument.shared else rows))
+        for argument, address in addresses.items()
+    }
+    _leave_if(Status.NULL_POINTER, *(r.start == 0 for r in (*ranges.values(), scratch)))
+    clashes = [scratch.overlaps(other) for other in ranges.values()]
+    for first, second in combinations(ranges, 2):
+        if second.role == "output":
+            clash = ranges[first].overlaps(ranges[second])
+            if function.may_coincide(first, second):
+                clash &= ranges[first].start != ranges[second].start
+            clashes.append(clash)
+    _leave_if(Status.OVERLAP, *clashes)
+
+
+class _Launch(NamedTuple):
+    kernel: ir.Function
+    problem: Problem
+    scratch: Value
+
+    def call(self, operands: Mapping[str, Value], items: Index, **changed: Value) -> None:
+        signature, words = self.problem.signature, self.problem.argument_words()
+        pointers = memory.stack_words(len(signature.operands))
+        for slot, name in enumerate(signature.operands):
+            if name in operands:
+                memory.store(pointers.advance(slot, I64), operands[name])
+        if changed:
+            arguments = memory.stack_words(len(words))
+            for slot, (name, word) in enumerate(zip(signature.arguments, words, strict=True)):
+                memory.store(arguments.advance(slot, I64), changed.get(name, as_value(word)))
+        else:
+            arguments = memory.table(struct.pack(f"<{len(words)}q", *words))
+        values = pointers, arguments, as_value(0), as_value(items), self.scratch
+        builder().call(self.kernel, [value.ir for value in values])
+
+
+def _run(
+    function: Function, launch: _Launch, addresses: Mapping[Argument, Value], rows: Value
+) -> None:
+    constants = {name: memory.table(array.tobytes()) for name, array in function.constants.items()}
+
+    def operands(row: Index) -> dict[str, Value]:
+        return constants | {
+            argument.operand: address.advance(0 if argument.shared else row * argument.spec.nbytes)
+            for argument, address in addresses.items()
+        }
+
+    if function.moves_rows:
+        items, changed = fit_to_height(launch.problem, function.row, rows)
+        launch.call(operands(0), items, **changed)
+    elif isinstance(launch.problem.kernel, Pipeline | HadamardNarrowRows):
+        # These number their items on through the following rows, and work across them.
+        launch.call(operands(0), rows * launch.problem.items)
+    else:
+        for row in loop(0, rows):
+            launch.call(operands(row), launch.problem.items)

@@ -1,0 +1,132 @@
+"""Linking exported objects into a C program, and running it on an emulated CPU."""
+
+import re
+import shutil
+import subprocess
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic-errors"]
+
+
+def tool(name):
+    return shutil.which(name) or pytest.skip(f"{name} is not installed")
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, timeout=300, **options)
+    assert done.returncode == 0, (done.returncode, done.stderr.decode(errors="replace")[-3000:])
+    return done.stdout
+
+
+class Machine(NamedTuple):
+    architecture: str
+    cpu: str | None
+    #: qemu's name for the oldest processor that must run the code.
+    emulated: str
+
+    @property
+    def target(self):
+        return f"{self.architecture}-linux-gnu"
+
+    @property
+    def options(self):
+        return {"target": self.target, "cpu": self.cpu}
+
+    def require(self):
+        tool(f"{self.target}-gcc")
+        tool(f"qemu-{self.architecture}")
+
+    def build(self, program, *sources):
+        flags = ["-std=c99", *STRICT, "-static", "-Wl,--fatal-warnings", f"-I{program.parent}"]
+        run(tool(f"{self.target}-gcc"), *flags, *sources, "-lm", "-o", program)
+
+    def run(self, program, data=b""):
+        return run(tool(f"qemu-{self.architecture}"), "-cpu", self.emulated, program, input=data)
+
+
+NEON = Machine("aarch64", None, "cortex-a53")
+CORTEX_A76 = Machine("aarch64", "cortex-a76", "cortex-a76")
+# An Opteron of 2003: it stops at SSE2.
+SSE2 = Machine("x86_64", None, "Opteron_G1")
+AVX2 = Machine("x86_64", "avx2", "Haswell")
+
+# Every buffer ends at a page that cannot be touched, so reading or writing past one is a crash.
+_DRIVER = r"""
+#define _DEFAULT_SOURCE
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#define PAGE 65536
+#define POISON 0xFF
+
+void *buffer(size_t size) {
+    size_t room = (size / PAGE + 1) * PAGE;
+    char *start = mmap(0, room + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED || mprotect(start + room, PAGE, PROT_NONE)) exit(10);
+    memset(start + room - size - 1, POISON, size + 1);
+    return start + room - size;
+}
+
+void *input(size_t size) {
+    void *data = buffer(size);
+    if (fread(data, 1, size, stdin) != size) exit(11);
+    return data;
+}
+
+/* Scratch starts one byte into a cache line, the worst place, so a margin follows it. */
+#define MARGIN 63
+
+void check_margin(const unsigned char *margin) {
+    for (int i = 0; i < MARGIN; i++) if (margin[i] != POISON) exit(14);
+}
+
+void output(const void *data, size_t size) {
+    if (((const unsigned char *)data)[-1] != POISON) exit(12);
+    fwrite(data, 1, size, stdout);
+}
+"""
+
+
+class Call(NamedTuple):
+    """`results` give the shapes and dtypes of the outputs."""
+
+    function: str
+    inputs: list
+    results: list
+    rows: int
+
+
+def _statement(call):
+    buffers = [f"*a{i} = input({x.nbytes})" for i, x in enumerate(call.inputs)]
+    buffers += [f"*r{i} = buffer({y.nbytes})" for i, y in enumerate(call.results)]
+    pointers = ", ".join(re.findall(r"\*(\w+) =", " ".join(buffers)))
+    scratch = f"{call.function.upper()}_SCRATCH_BYTES"
+    outputs = "".join(f"output(r{i}, {y.nbytes}); " for i, y in enumerate(call.results))
+    return (
+        f"{{ void {', '.join(buffers)};\n"
+        f"  unsigned char *scratch = buffer({scratch} + MARGIN);\n"
+        f"  if ({call.function}({pointers}, {call.rows}, scratch)) return 13;\n"
+        f"  check_margin(scratch + {scratch}); {outputs}}}"
+    )
+
+
+def run_calls(machine, directory, calls):
+    """Link every object in the directory into one program. Return each call's outputs."""
+    includes = [f'#include "{header.name}"' for header in directory.glob("*.h")]
+    main = ["int main(void) {", *map(_statement, calls), "return 0;", "}", ""]
+    (directory / "driver.c").write_text("\n".join([_DRIVER, *includes, *main]))
+    machine.build(directory / "driver", directory / "driver.c", *directory.glob("*.o"))
+    data = b"".join(x.tobytes() for call in calls for x in call.inputs)
+    written, offset, results = machine.run(directory / "driver", data), 0, []
+    for call in calls:
+        results.append([])
+        for like in call.results:
+            results[-1].append(np.ndarray(like.shape, like.dtype, written, offset))
+            offset += like.nbytes
+    assert offset == len(written)
+    return results
