@@ -1,1 +1,11 @@
-"""PyTorch operators, modules and drop-in functions."""
+"""PyTorch layers and drop-in functions. Importing this registers `torch.ops.spinkernels.*`."""
+
+from importlib.util import find_spec as _find_spec
+
+if _find_spec("torch") is None:
+    raise ImportError("spinkernels.torch needs PyTorch: pip install 'spinkernels[torch]'")
+
+from .executorch_op import register_executorch_op
+from .modules import GLU, Hadamard, LayerNorm, RMSNorm
+
+__all__ = ["GLU", "Hadamard", "LayerNorm", "RMSNorm", "register_executorch_op"]

@@ -75,6 +75,8 @@ def _one_by_one(
     """A kernel takes one set of parameters, so samples with their own need a call each."""
 
     def sample(index: int) -> list[Any]:
-        return pytree.tree_leaves(operator(*_each(lambda x, a: x.select(a, index), arguments, axes)))
+        return pytree.tree_leaves(
+            operator(*_each(lambda x, a: x.select(a, index), arguments, axes))
+        )
 
     return [torch.stack(outputs) for outputs in zip(*map(sample, range(size)), strict=True)]

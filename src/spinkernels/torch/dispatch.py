@@ -30,6 +30,9 @@ def call(name: str, out: Any, *arguments: Any) -> Any:
     if not is_dynamo_compiling():
         # The dispatcher would accept some bad options, and raise its own errors for others.
         operator.results(*given)
+    if outs and torch.is_grad_enabled():
+        # The backward pass may need an input that is about to be overwritten.
+        given = [a.clone() if any(a is y for y in outs) else a for a in given]
     result = operator.overload(*[_option(a, declared[i][1], given[0]) for i, a in enumerate(given)])
     if out is None:
         return result
@@ -54,7 +57,9 @@ def checked_outs(out: Any, count: int) -> list[Tensor]:
         if y.requires_grad and y.is_leaf and torch.is_grad_enabled():
             raise ValueError("out is a leaf that requires grad; write to it under torch.no_grad()")
         if not is_dynamo_compiling() and y.is_inference() and not torch.is_inference_mode_enabled():
-            raise ValueError("out is an inference tensor, so it is read-only outside inference mode")
+            raise ValueError(
+                "out is an inference tensor, so it is read-only outside inference mode"
+            )
     return outs
 
 

@@ -4,10 +4,8 @@ The launcher trusts the addresses that it is given. So a call first goes through
 check everything, and only a later call on tensors that are alike in every way passes addresses.
 """
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -70,31 +68,39 @@ def _allocator(spec: Spec) -> Callable[[], Tensor]:
     return partial(_empty_strided_cpu, tuple(spec.shape), strides, torch_dtype(spec.dtype))
 
 
+def _expectation(operand: Any) -> tuple[Callable[[Any], bool], int, int]:
+    """A test for operands like this one, and for a tensor the bytes in an element and in all."""
+    if not isinstance(operand, Tensor):
+        # None or a NumPy array, which the launcher checks itself.
+        return type(operand).__instancecheck__, 0, 0
+    # Dynamo's guard compares class, dispatch keys, dtype, shape, strides and requires_grad at once.
+    guard = TensorGuards(
+        operand,
+        dynamic_dims_sizes=[list(operand.shape)],
+        dynamic_dims_strides=[list(operand.stride())],
+    )
+    return guard.check, operand.element_size(), operand.nbytes
+
+
 class _Call:
-    """A checked call whose tensors were all just as its plan wants them."""
+    """A checked call whose operands were all just as its plan wants them."""
 
-    __slots__ = ("allocators", "extents", "matches", "plan", "requires_grad", "run_at", "tensors")
+    __slots__ = ("allocators", "expectations", "plan", "requires_grad", "run_at")
 
-    def __init__(self, plan: Plan, operands: Sequence[Any], *, allocates: bool) -> None:
-        tensors = {i: x for i, x in enumerate(operands) if isinstance(x, Tensor)}
-        first, *others = tensors
-        self.tensors = itemgetter(first, *others) if others else itemgetter(slice(first, first + 1))
-        # One call compares class, dispatch keys, dtype, shape, strides and requires_grad.
-        self.matches = TensorGuards(
-            *tensors.values(),
-            dynamic_dims_sizes=[list(x.shape) for x in tensors.values()],
-            dynamic_dims_strides=[list(x.stride()) for x in tensors.values()],
-        ).check
-        self.extents = [(i, x.element_size(), x.nbytes) for i, x in tensors.items()]
-        self.requires_grad = any(x.requires_grad for x in tensors.values())
-        self.allocators = list(map(_allocator, plan.problem.outputs.values())) if allocates else []
+    def __init__(self, plan: Plan, operands: Sequence[Any]) -> None:
+        self.expectations = list(map(_expectation, operands))
+        self.requires_grad = any(isinstance(x, Tensor) and x.requires_grad for x in operands)
+        self.allocators = list(map(_allocator, plan.problem.outputs.values()))
         # The launcher compares dtypes by address, so the plan must outlive its use here.
         self.plan = plan
         self.run_at = plan.run_at
 
+    def matches(self, operands: Sequence[Any]) -> bool:
+        return all(test(x) for x, (test, _, _) in zip(operands, self.expectations, strict=True))
 
-def _no_calls(*_: object) -> deque[_Call]:
-    return deque(maxlen=_CALLS_KEPT)
+
+def _no_calls(*_: object) -> list[_Call]:
+    return []
 
 
 class Runner:
@@ -110,24 +116,27 @@ class Runner:
             return None
         operands = inputs if out is None else inputs + (out if type(out) is tuple else (out,))
         try:
-            calls = self._calls(inputs[0].shape, type(out), *options, *map(type, operands))
-            for call in calls:
-                if call.matches(*call.tensors(operands)):
-                    break
-            else:
-                return None
+            calls = self._calls(inputs[0].shape, len(operands), type(out), *options)
         except (AttributeError, TypeError, RuntimeError):
-            # No shape, an unhashable option, or another thread has just added a call.
+            return None
+        for call in calls:
+            addresses = []
+            # The count is in the key, and a keyword for `zip` would cost 0.1 µs.
+            for x, (test, item_bytes, total_bytes) in zip(operands, call.expectations):  # noqa: B905
+                if not test(x):
+                    break
+                if item_bytes:
+                    # A storage can be freed, or shrunk, under its tensor.
+                    if x.untyped_storage().nbytes() < x.storage_offset() * item_bytes + total_bytes:
+                        return None
+                    x = x.data_ptr()
+                addresses.append(x)
+            else:
+                break
+        else:
             return None
         if call.requires_grad and is_grad_enabled():
             return None
-        addresses = [*operands]
-        for position, item_bytes, total_bytes in call.extents:
-            x = operands[position]
-            # A storage can be freed, or shrunk, under its tensor.
-            if x.untyped_storage().nbytes() < x.storage_offset() * item_bytes + total_bytes:
-                return None
-            addresses[position] = x.data_ptr()
         if out is not None:
             if not call.run_at(*addresses):
                 return None
@@ -166,11 +175,11 @@ class Runner:
 
     def _remember(self, plan: Plan, options: Options, out: Any, operands: Sequence[Any]) -> None:
         try:
-            calls = self._calls(operands[0].shape, type(out), *options, *map(type, operands))
+            calls = self._calls(operands[0].shape, len(operands), type(out), *options)
         except TypeError:
             return
-        if not any(call.matches(*call.tensors(operands)) for call in tuple(calls)):
-            calls.appendleft(_Call(plan, operands, allocates=out is None))
+        if not any(call.matches(operands) for call in calls):
+            calls[:] = [_Call(plan, operands), *calls[: _CALLS_KEPT - 1]]
 
 
 def _can_repeat(plan: Plan, operands: Sequence[Any], arrays: Sequence[Array | None]) -> bool:
@@ -179,7 +188,6 @@ def _can_repeat(plan: Plan, operands: Sequence[Any], arrays: Sequence[Array | No
         (array is None and value is None)
         or (
             array is not None
-            # The launcher checks a NumPy array itself.
             and (is_plain(value) if isinstance(value, Tensor) else value is array)
             and array.flags.c_contiguous
             and spec_of(array) == spec

@@ -130,9 +130,7 @@ RULES = {
 DECOMPOSED = ("dequantize", "fused")
 
 
-def autograd_function(name: str, operator: Callable[..., Any]) -> Any:
-    rule = RULES[name]
-
+def autograd_function(name: str, operator: Callable[..., Any], rule: Rule) -> Any:
     def forward(ctx: Any, *arguments: Any) -> Any:
         kept = [None, *arguments[1:]] if rule.linear else arguments
         ctx.save_for_backward(*(a if isinstance(a, Tensor) else None for a in kept))

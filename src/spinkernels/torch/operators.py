@@ -4,7 +4,8 @@ An operator's parts have its name in `schemas`, `cpu`, `shapes`, `decompositions
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from torch.utils import _pytree as pytree
 from ..ops.quantize import Quantized
 from . import batching, cpu, decompositions, gradients, shapes
 from .schemas import NAMESPACE, SCHEMAS, Schema
+
+Kernel: TypeAlias = Callable[..., Any]
 
 _library = torch.library.Library(NAMESPACE, "DEF")
 
@@ -27,12 +30,40 @@ def _packed(results: Sequence[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
+def _below_autograd(overload: Kernel, *arguments: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return overload(*arguments)
+
+
+def _has_tangent(tensors: Sequence[Tensor]) -> bool:
+    return forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(x).tangent is not None for x in tensors
+    )
+
+
+def autograd_kernel(overload: Kernel, recorded: Kernel, decomposed: Kernel) -> Kernel:
+    """`recorded` runs the operator when a backward pass may follow.
+
+    `torch.library.register_autograd` would drop forward-mode tangents and refuse `torch.func`.
+    """
+
+    def kernel(*arguments: Any) -> Any:
+        tensors = tensors_in(arguments)
+        if torch._C._are_functorch_transforms_active() or _has_tangent(tensors):
+            return decomposed(*arguments)
+        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            return recorded(*arguments)
+        return _below_autograd(overload, *arguments)
+
+    return kernel
+
+
 class Operator:
     """One operator's kernels. They take every argument of its schema, by position."""
 
     def __init__(self, schema: Schema) -> None:
         self.name, self.outputs = schema.name, schema.outputs
-        self.on_cpu: Callable[..., Any] = getattr(cpu, self.name)
+        self.on_cpu: Kernel = getattr(cpu, self.name)
         self.results: Callable[..., list[shapes.Result]] = getattr(shapes, self.name)
         _library.define(schema.functional, tags=[torch.Tag.pt2_compliant_tag])
         _library.define(schema.out, tags=[torch.Tag.out])
@@ -41,21 +72,21 @@ class Operator:
         self.names = tuple(argument.name for argument in arguments)
         self.types = tuple(declaration.split()[0] for declaration in schema.arguments.split(", "))
         self._defaults = tuple(argument.default_value for argument in arguments)
-        if self.name in gradients.RULES:
-            self._function = gradients.autograd_function(self.name, self.overload)
 
     def register(self) -> None:
         for key, kernel in (
             ("CPU", self.on_cpu),
             ("CompositeExplicitAutograd", self.decomposed),
-            ("Autograd", self._differentiated),
+            ("Autograd", self._autograd_kernel()),
         ):
             _library.impl(self.name, self._with_defaults(kernel), key)
-        _library.impl(f"{self.name}.out", self._with_defaults(self._into), "CompositeExplicitAutograd")
+        _library.impl(
+            f"{self.name}.out", self._with_defaults(self._into), "CompositeExplicitAutograd"
+        )
         torch.library.register_fake(self.overload, self._with_defaults(self._fake), lib=_library)
         torch.library.register_vmap(self.overload, self._batched, lib=_library)
 
-    def _with_defaults(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def _with_defaults(self, kernel: Kernel) -> Kernel:
         """The dispatcher leaves out trailing arguments that have their default value."""
         return lambda *given, **outs: kernel(*given, *self._defaults[len(given) :], **outs)
 
@@ -80,17 +111,13 @@ class Operator:
         outputs = tensors_in([getattr(decompositions, self.name)(*arguments)])
         return _packed([y.to(r.dtype).contiguous() for y, r in zip(outputs, results, strict=True)])
 
-    def _differentiated(self, *arguments: Any) -> Any:
-        has_rule = self.name in gradients.RULES
-        if has_rule or self.name in gradients.DECOMPOSED:
-            tensors = tensors_in(arguments)
-            # From inside an operator, neither of these can use an `autograd.Function`.
-            if torch._C._are_functorch_transforms_active() or _has_tangent(tensors):
-                return self.decomposed(*arguments)
-            if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-                return (self._function.apply if has_rule else self.decomposed)(*arguments)
-        with torch._C._AutoDispatchBelowAutograd():
-            return self.overload(*arguments)
+    def _autograd_kernel(self) -> Kernel:
+        if rule := gradients.RULES.get(self.name):
+            function = gradients.autograd_function(self.name, self.overload, rule)
+            return autograd_kernel(self.overload, function.apply, self.decomposed)
+        if self.name in gradients.DECOMPOSED:
+            return autograd_kernel(self.overload, self.decomposed, self.decomposed)
+        return partial(_below_autograd, self.overload)
 
     def _batched(self, info: Any, axes: Sequence[Any], *given: Any) -> tuple[Any, Any]:
         defaults = self._defaults[len(given) :]
@@ -114,12 +141,6 @@ class Operator:
             (out if out.shape == y.shape else out.resize_(y.shape)).copy_(y)
         torch.autograd.graph.increment_version(outs)
         return _packed(outs)
-
-
-def _has_tangent(tensors: Sequence[Tensor]) -> bool:
-    return forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(x).tangent is not None for x in tensors
-    )
 
 
 OPERATORS = {name: Operator(schema) for name, schema in SCHEMAS.items()}

@@ -33,6 +33,8 @@ def require_dense(tensor: Tensor, name: str) -> None:
         raise TypeError(f"{name} is a nested tensor; pad it, or pass its pieces one at a time")
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} has layout {tensor.layout}; pass {name}.to_dense() instead")
+    if isinstance(tensor, torch.masked.MaskedTensor):
+        raise TypeError(f"{name} is a masked tensor; pass {name}.to_tensor(value) instead")
     if tensor.is_quantized:
         raise TypeError(f"{name} is a quantised tensor; pass {name}.dequantize() instead")
 
