@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..ops import checks
 from ..ops.arrays import Array, as_array
+from ..ops.backends import constant_when_traced
 
 
 @cache
@@ -75,14 +76,22 @@ def array_of(value: Any, name: str) -> Array:
 
 def tensor_of(value: Any, name: str, device: torch.device) -> Tensor:
     """A copy of an array or a list that was passed beside a tensor."""
-    if torch.compiler.is_dynamo_compiling():
+    if not torch.compiler.is_dynamo_compiling():
+        return _copied(value, name).to(device)
+    if not isinstance(value, np.ndarray):
         # Python's floats are float64, here as in NumPy.
-        dtype = None if isinstance(value, np.ndarray) else torch.float64
-        return torch.as_tensor(value, dtype=dtype, device=device)
+        return torch.tensor(value, dtype=torch.float64, device=device)
+    # A strict export would store a traced array as a tensor with no data.
+    tensor = _copied(value, name) if torch.compiler.is_exporting() else torch.as_tensor(value)
+    return tensor.to(device)
+
+
+@constant_when_traced
+def _copied(value: Any, name: str) -> Tensor:
     array = as_array(value, name)
     native = array.dtype.newbyteorder("=")
     if native == checks.FLOAT_DTYPES["bfloat16"]:
-        return torch.from_numpy(array.astype(np.float32, "C")).to(device, torch.bfloat16)
+        return torch.from_numpy(array.astype(np.float32, "C")).bfloat16()
     if native.kind not in "biufc":
         raise TypeError(f"{name} has dtype {array.dtype}; it must hold numbers")
-    return torch.from_numpy(array.astype(native, "C")).to(device)
+    return torch.from_numpy(array.astype(native, "C"))

@@ -1,0 +1,137 @@
+"""A repeated call passes raw addresses, so nothing unlike the first call may be taken for it."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from torch.testing._internal.two_tensor import TwoTensor
+
+import spinkernels as sk
+from spinkernels.torch import cpu
+from tests.torch.cases import OPS, matrix, randn
+
+
+def expected(x):
+    return x @ matrix(8).to(x.dtype) / 8**0.5
+
+
+@pytest.fixture
+def x():
+    """A tensor whose transform is ready to be repeated."""
+    x = randn(8, 8)
+    sk.hadamard(x)
+    assert cpu.HADAMARD.repeat((-1, "default", False, None, None, None), None, x, None) is not None
+    return x
+
+
+def test_repeats_with_parameters_in_place_and_in_inference_mode():
+    weight = torch.nn.Parameter(randn(8))
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            x = randn(3, 8)
+            sk.rms_norm(x, weight, out=x)
+            wanted = F.rms_norm(x, (8,), weight, 1e-6)
+            assert cpu.RMS_NORM.repeat((1e-6,), x, x, weight) is x
+            torch.testing.assert_close(x, wanted)
+
+
+def test_same_shape_but_another_meaning(x):
+    for other in (x.T, x.float(), x[:1].expand(8, 8), torch._neg_view(x)):
+        torch.testing.assert_close(sk.hadamard(other), expected(other))
+    assert not sk.hadamard(torch._efficientzerotensor(8, 8, dtype=x.dtype)).any()
+    assert sk.hadamard(x.to("meta")).is_meta
+
+
+def test_operands_cannot_change_roles():
+    x, other = randn(8), randn(8, seed=1)
+    plain = F.layer_norm(x, (8,))
+    for _ in range(2):
+        torch.testing.assert_close(sk.layer_norm(x, 8, other, None), plain * other)
+        torch.testing.assert_close(sk.layer_norm(x, 8, None, other), plain + other)
+        torch.testing.assert_close(sk.layer_norm(x, 8, out=other.clone()), plain)
+    with pytest.raises(ValueError, match="weight has shape"):
+        sk.layer_norm(x, 8, other.data_ptr(), None)
+    with pytest.raises(TypeError, match="out must be a tensor"):
+        sk.layer_norm(x, 8, out=(other,))
+
+
+@pytest.mark.parametrize("remaining", [0, 8 * 8 * 8])
+def test_freed_or_shrunk_storage(x, remaining):
+    sk.hadamard(x, out=x.clone())
+    victim = randn(9, 8)[1:]
+    victim.untyped_storage().resize_(remaining)
+    for call in (lambda: sk.hadamard(victim), lambda: sk.hadamard(x, out=victim)):
+        with pytest.raises(ValueError, match="freed or shrunk"):
+            call()
+
+
+def test_storage_stays_resizable():
+    x = randn(5, 16)
+    y = sk.hadamard(x)
+    assert x.untyped_storage().resizable()
+    assert y.untyped_storage().resizable()
+
+
+def test_a_gradient_is_needed_after_no_grad(x):
+    x.requires_grad_()
+    with torch.no_grad():
+        assert not any(sk.hadamard(x).requires_grad for _ in range(2))
+    assert sk.hadamard(x).requires_grad
+
+
+def test_subclasses_are_kept(x):
+    class Tagged(torch.Tensor):
+        pass
+
+    assert type(sk.hadamard(x.as_subclass(Tagged))) is Tagged
+    pair = sk.hadamard(TwoTensor(x, 2 * x))
+    torch.testing.assert_close((pair.a, pair.b), (expected(x), expected(2 * x)))
+
+
+def test_forward_mode(x):
+    with forward_ad.dual_level():
+        y = sk.hadamard(forward_ad.make_dual(x, x.flip(0)))
+        torch.testing.assert_close(forward_ad.unpack_dual(y).tangent, expected(x.flip(0)))
+
+
+def test_functorch_wrappers(x):
+    torch.testing.assert_close(torch.func.functionalize(sk.hadamard)(x), expected(x))
+    batch = torch.stack([x, -x])
+    torch.testing.assert_close(torch.vmap(sk.hadamard)(batch), expected(batch))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_tracers_see_the_operator(x):
+    def function(x):
+        return sk.hadamard(x)
+
+    for traced in (make_fx(function)(x), torch.jit.trace(function, x)):
+        assert "spinkernels.hadamard" in traced.code
+        torch.testing.assert_close(traced(-x), expected(-x))
+
+
+def test_modes_see_the_operator(x):
+    seen = []
+
+    class Recorder(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    with Recorder():
+        sk.hadamard(x)
+    assert OPS.hadamard.default in seen
+    mode = FakeTensorMode()
+    assert sk.hadamard(mode.from_tensor(x)).fake_mode is mode
+
+
+def test_many_threads(x):
+    inputs = [x, x.float(), x.T, x[:3], x.bfloat16()] * 40
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(sk.hadamard, inputs))
+    torch.testing.assert_close(results, [expected(x.double()).to(x.dtype) for x in inputs])
