@@ -38,10 +38,52 @@ class Loop(NamedTuple):
         return self.matching(_SCALAR_FLOAT) + self.matching(_LANE_MOVE) + self.matching(calls)
 
 
-def neon_assembly(stages, size, dtype, cpu="cortex-a76", runtime_parameters=(), **options):
-    functions = plan_functions(stages, size, dtype, "kernel", runtime_parameters, None, options)
-    program, _ = emit_functions(functions, export_target("aarch64-linux-gnu", cpu))
-    return compiler.assembly(program)
+class Kernel(NamedTuple):
+    stages: str
+    size: int | tuple[int, ...]
+    dtype: str
+    options: dict
+
+    @property
+    def function(self):
+        options = dict(self.options)
+        passed = options.pop("runtime_parameters", ())
+        return plan_functions(self.stages, self.size, self.dtype, "kernel", passed, None, options)[
+            0
+        ]
+
+    def __str__(self):
+        size = "x".join(map(str, self.size)) if isinstance(self.size, tuple) else self.size
+        details = [f"{k}={v}" for k, v in self.options.items() if k != "runtime_parameters"]
+        return ", ".join([self.stages, str(size), self.dtype, *details])
+
+
+_FLOATS = ("float32", "float16", "bfloat16")
+KERNELS = [
+    *(Kernel("hadamard", n, "float32", {}) for n in (128, 576, 2048, 5120, 8192, 11008, 14336)),
+    *(Kernel("hadamard", 4096, dtype, {}) for dtype in _FLOATS),
+    Kernel("hadamard_int16", 4096, "int16", {}),
+    Kernel("hadamard_int16", 8192, "int16", {"convention": "executorch"}),
+    *(Kernel("glu", 8192, dtype, {}) for dtype in _FLOATS),
+    Kernel("swiglu", 4096, "float32", {}),
+    Kernel("geglu", 4096, "float32", {}),
+    *(Kernel("layer_norm", 4096, d, {"runtime_parameters": ["weight", "bias"]}) for d in _FLOATS),
+    Kernel("rms_norm", 4096, "float32", {"runtime_parameters": ["weight"]}),
+    *(
+        Kernel(op, 4096, "float32", {"bits": b})
+        for op in ("quantize", "dequantize")
+        for b in (8, 4)
+    ),
+    *(Kernel("transpose", (128, 128), dtype, {}) for dtype in ("uint8", "float16", "float32")),
+    Kernel("swiglu+hadamard+quantize", 8192, "float32", {}),
+]
+
+
+def hot_loops(kernel, cpu="cortex-a76"):
+    """The innermost loops that touch floats or vectors. The others only count tiles."""
+    program, _ = emit_functions([kernel.function], export_target("aarch64-linux-gnu", cpu))
+    loops = inner_loops(compiler.assembly(program))
+    return [loop for loop in loops if loop.vector_instructions or loop.scalar_fallbacks]
 
 
 def inner_loops(assembly):

@@ -1,14 +1,17 @@
 """Linking exported objects into a C program, and running it on an emulated CPU."""
 
+import platform
 import re
 import shutil
 import subprocess
+import sys
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic-errors"]
+HOST = f"{platform.machine()}-{'apple-macos' if sys.platform == 'darwin' else 'linux-gnu'}"
 
 
 def tool(name):
@@ -43,8 +46,10 @@ class Machine(NamedTuple):
         flags = ["-std=c99", *STRICT, "-static", "-Wl,--fatal-warnings", f"-I{program.parent}"]
         run(tool(f"{self.target}-gcc"), *flags, *sources, "-lm", "-o", program)
 
-    def run(self, program, data=b""):
-        return run(tool(f"qemu-{self.architecture}"), "-cpu", self.emulated, program, input=data)
+    def run(self, program, data=b"", env=None):
+        return run(
+            tool(f"qemu-{self.architecture}"), "-cpu", self.emulated, program, input=data, env=env
+        )
 
 
 NEON = Machine("aarch64", None, "cortex-a53")
@@ -115,14 +120,14 @@ def _statement(call):
     )
 
 
-def run_calls(machine, directory, calls):
+def run_calls(machine, directory, calls, env=None):
     """Link every object in the directory into one program. Return each call's outputs."""
     includes = [f'#include "{header.name}"' for header in directory.glob("*.h")]
     main = ["int main(void) {", *map(_statement, calls), "return 0;", "}", ""]
     (directory / "driver.c").write_text("\n".join([_DRIVER, *includes, *main]))
     machine.build(directory / "driver", directory / "driver.c", *directory.glob("*.o"))
     data = b"".join(x.tobytes() for call in calls for x in call.inputs)
-    written, offset, results = machine.run(directory / "driver", data), 0, []
+    written, offset, results = machine.run(directory / "driver", data, env), 0, []
     for call in calls:
         results.append([])
         for like in call.results:

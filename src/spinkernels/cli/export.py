@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--target",
         required=True,
         metavar="TRIPLE",
-        help="such as aarch64-linux-android, aarch64-linux-gnu, arm64-apple-ios or x86_64-linux-gnu",
+        help="such as aarch64-linux-android, arm64-apple-ios or x86_64-linux-gnu",
     )
     parser.add_argument(
         "--cpu",

@@ -131,7 +131,7 @@ def _dtype(dtype: Any, op: str) -> checks.DType:
 
 
 def _write(directory: Path, files: Mapping[str, bytes]) -> list[Path]:
-    """Move the files into place together, so that a failure cannot pair a header with an old object."""
+    """Write them all before moving any, so that a full disk cannot pair old files with new."""
     paths = [directory / name for name in files]
     if blocked := [path for path in paths if path.is_dir()]:
         raise IsADirectoryError(f"{blocked[0]} is a directory; choose another name")

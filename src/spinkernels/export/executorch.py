@@ -144,11 +144,13 @@ def _tag(operator: str) -> str:
 
 def _declaration(operator: str) -> str:
     arguments = ", ".join(f'"{name}"' for name in OPERATORS[operator].split())
+    guard = f"SPINKERNELS_BINDING_V1_{_tag(operator).upper()}"
     return (
+        f"#ifndef {guard}\n#define {guard}\n"
         f"struct {_tag(operator)} {{\n"
         f'  static constexpr const char* name = "{operator}";\n'
         f"  static constexpr const char* arguments[] = {{{arguments}}};\n"
-        "};"
+        "};\n#endif"
     )
 
 

@@ -20,6 +20,10 @@ BINDING = Template(r"""// Written by spinkernels $version. It registers $operato
 
 namespace spinkernels::binding_v1 {
 
+// The guards are for unity builds, which compile several bindings as one file.
+#ifndef SPINKERNELS_BINDING_V1
+#define SPINKERNELS_BINDING_V1
+
 namespace runtime = ::executorch::ET_RUNTIME_NAMESPACE;
 using ::executorch::aten::ScalarType;
 using ::executorch::aten::SizesType;
@@ -67,9 +71,13 @@ class Call {
 
   bool is_none(size_t index) { return at(index).isNone(); }
 
-  bool is_bool(size_t index, bool value) { return at(index).isBool() && at(index).toBool() == value; }
+  bool is_bool(size_t index, bool value) {
+    return at(index).isBool() && at(index).toBool() == value;
+  }
 
-  bool is_int(size_t index, int64_t value) { return at(index).isInt() && at(index).toInt() == value; }
+  bool is_int(size_t index, int64_t value) {
+    return at(index).isInt() && at(index).toInt() == value;
+  }
 
   bool is_dtype(size_t index, ScalarType dtype) { return is_int(index, int64_t(dtype)); }
 
@@ -240,6 +248,8 @@ class Registration {
   bool (*attempt_)(Call&);
   const Registration* next_;
 };
+
+#endif
 
 $declarations
 

@@ -58,7 +58,7 @@ def header(
         "",
         "Arrays are dense and row-major, and need no particular alignment. A function runs on the",
         "calling thread, allocates nothing and keeps no state, so threads may call it at once,",
-        "each with its own scratch. It returns one of these, and after an error has written nothing:",
+        "each with its own scratch. After an error it has written nothing. It returns:",
         *(f"  {status.value}  {meaning}" for status, meaning in _MEANINGS.items()),
     ]
     parts = [

@@ -14,7 +14,7 @@ _KEYWORDS = """
     xor xor_eq
 """
 # What the object or the header itself relies on, and what compilers predefine.
-_IN_USE = "main memcpy memmove memset stdint std executorch linux unix NULL"
+_IN_USE = "main memcpy memmove memset stdint std executorch spinkernels torch c10 linux unix NULL"
 _RESERVED_PATTERN = re.compile(r"__.*|_[A-Z].*|.*_t")
 
 

@@ -243,7 +243,8 @@ def _op(name: str, options: Mapping[str, Any]) -> Recipe:
 
 def _chain(names: list[str], options: Mapping[str, Any]) -> Recipe:
     """An option goes to every stage that has it."""
-    chain, accepted = [], []
+    chain = []
+    accepted: list[str] = []
     for name in names:
         if name not in _STAGES:
             raise ValueError(f"{name!r} is not a stage of a chain; use {', '.join(_STAGES)}")

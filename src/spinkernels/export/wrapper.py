@@ -3,6 +3,7 @@
 The kernel is inlined, so that every size and option becomes a constant.
 """
 
+import math
 import operator
 import struct
 from collections.abc import Mapping
@@ -42,18 +43,10 @@ class Status(IntEnum):
 def emit_function(program: Program, function: Function) -> int:
     """Add the function to the program, and return the bytes of scratch that it needs."""
     problem = matrix_problem(function.row) if function.moves_rows else function.problem
-    assert problem.kernel is not None
-    # No C name has a dot, so this cannot clash with another function's.
-    kernel, scratch = emit_kernel(
-        program, f"{function.name}.kernel", problem.kernel, problem.signature
-    )
-    kernel.linkage = "private"
-    kernel.attributes.add("alwaysinline")
-    # The extra line lets the function align the scratch itself.
-    scratch_bytes = -(-problem.scratch_bytes(scratch) // CACHE_LINE) * CACHE_LINE + CACHE_LINE
-
     parameters = [*[POINTER] * len(function.arguments), I64, POINTER]
+    # Opened first, so that none of the kernel's tables can take its name.
     with program.function(function.name, I32, parameters) as exported:
+        kernel, scratch_bytes = _emit_inlined(program, f"{function.name}.kernel", problem)
         *pointers, rows, unaligned = map(Value, exported.args, parameters)
         addresses = dict(zip(function.arguments, pointers, strict=True))
         _check(function, addresses, rows, _Range(unaligned, scratch_bytes))
@@ -61,6 +54,17 @@ def emit_function(program: Program, function: Function) -> int:
         _run(function, _Launch(kernel, problem, aligned), addresses, rows)
         leave(constant(Status.OK, I32))
     return scratch_bytes
+
+
+def _emit_inlined(program: Program, name: str, problem: Problem) -> tuple[ir.Function, int]:
+    """The kernel, and its scratch with a line to spare, so that the caller need not align it."""
+    assert problem.kernel is not None
+    interrupted = program.builder
+    kernel, scratch = emit_kernel(program, name, problem.kernel, problem.signature)
+    program.builder = interrupted
+    kernel.linkage = "private"
+    kernel.attributes.add("alwaysinline")
+    return kernel, (math.ceil(problem.scratch_bytes(scratch) / CACHE_LINE) + 1) * CACHE_LINE
 
 
 class _Range(NamedTuple):

@@ -1,0 +1,46 @@
+"""With no Arm core to time, these keep the NEON code free of what is known to be slow."""
+
+import pytest
+
+from benchmarks import neon_estimates
+from tests.export import native
+from tests.export.hot_loops import KERNELS, hot_loops, inner_loops
+
+# GELU's two polynomials have more constants than there are registers left, so a few are reloaded.
+MOST_RELOADS = {"geglu": 8}
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=str)
+def test_hot_loops_are_vector_code_that_stays_in_registers(kernel):
+    loops = hot_loops(kernel)
+    assert loops
+    for loop in loops:
+        assert loop.scalar_fallbacks == []
+        assert all(line.startswith("ld") for line in loop.spills), loop.spills
+        assert len(loop.spills) <= MOST_RELOADS.get(kernel.stages, 0), loop.spills
+
+
+def test_waste_is_noticed():
+    (loop,) = inner_loops("""
+    .LBB0_1:
+        fadd s0, s1, s2
+    .LBB0_2:
+        str q1, [sp, #16] // 16-byte Folded Spill
+        fmul v0.4s, v0.4s, v1.4s
+        fcvt s0, h0
+        mov v0.s[1], w8
+        bl expf
+        b.lo .LBB0_2
+        cbnz x8, .LBB0_1
+    """)
+    assert (len(loop.spills), len(loop.scalar_fallbacks)) == (1, 3)
+
+
+def test_the_estimate_covers_every_instruction_of_a_row(tmp_path):
+    native.CORTEX_A76.require()
+    kernel = KERNELS[0]._replace(size=1024)
+    instructions = neon_estimates.executed(kernel, tmp_path)
+    butterflies = sum(line.startswith(("fadd", "fsub", "fmla", "fmls")) for line in instructions)
+    assert butterflies == 1024 // 4 * 10
+    cycles, _ = neon_estimates.simulate(native.tool("llvm-mca"), instructions, 1)
+    assert cycles >= butterflies / 2
