@@ -93,6 +93,8 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for key, value in pairs:
         if key in entries:
             raise ValueError(f"{key!r} appears twice")
+        # JSON can spell half of a surrogate pair, which could not be written back.
+        (key + value if isinstance(value, str) else key).encode()
         entries[key] = value
     return entries
 

@@ -47,6 +47,8 @@ def _take_metadata(tensors: dict[str, Stored]) -> dict[str, str]:
 def read(file: File, scratch: File) -> Contents:
     tensors = {}
     try:
+        if file.read(4) not in (b"PK\3\4", b"PK\5\6"):
+            raise zipfile.BadZipFile("it does not start as a zip file does")
         with zipfile.ZipFile(file) as archive:
             members = [member for member in archive.infolist() if not member.filename.endswith("/")]
             for member in members:

@@ -100,7 +100,7 @@ class Stored:
         dense = allocate(self.transposed(order).spec)
         for run in self._seek_each_run(dense):
             if self.file.readinto(run) != len(run):  # type: ignore[attr-defined]
-                raise ValueError("the file became shorter while it was being read")
+                raise ValueError(f"{self.file.name} became shorter while it was being read")
         return dense.transpose([order.index(axis) for axis in range(len(order))])
 
     def write(self, array: Array) -> None:

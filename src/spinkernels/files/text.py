@@ -53,7 +53,11 @@ _TO_PYTHON = {
 }
 # Minus signs and spaces as word processors set them, and marks of no width.
 _TYPOGRAPHY = str.maketrans("\u2212\u2013\xa0\u202f\u2009", "--   ", "\ufeff\u200b\x1a")
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
 _WORD = re.compile(r"[^\W\d_]{2,}")
+# An exponent's does not count.
+_LETTER = re.compile(r"(?<![\d.])[^\W\d_]|[^\W\d_](?![-+\d])")
+_DATE_OR_RULE = re.compile(r"\d{1,4}([-/.])\d\d\1\d{2,4}([ T]\d\d?:[\d:]+)?|[-=_*]{3,}")
 # A cell that was meant as a number, or stands for a missing one.
 _FAILED_NUMBER = re.compile(r"[-+($€£]*[.,]?\d\S*|n/?a|null|none|#\S+|[-?]+", re.IGNORECASE)
 _BYTE_ORDER_MARKS = (
@@ -77,7 +81,7 @@ def _decode(data: bytes) -> str:
         text = data.decode("cp1252", "replace")
     if "\0" in text:
         raise ValueError("it holds binary data, not text")
-    return text.translate(_TYPOGRAPHY)
+    return text.translate(_TYPOGRAPHY | _FULL_WIDTH)
 
 
 def _is_number(cell: str) -> bool:
@@ -85,6 +89,8 @@ def _is_number(cell: str) -> bool:
 
 
 def _is_comment(text: str) -> bool:
+    if text.startswith("```"):
+        return True
     # A spreadsheet's errors, such as #N/A and #DIV/0!, are cells.
     return text.lstrip().startswith("#") and not re.match(r"\s*#(N/A|[A-Z/0]+[!?]|##+[,;\t])", text)
 
@@ -143,14 +149,19 @@ def _later_cells(cell: str, delimiter: str) -> list[str]:
     return cell.partition("\n")[2].replace("\n", delimiter).split(delimiter)
 
 
+def _is_word(cell: str) -> bool:
+    if _DATE_OR_RULE.fullmatch(cell):
+        return True
+    return (
+        bool(_LETTER.search(cell)) and not _is_number(cell) and not _FAILED_NUMBER.fullmatch(cell)
+    )
+
+
 def _is_heading(row: _Row, width: int) -> bool:
+    """In doubt a row is data, so that a mistake in it is reported and not dropped."""
     cells = [cell for cell in row.cells if cell]
-    numbers = sum(map(_is_number, cells))
-    words = sum(not _is_number(cell) and not _FAILED_NUMBER.fullmatch(cell) for cell in cells)
-    if len(cells) >= width:
-        # As wide as the data, so with a number in it this may be data with a mistake.
-        return words > 0 and (numbers == 0 or (len(cells) > width and words > numbers))
-    return words >= numbers
+    numbers, words = sum(map(_is_number, cells)), sum(map(_is_word, cells))
+    return words > numbers or (words == numbers and len(cells) < width and _is_word(cells[0]))
 
 
 def _counts_columns(cells: Sequence[str]) -> bool:
@@ -180,8 +191,19 @@ def _without_headings(rows: list[_Row]) -> list[_Row]:
     header, data = rows[start - 1].cells if start else [], rows[start:]
     # An empty corner is how pandas and R mark a column of row labels.
     if len(header) == len(data[0].cells) > 1 and not header[0] and all(header[1:]):
-        return [_Row(row.line, row.cells[1:]) for row in data]
+        header, data = header[1:], [_Row(row.line, row.cells[1:]) for row in data]
+    if len(header) == len(data[0].cells) and all(header):
+        # A column with a name is missing data if it is empty, and is not just a margin.
+        _check_numbers(data[0], 1, is_first=True)
     return data
+
+
+def _check_numbers(row: _Row, first_column: int, *, is_first: bool) -> None:
+    for column, cell in enumerate(row.cells, first_column):
+        if not _is_number(cell):
+            cause = f"{cell!r:.40} is not a number" if cell else "the cell is empty"
+            advice = f"; if the line is a heading, pass --skip-lines {row.line}" * is_first
+            raise ValueError(f"line {row.line}, column {column}: {cause}{advice}")
 
 
 def _rectangle(rows: Sequence[_Row]) -> list[_Row]:
@@ -191,15 +213,11 @@ def _rectangle(rows: Sequence[_Row]) -> list[_Row]:
         raise ValueError("it holds no numbers")
     columns = slice(min(used), max(used) + 1)
     rows = [_Row(row.line, row.cells[columns]) for row in rows]
-    for line, cells in rows:
-        for column, cell in enumerate(cells, columns.start + 1):
-            if not _is_number(cell):
-                cause = f"{cell!r:.40} is not a number" if cell else "the cell is empty"
-                advice = "; if it is a heading, use --skip-lines" if line == rows[0].line else ""
-                raise ValueError(f"line {line}, column {column}: {cause}{advice}")
-        if len(cells) != len(rows[0].cells):
+    for row in rows:
+        _check_numbers(row, columns.start + 1, is_first=row is rows[0])
+        if len(row.cells) != len(rows[0].cells):
             raise ValueError(
-                f"line {line} has {len(cells)} values, "
+                f"line {row.line} has {len(row.cells)} values, "
                 f"but line {rows[0].line} has {len(rows[0].cells)}"
             )
     return rows

@@ -1,0 +1,143 @@
+import itertools
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from tests.files.commands import attempt, refused, run
+
+INDEX = "model.safetensors.index.json"
+TENSORS = {name: np.arange(6.0).reshape(2, 3) + i for i, name in enumerate(["a", "../b", "c"])}
+SHARDS = {"a": "one.safetensors", "../b": "two.safetensors", "c": "two.safetensors"}
+OLD = {name: x.tolist() for name, x in TENSORS.items()}
+NEW = {name: x.T.tolist() for name, x in TENSORS.items()}
+
+
+def write_index(weight_map):
+    index = {"metadata": {"total_size": 144, "total_parameters": 18}, "weight_map": weight_map}
+    Path("in", INDEX).write_text(json.dumps(index))
+
+
+@pytest.fixture(autouse=True)
+def checkpoint(in_empty_folder):
+    Path("in").mkdir()
+    for shard in set(SHARDS.values()):
+        tensors = {name: x for name, x in TENSORS.items() if SHARDS[name] == shard}
+        save_file(tensors, f"in/{shard}", {"format": "pt"})
+    write_index(SHARDS)
+
+
+def load(index):
+    places = json.loads(Path(index).read_text())["weight_map"]
+    return {name: load_file(Path(index).parent / s)[name].tolist() for name, s in places.items()}
+
+
+@pytest.mark.parametrize("source", ["in", f"in/{INDEX}"])
+def test_to_a_new_folder(source):
+    run("transpose", source, "out", "--tensor", "[ac]")
+    assert load(f"out/{INDEX}") == NEW | {"../b": OLD["../b"]}
+    assert sorted(os.listdir()) == ["in", "out"]
+    assert sorted(os.listdir("out")) == sorted(os.listdir("in"))
+    assert "already exists" in refused("transpose", source, "out")
+
+
+def test_to_another_index_in_the_same_folder():
+    run("transpose", "in", "in/t.safetensors.index.json")
+    assert load("in/t.safetensors.index.json") == NEW
+    assert load(f"in/{INDEX}") == OLD
+
+
+def test_another_index_never_takes_the_shards_of_the_input():
+    run("transpose", "in", "in/t.safetensors.index.json")
+    os.rename("in/t.safetensors.index.json", "in/u.safetensors.index.json")
+    assert "replace the input's" in refused(
+        "transpose", "in/u.safetensors.index.json", "in/t.safetensors.index.json", "--force"
+    )
+
+
+def test_quantised_index_lists_the_parts_and_merges_into_one_file():
+    run("quantize", "in", "q", "--bits", 16)
+    index = json.loads(Path("q", INDEX).read_text())
+    assert index["metadata"] == {"total_size": 3 * (12 + 8), "total_parameters": 18}
+    assert index["weight_map"]["c.scales"] == "two.safetensors"
+    run("dequantize", "q", "y.safetensors")
+    for name, x in TENSORS.items():
+        np.testing.assert_allclose(load_file("y.safetensors")[name], x, atol=2e-4)
+
+
+def test_in_place_replaces_linked_shards_and_not_what_they_point_to():
+    os.rename("in/one.safetensors", "blob")
+    os.symlink("../blob", "in/one.safetensors")
+    before = Path("blob").read_bytes()
+    run("transpose", "in", "in", "--force")
+    assert load(f"in/{INDEX}") == NEW
+    assert Path("blob").read_bytes() == before
+    assert sorted(os.listdir("in")) == [INDEX, "one.safetensors", "two.safetensors"]
+
+
+def test_in_place_without_hard_links(monkeypatch):
+    def unsupported(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "link", unsupported)
+    run("transpose", "in", "in", "--force")
+    assert load(f"in/{INDEX}") == NEW
+    assert len(os.listdir("in")) == 3
+
+
+def test_in_place_is_whole_wherever_it_stops(monkeypatch):
+    """Each sync is a point between two steps. What it sees is what a kill there would leave."""
+    shutil.copytree("in", "original")
+    seen = []
+    for stop_at in itertools.count():
+        calls = itertools.count()
+
+        def sync(_, stop_at=stop_at, calls=calls):
+            seen.append(load(f"in/{INDEX}"))
+            if next(calls) == stop_at:
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr(os, "fsync", sync)
+        status, _ = attempt("transpose", "in", "in", "--force")
+        seen.append(load(f"in/{INDEX}"))
+        assert not list(Path("in").glob("*.partial"))
+        if seen[-1] == OLD:
+            assert sorted(os.listdir("in")) == sorted(os.listdir("original"))
+        if status == 0:
+            break
+        shutil.rmtree("in")
+        shutil.copytree("original", "in")
+    assert stop_at >= 8
+    assert all(state in (OLD, NEW) for state in seen)
+
+
+@pytest.mark.parametrize(
+    ("shard", "cause"),
+    [
+        ("../one.safetensors", "beside the index"),
+        ("/one.safetensors", "beside the index"),
+        ("..\\one.safetensors", "beside the index"),
+        ("C:one.safetensors", "beside the index"),
+        ("..", "beside the index"),
+        ("gone.safetensors", "gone.safetensors: No such file"),
+        ("two.safetensors", "does not hold it"),
+        (3, "weight_map"),
+    ],
+)
+def test_bad_index(shard, cause):
+    write_index(SHARDS | {"a": shard})
+    message = refused("transpose", "in", "out")
+    assert INDEX in message
+    assert cause in message
+
+
+def test_failure_leaves_no_new_folder(monkeypatch):
+    def fail(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fail)
+    assert "out: No space left" in refused("transpose", "in", "out")
