@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import spinkernels as sk
 from spinkernels.torch import cpu
@@ -123,9 +124,16 @@ def test_modes_see_the_operator(x):
             seen.append(function)
             return function(*args, **kwargs or {})
 
+    class DispatchRecorder(TorchDispatchMode):
+        __torch_dispatch__ = Recorder.__torch_function__
+
     with Recorder():
         sk.hadamard(x)
     assert OPS.hadamard.default in seen
+    seen.clear()
+    with DispatchRecorder():
+        sk.hadamard(x)
+    assert seen == [OPS.hadamard.default]
     mode = FakeTensorMode()
     assert sk.hadamard(mode.from_tensor(x)).fake_mode is mode
 

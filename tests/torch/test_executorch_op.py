@@ -58,7 +58,8 @@ class Own(torch.nn.Module):
 
 plan = to_edge(torch.export.export(Own(), (x,))).to_executorch().executorch_program.execution_plan
 used = {f"{operator.name}.{operator.overload}" for operator in plan[0].operators}
-assert used == {f"spinkernels::{name}.out" for name in ("fused", "layer_norm", "hadamard", "quantize")}, used
+names = ("fused", "layer_norm", "hadamard", "quantize")
+assert used == {f"spinkernels::{name}.out" for name in names}, used
 """
 
 

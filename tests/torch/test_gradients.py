@@ -87,6 +87,14 @@ def test_out_may_be_the_input():
     assert gradcheck(in_place, randn(2, 8).requires_grad_())
 
 
+def test_outputs_may_not_overlap():
+    x, shared = randn(3, 8).requires_grad_(), randn(3, 1)
+    with pytest.raises(ValueError, match="overlap"):
+        sk.native_layer_norm(x, 8, out=(randn(3, 8), shared, shared))
+    with pytest.raises(ValueError, match="overlaps itself"):
+        sk.hadamard(x, out=randn(12).as_strided((3, 8), (2, 1)))
+
+
 def test_quantize_has_no_gradient_and_dequantize_has_one_for_scales():
     q = sk.quantize(randn(2, 8).requires_grad_())
     assert not q.scales.requires_grad

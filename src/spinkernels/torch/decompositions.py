@@ -40,14 +40,14 @@ def _base_matrix(x: Tensor, length: int, convention: str) -> Tensor:
 def _kronecker(x: Tensor, base: Tensor, length: int) -> Tensor:
     """(base ⊗ H) on each run of `length` along the last axis."""
     order = base.shape[0]
-    runs = x.unflatten(-1, (-1, length))
+    runs = torch.unflatten(x, -1, (-1, length))
     for step in range((length // order).bit_length() - 1):
-        a, b = runs.unflatten(-1, (-1, 2, 1 << step)).unbind(-2)
+        a, b = torch.unflatten(runs, -1, (-1, 2, 1 << step)).unbind(-2)
         runs = torch.stack([a + b, a - b], -2).flatten(-3)
     if order > 1:
         # Autocast would round the operands of a matrix product to half precision.
         with torch._C._DisableAutocast():
-            runs = (base.to(x.dtype) @ runs.unflatten(-1, (order, -1))).flatten(-2)
+            runs = (base.to(x.dtype) @ torch.unflatten(runs, -1, (order, -1))).flatten(-2)
     return runs.flatten(-2)
 
 
@@ -55,7 +55,7 @@ def _transform(x: Tensor, *arguments: Any, transposed: bool) -> Tensor:
     axis, convention, inverse, scale, signs, block, base = arguments
     if x.numel() == 0:
         return x.clone()
-    rows = torch.atleast_1d(widened(x)).movedim(axis, -1)
+    rows = widened(x).reshape(x.shape or (1,)).movedim(axis, -1)
     length = block or int(rows.shape[-1])
     base = _base_matrix(x, length, convention) if base is None else base.detach()
     if scale is None:
@@ -113,14 +113,14 @@ def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Ten
     return y if bias is None else y + bias.to(y.dtype)
 
 
-def _shrinking_factor(x: Tensor, axes: Sequence[int]) -> Tensor:
+def _shrinking_factor(x: Tensor, axes: list[int]) -> Tensor:
     """A power of two for each row: 1, unless its squares might overflow."""
     limit = 2.0 ** (48 if x.dtype == torch.float32 else 496)
     large = (x.detach().abs() > limit).any(axes, keepdim=True)
     return torch.ones_like(large, dtype=x.dtype).masked_fill(large, 2.0**-32 / limit)
 
 
-def _normalized(x: Tensor, factor: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, ...]:
+def _normalized(x: Tensor, factor: Tensor, axes: list[int], eps: float) -> tuple[Tensor, ...]:
     """x / rms and 1 / rms, from rows that have been multiplied by `factor`."""
     mean_square = x.square().mean(axes, keepdim=True)
     # For a constant row only eps is left, and shrinking would lose it.
@@ -158,7 +158,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return _affine(inverse_rms(widened(x), eps)[0], weight)
 
 
-def permute_copy(x: Tensor, axes: Sequence[int]) -> Tensor:
+def permute_copy(x: Tensor, axes: list[int]) -> Tensor:
     return x.permute(axes).clone(memory_format=torch.contiguous_format)
 
 
@@ -171,7 +171,7 @@ def t_copy(x: Tensor) -> Tensor:
 
 
 def _in_groups(x: Tensor, group: int | None) -> Tensor:
-    return x.unflatten(-1, (x.shape[-1] // group, group)) if group else x.unsqueeze(-2)
+    return torch.unflatten(x, -1, (x.shape[-1] // group, group)) if group else x.unsqueeze(-2)
 
 
 def quantize(x: Tensor, bits: int, group: int | None) -> tuple[Tensor, Tensor]:

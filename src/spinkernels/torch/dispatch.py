@@ -11,20 +11,23 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..ops import checks
+from ..ops.arrays import spec_of
 from ..ops.backends import constant_when_traced
+from ..ops.operation import _outputs
 from .eager import is_observed, is_plain
 from .operators import OPERATORS, Operator, tensors_in
-from .views import require_dense, tensor_of, torch_dtype
+from .views import require_dense, tensor_of, torch_dtype, view_of
 
 
 def call(name: str, out: Any, *arguments: Any) -> Any:
     """`arguments` follow the operator's schema. `out` is None, or has the form of the result."""
     operator = OPERATORS[name]
     outs = checked_outs(out, len(operator.outputs))
-    if are_plain(tensors_in([*arguments, outs])):
+    tensors = tensors_in(arguments)
+    if are_plain(tensors + outs):
         return operator.on_cpu(*arguments, out=out)
 
-    device = tensors_in(arguments)[0].device
+    device = tensors[0].device
     declared = list(zip(operator.names, operator.types, strict=True))
     given = [_operand(a, *declared[i], device) for i, a in enumerate(arguments)]
     if not is_dynamo_compiling():
@@ -86,7 +89,8 @@ def _option(value: Any, kind: str, x: Tensor) -> Any:
     if kind == "SymInt[]":
         if value is None:
             return x.shape[-1:]
-        return list(value) if isinstance(value, Sequence) or getattr(value, "ndim", 0) else [value]
+        is_sequence = isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+        return list(value) if is_sequence else [value]
     if value is None:
         return None
     if kind.startswith("ScalarType"):
@@ -108,5 +112,9 @@ def _write(operator: Operator, outs: Sequence[Tensor], results: Sequence[Tensor]
             )
         if any(step == 0 and size > 1 for size, step in zip(out.shape, out.stride(), strict=True)):
             raise ValueError(f"{name} overlaps itself; each element needs its own memory")
+    if not is_observed() and all(is_plain(out.detach()) for out in outs):
+        # With addresses to go by, subtler overlaps can be found too.
+        views = [view_of(out, "out") for out in outs]
+        _outputs(views if len(views) > 1 else views[0], list(map(spec_of, views)))
     for out, y in zip(outs, results, strict=True):
         out.copy_(y)

@@ -5,7 +5,7 @@ check everything, and only a later call on tensors that are alike in every way p
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -17,7 +17,6 @@ from torch._C import (
     _is_tracing,
     _len_torch_dispatch_stack,
 )
-from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu  # type: ignore[attr-defined]
 from torch._prims_common import make_contiguous_strides_for
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
@@ -37,7 +36,9 @@ _PLAIN_KEYS = (
     .add(DispatchKey.ADInplaceOrView)
     .add(DispatchKey.AutogradCPU)
     .add(DispatchKey.AutocastCPU)
+    .raw_repr()
 )
+_guards: Any = torch._C._dynamo.guards
 _increment_versions = torch._C._increment_version
 
 
@@ -57,15 +58,16 @@ def is_plain(tensor: Tensor) -> bool:
     """Whether this is just CPU memory, and no gradient is needed for it."""
     return (
         type(tensor) in _PLAIN_TYPES
-        and torch._C._dispatch_keys(tensor) | _PLAIN_KEYS == _PLAIN_KEYS
+        and not torch._C._dispatch_keys(tensor).raw_repr() & ~_PLAIN_KEYS
         and not (tensor.requires_grad and is_grad_enabled())
     )
 
 
+@lru_cache(maxsize=256)
 def _allocator(spec: Spec) -> Callable[[], Tensor]:
     # This is what Inductor allocates with. It takes a quarter of the time of `torch.empty`.
     strides = make_contiguous_strides_for(spec.shape)
-    return partial(_empty_strided_cpu, tuple(spec.shape), strides, torch_dtype(spec.dtype))
+    return partial(_guards._empty_strided_cpu, tuple(spec.shape), strides, torch_dtype(spec.dtype))
 
 
 def _expectation(operand: Any) -> tuple[Callable[[Any], bool], int, int]:
@@ -74,10 +76,9 @@ def _expectation(operand: Any) -> tuple[Callable[[Any], bool], int, int]:
         # None or a NumPy array, which the launcher checks itself.
         return type(operand).__instancecheck__, 0, 0
     # Dynamo's guard compares class, dispatch keys, dtype, shape, strides and requires_grad at once.
-    guard = TensorGuards(
-        operand,
-        dynamic_dims_sizes=[list(operand.shape)],
-        dynamic_dims_strides=[list(operand.stride())],
+    sizes, strides = list(operand.shape), list(operand.stride())
+    guard = _guards.TensorGuards(
+        operand, dynamic_dims_sizes=[sizes], dynamic_dims_strides=[strides]
     )
     return guard.check, operand.element_size(), operand.nbytes
 
@@ -188,9 +189,9 @@ def _can_repeat(plan: Plan, operands: Sequence[Any], arrays: Sequence[Array | No
         (array is None and value is None)
         or (
             array is not None
-            and (is_plain(value) if isinstance(value, Tensor) else value is array)
             and array.flags.c_contiguous
             and spec_of(array) == spec
+            and (is_plain(value) if isinstance(value, Tensor) else value is array)
         )
         for value, array, spec in zip(operands, arrays, specs, strict=False)
     )

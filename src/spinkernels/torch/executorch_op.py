@@ -1,3 +1,5 @@
+# `torch.library.Library` has no annotations.
+# mypy: allow-untyped-calls
 """Our kernel behind ExecuTorch's operator `torch.ops.llama.fast_hadamard_transform`."""
 
 import importlib

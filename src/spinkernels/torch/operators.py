@@ -1,3 +1,5 @@
+# `torch.library.Library` has no annotations.
+# mypy: allow-untyped-calls
 """Registering `torch.ops.spinkernels.*`.
 
 An operator's parts have its name in `schemas`, `cpu`, `shapes`, `decompositions` and `gradients`.
@@ -15,6 +17,7 @@ from torch.utils import _pytree as pytree
 from ..ops.quantize import Quantized
 from . import batching, cpu, decompositions, gradients, shapes
 from .schemas import NAMESPACE, SCHEMAS, Schema
+from .views import require_dense
 
 Kernel: TypeAlias = Callable[..., Any]
 
@@ -22,8 +25,14 @@ _library = torch.library.Library(NAMESPACE, "DEF")
 
 
 def tensors_in(values: Sequence[Any]) -> list[Tensor]:
-    nested = (value if isinstance(value, list | tuple) else [value] for value in values)
-    return [x for items in nested for x in items if isinstance(x, Tensor)]
+    """The tensors among these values, and in those that are lists."""
+    tensors = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, (list, tuple)):
+            tensors += [item for item in value if isinstance(item, Tensor)]
+    return tensors
 
 
 def _packed(results: Sequence[Any]) -> Any:
@@ -91,14 +100,15 @@ class Operator:
         return lambda *given, **outs: kernel(*given, *self._defaults[len(given) :], **outs)
 
     def _fake(self, *arguments: Any) -> Any:
-        self._require_one_device(arguments)
+        self._check_tensors(arguments)
         results = self.results(*arguments)
         return _packed([arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in results])
 
-    def _require_one_device(self, arguments: Sequence[Any]) -> None:
+    def _check_tensors(self, arguments: Sequence[Any]) -> None:
         device = arguments[0].device
         for name, value in zip(self.names, arguments, strict=True):
             for x in tensors_in([value]):
+                require_dense(x, name)
                 if x.device != device:
                     raise TypeError(
                         f"{name} is on {x.device}, but {self.names[0]} is on {device}; "
@@ -106,7 +116,7 @@ class Operator:
                     )
 
     def decomposed(self, *arguments: Any) -> Any:
-        self._require_one_device(arguments)
+        self._check_tensors(arguments)
         results = self.results(*arguments)
         outputs = tensors_in([getattr(decompositions, self.name)(*arguments)])
         return _packed([y.to(r.dtype).contiguous() for y, r in zip(outputs, results, strict=True)])
@@ -127,6 +137,7 @@ class Operator:
 
     def _into(self, *arguments: Any, **named: Tensor) -> Any:
         """The `.out` overload. Like ATen's, it resizes its outputs and has no gradient."""
+        self._check_tensors(arguments)
         outs, results = [named[name] for name in self.outputs], self.results(*arguments)
         tensors = tensors_in([*arguments, outs])
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):

@@ -30,9 +30,9 @@ class Result(NamedTuple):
 
 def example(value: Any) -> Any:
     """`value` without symbols. A size that depends on data becomes 0, which every op accepts."""
-    if isinstance(value, list | tuple):
-        return tuple(map(example, value))
-    if isinstance(value, torch.SymInt | torch.SymFloat):
+    if isinstance(value, (list, tuple)):
+        return tuple([item if type(item) is int else example(item) for item in value])
+    if isinstance(value, (torch.SymInt, torch.SymFloat)):
         return value.node.hint or 0
     # The JIT tracer's sizes are tensors.
     return int(value) if isinstance(value, Tensor) and torch._C._is_tracing() else value

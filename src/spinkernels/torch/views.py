@@ -1,6 +1,7 @@
 """Seeing a tensor as a NumPy array, and the reverse."""
 
 from functools import cache
+from operator import mul
 from typing import Any
 
 import ml_dtypes
@@ -59,7 +60,7 @@ def view_of(tensor: Tensor, name: str) -> Array:
     if not tensor.numel():
         return np.empty(shape, dtype)
     storage, offset, strides = tensor.untyped_storage(), tensor.storage_offset(), tensor.stride()
-    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    last = offset + sum(map(mul, shape, strides)) - sum(strides)
     if storage.nbytes() <= last * dtype.itemsize:
         raise ValueError(
             f"{name} has shape {tuple(shape)}, but its storage has been freed or shrunk "
