@@ -10,7 +10,7 @@ import transformers
 import spinkernels as sk
 from spinkernels.models import accelerate
 
-from .timing import best_times, format_time
+from .timing import best_times
 
 ENCODER = "google-bert/bert-base-uncased"
 MODELS = [ENCODER, "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
@@ -51,7 +51,7 @@ def rows(name, dtype, rounds):
         yield [
             name.rpartition("/")[2],
             label,
-            *(format_time(best[key]) for key in ("stock", "ours")),
+            *(f"{best[key] * 1e3:,.1f} ms" for key in ("stock", "ours")),
             *(f"{best['stock'] / best[key]:.2f}×" for key in ("ours", "control")),
         ]
 

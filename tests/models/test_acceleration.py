@@ -108,6 +108,27 @@ def test_unknown_modules_are_left_alone(capsys):
         accelerate("a name")
 
 
+@pytest.mark.parametrize("name", ["weight", "bias"])
+@torch.no_grad()
+def test_pruning_afterwards_takes_effect(name):
+    stock = nn.LayerNorm(64)
+    stock.bias.fill_(2)
+    fast = accelerate(copy.deepcopy(stock))
+    for module in (stock, fast):
+        prune.custom_from_mask(module, name, torch.arange(64) % 2)
+    x = torch.randn(modules.SINGLE_OP_ELEMENTS // 64, 64)
+    assert torch.equal(fast(x), stock(x))
+
+
+@torch.no_grad()
+def test_export_with_dynamic_shapes_sees_only_torch_ops():
+    model = accelerate(nn.Sequential(nn.LayerNorm(64), nn.RMSNorm(64), nn.GLU()))
+    x = torch.randn(modules.SINGLE_OP_ELEMENTS // 64, 64)
+    program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("rows")}])
+    assert "spinkernels" not in str(program.graph)
+    assert_close_in_norm(program.module()(x[:3]), model(x)[:3])
+
+
 def test_twice_and_quietly(capsys):
     model = accelerate(tiny_model(), quiet=True)
     swapped = swapped_modules(model)

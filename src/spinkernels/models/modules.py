@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from transformers import activations
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from transformers.models.mistral.modeling_mistral import MistralMLP, MistralRMSNorm
@@ -23,7 +24,7 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP, Qwen3RMSNorm
 from .. import GeGLU, Pipeline, SwiGLU, fuse, glu, layer_norm, rms_norm
 from ..torch.eager import is_observed
 
-#: With fewer elements than this, one ATen op has finished before our longer call path has paid off.
+#: Where PyTorch needs just one op, fewer elements than this do not repay planning a new shape.
 SINGLE_OP_ELEMENTS = 1 << 15
 
 _SWIGLU = fuse(SwiGLU())
@@ -45,12 +46,22 @@ def _kernel_pays(x: Tensor) -> bool:
     )
 
 
+def _is_large(x: Tensor) -> bool:
+    # A traced size is symbolic, and comparing it would tie the trace to one side of the limit.
+    return not is_compiling() and type(size := x.numel()) is int and size >= SINGLE_OP_ELEMENTS
+
+
 class FastLayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self._parameters.get("weight"), self._parameters.get("bias")
-        if _kernel_pays(input) and input.numel() >= SINGLE_OP_ELEMENTS and _alike(input, weight):
+        try:
+            weight, bias = self._parameters["weight"], self._parameters["bias"]
+        except KeyError:
+            # Pruning or a parametrisation has put a computed tensor in its place.
+            return super().forward(input)
+        if _is_large(input) and _kernel_pays(input) and _alike(input, weight):
             return layer_norm(input, self.normalized_shape, weight, bias, self.eps)
-        return super().forward(input)
+        # The op that nn.LayerNorm runs. Skipping its wrappers pays for the checks above.
+        return torch.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
 
 
 class FastRMSNorm(nn.RMSNorm):
@@ -65,9 +76,9 @@ class FastRMSNorm(nn.RMSNorm):
 
 class FastGLU(nn.GLU):
     def forward(self, input: Tensor) -> Tensor:
-        if _kernel_pays(input) and input.numel() >= SINGLE_OP_ELEMENTS:
+        if _is_large(input) and _kernel_pays(input):
             return glu(input, self.dim)
-        return super().forward(input)
+        return torch._C._nn.glu(input, self.dim)
 
 
 class _LlamaStyleNorm(nn.Module):

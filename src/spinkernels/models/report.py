@@ -7,8 +7,8 @@ from matplotlib.ticker import MaxNLocator
 
 from .evaluation import FLOAT, SCHEMES, SITES, Evaluation
 
-# Another seed or text moves a divergence by about this factor.
-_NOISE = 1.1
+# Another seed can move a divergence by this factor.
+_NOISE = 1.2
 
 
 def _verdict(before: float, after: float) -> str:
