@@ -94,6 +94,18 @@ def test_exported_pipelines_stay_fused_and_can_be_saved(strict):
         assert torch.equal(loaded(x), model(x))
 
 
+def test_inductor_with_dynamic_shapes():
+    """A graph of our operators alone, which leaves Inductor no C++ to compile."""
+
+    def function(x, weight):
+        y, _, rstd = sk.native_layer_norm(sk.hadamard(x), None, weight)
+        return sk.quantize(sk.glu(y)).values, rstd
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=True)
+    for inputs in [(randn(3, 24), randn(24)), (randn(5, 56), randn(56))]:
+        torch.testing.assert_close(compiled(*inputs), function(*inputs), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_training(backend):
     model, x = Block(), randn(3, 48, dtype=torch.float32).requires_grad_()

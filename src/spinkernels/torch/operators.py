@@ -75,7 +75,8 @@ class Operator:
         self.on_cpu: Kernel = getattr(cpu, self.name)
         self.results: Callable[..., list[shapes.Result]] = getattr(shapes, self.name)
         _library.define(schema.functional, tags=[torch.Tag.pt2_compliant_tag])
-        _library.define(schema.out, tags=[torch.Tag.out])
+        # With `Tag.out`, Inductor would call this overload instead, and fail on dynamic shapes.
+        _library.define(schema.out)
         self.overload = getattr(getattr(torch.ops, NAMESPACE), self.name).default
         arguments = self.overload._schema.arguments
         self.names = tuple(argument.name for argument in arguments)
@@ -89,9 +90,11 @@ class Operator:
             ("Autograd", self._autograd_kernel()),
         ):
             _library.impl(self.name, self._with_defaults(kernel), key)
-        _library.impl(
-            f"{self.name}.out", self._with_defaults(self._into), "CompositeExplicitAutograd"
-        )
+        for key, kernel in (
+            ("CompositeExplicitAutograd", self._into),
+            ("Functionalize", self._copied_into),
+        ):
+            _library.impl(f"{self.name}.out", self._with_defaults(kernel), key)
         torch.library.register_fake(self.overload, self._with_defaults(self._fake), lib=_library)
         torch.library.register_vmap(self.overload, self._batched, lib=_library)
 
@@ -148,9 +151,14 @@ class Operator:
         fit = all(y.shape == tuple(r.shape) for y, r in zip(outs, results, strict=True))
         if fit and all(x.is_cpu for x in tensors):
             return self.on_cpu(*arguments, out=_packed(outs))
+        self._copied_into(*arguments, **named)
+        torch.autograd.graph.increment_version(outs)
+        return _packed(outs)
+
+    def _copied_into(self, *arguments: Any, **named: Tensor) -> Any:
+        outs = [named[name] for name in self.outputs]
         for out, y in zip(outs, tensors_in([self.overload(*arguments)]), strict=True):
             (out if out.shape == y.shape else out.resize_(y.shape)).copy_(y)
-        torch.autograd.graph.increment_version(outs)
         return _packed(outs)
 
 
