@@ -28,10 +28,10 @@ def prefill(model, tokens):
 
 
 def decode(model, tokens):
-    cache = model(tokens[:, :CONTEXT_TOKENS], use_cache=True).past_key_values
+    cache = model(tokens[:, :CONTEXT_TOKENS], use_cache=True).cache
 
     def step():
-        model(tokens[:, -1:], past_key_values=cache)
+        model(tokens[:, -1:], cache=cache)
         cache.crop(-1)
 
     return step
