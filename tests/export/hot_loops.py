@@ -1,6 +1,7 @@
 """Finding the innermost loops in AArch64 assembly, and what is wasteful in them."""
 
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
 from spinkernels.export.bundle import emit_functions, plan_functions
@@ -8,7 +9,7 @@ from spinkernels.export.targets import export_target
 from spinkernels.runtime import compiler
 
 _VECTOR = re.compile(r"\bq\d+\b|\bv\d+\.(16b|8b|8h|4h|4s|2s|2d)")
-_VECTOR_ON_STACK = re.compile(r"(ld|st)(r|ur|p)\s+[qd]\d+,.*\[sp")
+_VECTOR_ON_STACK = re.compile(r"(ld|st)(r|ur|p)\s+[qds]\d+,.*\[sp")
 _SCALAR_FLOAT = re.compile(r"(f(?!mov)\w+|[su]cvtf)\s+\w*[hsdwx]\d+,")
 _LANE_MOVE = re.compile(
     r"([su]?mov|fmov)\s+[wx]\d+, [vsd]\d|(mov|ins)\s+v\d+\.[bhsd]\[\d+\], [wx]|(ld|st)1\s.*\}\[\d"
@@ -28,8 +29,7 @@ class Loop(NamedTuple):
     @property
     def spills(self):
         """Vectors that go to the stack or come back from it."""
-        marked = (line for line in self.instructions if re.search("Spill|Reload", line))
-        return [line for line in marked if _VECTOR.search(line) or _VECTOR_ON_STACK.match(line)]
+        return self.matching(_VECTOR_ON_STACK)
 
     @property
     def scalar_fallbacks(self):
@@ -79,9 +79,10 @@ KERNELS = [
 ]
 
 
-def hot_loops(kernel, cpu="cortex-a76"):
+def hot_loops(kernel, **tuning):
     """The innermost loops that touch floats or vectors. The others only count tiles."""
-    program, _ = emit_functions([kernel.function], export_target("aarch64-linux-gnu", cpu))
+    target = replace(export_target("aarch64-linux-gnu", "cortex-a76"), **tuning)
+    program, _ = emit_functions([kernel.function], target)
     loops = inner_loops(compiler.assembly(program))
     return [loop for loop in loops if loop.vector_instructions or loop.scalar_fallbacks]
 

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from spinkernels.runtime.host import supported_targets
+
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic-errors"]
 HOST = f"{platform.machine()}-{'apple-macos' if sys.platform == 'darwin' else 'linux-gnu'}"
 
@@ -27,8 +29,8 @@ def run(*command, **options):
 class Machine(NamedTuple):
     architecture: str
     cpu: str | None
-    #: qemu's name for the oldest processor that must run the code.
-    emulated: str
+    #: qemu's name for the oldest processor that must run the code, or None for this one.
+    emulated: str | None
 
     @property
     def target(self):
@@ -40,23 +42,26 @@ class Machine(NamedTuple):
 
     def require(self):
         tool(f"{self.target}-gcc")
-        tool(f"qemu-{self.architecture}")
+        if self.emulated:
+            tool(f"qemu-{self.architecture}")
+        elif self.cpu not in [target.name for target in supported_targets()]:
+            pytest.skip(f"this CPU has no {self.cpu}")
 
     def build(self, program, *sources):
         flags = ["-std=c99", *STRICT, "-static", "-Wl,--fatal-warnings", f"-I{program.parent}"]
         run(tool(f"{self.target}-gcc"), *flags, *sources, "-lm", "-o", program)
 
     def run(self, program, data=b"", env=None):
-        return run(
-            tool(f"qemu-{self.architecture}"), "-cpu", self.emulated, program, input=data, env=env
-        )
+        emulator = [f"qemu-{self.architecture}", "-cpu", self.emulated] if self.emulated else []
+        return run(*emulator, program, input=data, env=env)
 
 
 NEON = Machine("aarch64", None, "cortex-a53")
 CORTEX_A76 = Machine("aarch64", "cortex-a76", "cortex-a76")
 # An Opteron of 2003: it stops at SSE2.
 SSE2 = Machine("x86_64", None, "Opteron_G1")
-AVX2 = Machine("x86_64", "avx2", "Haswell")
+# qemu 7.2 faults on lanes that a masked load leaves out, so these tails need a real CPU.
+AVX2 = Machine("x86_64", "avx2", None)
 
 # Every buffer ends at a page that cannot be touched, so reading or writing past one is a crash.
 _DRIVER = r"""

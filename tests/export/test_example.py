@@ -28,3 +28,10 @@ def test_the_example_builds_and_runs_by_its_own_commands(tmp_path, monkeypatch):
 def test_the_manual_shows_the_example_as_it_is():
     code = EXAMPLE.read_text().partition("*/\n")[2]
     assert code in (ROOT / "docs" / "deploying.md").read_text()
+
+
+def test_the_manuals_python_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    manual = (ROOT / "docs" / "deploying.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], {})
+    assert {path.name for path in tmp_path.glob("build/*.o")} == {"rotate.o", "norm.o", "step.o"}

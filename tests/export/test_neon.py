@@ -20,12 +20,16 @@ def test_hot_loops_are_vector_code_that_stays_in_registers(kernel):
         assert len(loop.spills) <= MOST_RELOADS.get(kernel.stages, 0), loop.spills
 
 
-def test_waste_is_noticed():
+def test_spills_are_noticed_when_kernels_assume_too_many_registers():
+    assert any(loop.spills for loop in hot_loops(KERNELS[0]._replace(size=4096), registers=128))
+
+
+def test_each_kind_of_waste_is_noticed():
     (loop,) = inner_loops("""
     .LBB0_1:
         fadd s0, s1, s2
     .LBB0_2:
-        str q1, [sp, #16] // 16-byte Folded Spill
+        str q1, [sp, #16]
         fmul v0.4s, v0.4s, v1.4s
         fcvt s0, h0
         mov v0.s[1], w8

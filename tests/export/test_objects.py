@@ -46,7 +46,11 @@ def assert_self_contained(path):
     assert not re.search(r"\s(\.|__)(data|bss)", llvm("objdump", "--section-headers", path))
 
 
-@pytest.mark.parametrize(("target", "cpu", "form", "wanted", "forbidden"), TARGETS)
+@pytest.mark.parametrize(
+    ("target", "cpu", "form", "wanted", "forbidden"),
+    TARGETS,
+    ids=[f"{t[0]}-{t[1]}" for t in TARGETS],
+)
 def test_format_symbols_and_instructions(tmp_path, target, cpu, form, wanted, forbidden):
     where = {"target": target, "cpu": cpu, "name": "step", "directory": tmp_path}
     path, _ = export_kernel("swiglu+hadamard+quantize", size=14336, dtype="float16", **where)

@@ -192,7 +192,7 @@ class Recipe:
         given = (
             f"{name}={stages._describe(value)}"
             for name, value in self.options.items()
-            if type(value) is not type(defaults[name]) or value != defaults[name]
+            if name == "eps" or type(value) is not type(defaults[name]) or value != defaults[name]
         )
         return f"{self.op}({', '.join(given)})"
 
