@@ -1,0 +1,163 @@
+"""Goals that compare spinkernels with itself, with a copy, or with the clock.
+
+This module does not import torch, so that it can be run with and without it.
+"""
+
+import json
+import subprocess
+import sys
+from functools import partial
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+import spinkernels as sk
+
+from .timing import best_times
+
+
+class Figure(NamedTuple):
+    label: str
+    value: float
+    #: None for a figure that is only reported.
+    goal: float | None
+    unit: str = "×"
+    at_least: bool = False
+
+    @property
+    def met(self):
+        return self.value >= self.goal if self.at_least else self.value <= self.goal
+
+
+def _random(shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def _with_out(function, x, *arguments):
+    return partial(function, x, *arguments, out=np.empty(function(x, *arguments).shape, x.dtype))
+
+
+def _copy(x):
+    return partial(np.copyto, np.empty_like(x), x)
+
+
+def other_dtypes():
+    x = _random((128, 4096))
+    integers = (x * 1000).astype(np.int16)
+    executorch = partial(sk.hadamard_int16, convention="executorch")
+    times = best_times(
+        {
+            "float32": _with_out(sk.hadamard, x),
+            "bfloat16": _with_out(sk.hadamard, x.astype(ml_dtypes.bfloat16)),
+            "int16": _with_out(sk.hadamard_int16, integers),
+            'int16, "executorch"': _with_out(executorch, integers),
+        }
+    )
+    single = times.pop("float32")
+    for name, seconds in times.items():
+        yield Figure(f"hadamard 128×4096: {name} over float32", seconds / single, 1.3)
+
+
+def beyond_the_caches():
+    x = _random((4096, 4096))
+    times = best_times(
+        {
+            "copy": _copy(x),
+            "hadamard": _with_out(sk.hadamard, x),
+            "layer_norm": _with_out(sk.layer_norm, x, None, x[0].copy(), x[1].copy()),
+            "transpose": _with_out(sk.t_copy, x),
+            "axis 0": _with_out(sk.hadamard, x, 0),
+            **{n: _with_out(sk.hadamard, x.reshape(-1, n)) for n in (2, 8, 64, 1 << 24)},
+        }
+    )
+    for name, goal in {"hadamard": 1.25, "layer_norm": 1.25, "transpose": 1.5}.items():
+        yield Figure(f"{name} 4096×4096 over a copy", times[name] / times["copy"], goal)
+    yield Figure("hadamard 4096×4096: axis 0 over the last", times["axis 0"] / times["hadamard"], 2)
+    for n in (2, 8, 64, 1 << 24):
+        label = f"hadamard of 2^24 elements in rows of {n} over a copy"
+        yield Figure(label, times[n] / times["copy"], None)
+
+
+def _on_threads(threads, function):
+    def run():
+        sk.set_num_threads(threads)
+        function()
+
+    return run
+
+
+def thread_speedups():
+    """One thread's time over two threads', at 1024×4096 and at the worst of the smaller sizes."""
+
+    def speedup(function, rows):
+        call = _with_out(function, _random((rows, 4096)))
+        times = best_times({threads: _on_threads(threads, call) for threads in (1, 2)})
+        return times[1] / times[2]
+
+    functions = {"hadamard": sk.hadamard, "glu": sk.glu, "layer_norm": sk.layer_norm}
+    large = {name: speedup(function, 1024) for name, function in functions.items()}
+    sizes = (16, 24, 32, 64, 128, 256)
+    worst = min(speedup(f, rows) for f in (*functions.values(), sk.t_copy) for rows in sizes)
+    return large, worst
+
+
+def _in_fresh_process(source):
+    return json.loads(subprocess.check_output([sys.executable, "-c", f"import json\n{source}"]))
+
+
+def two_threads():
+    for setting, prelude in {
+        "without": "",
+        "with": "import torch; torch.set_num_threads(2)",
+    }.items():
+        large, worst = _in_fresh_process(
+            f"{prelude}\nfrom benchmarks.further import *\nprint(json.dumps(thread_speedups()))"
+        )
+        for name, speedup in large.items():
+            label = f"two threads' speed-up, {name} 1024×4096, {setting} torch"
+            yield Figure(label, speedup, 1.7, at_least=True)
+        label = f"two threads' least speed-up, 16 to 256 rows, {setting} torch"
+        yield Figure(label, worst, 1, at_least=True)
+
+
+def start_up():
+    calls = {
+        "hadamard at 4096": "hadamard(x[:4096])",
+        "hadamard at 29568 (order 924)": "hadamard(x)",
+        "glu": "glu(x)",
+        "layer_norm": "layer_norm(x)",
+        "transpose": "t_copy(x.reshape(32, -1))",
+    }
+    imports = []
+    for label, call in calls.items():
+        source = (
+            "import numpy; from time import perf_counter as now\n"
+            "x = numpy.ones(29568, 'float32'); start = now()\n"
+            f"import spinkernels; loaded = now(); spinkernels.{call}\n"
+            "print([loaded - start, now() - loaded])"
+        )
+        importing, calling = zip(*(_in_fresh_process(source) for _ in range(5)), strict=True)
+        imports += importing
+        yield Figure(f"first call in a process: {label}", min(calling) * 1e3, 300, " ms")
+    yield Figure("import, after NumPy's", min(imports) * 1e3, 100, " ms")
+
+
+def tensor_overhead():
+    import torch
+
+    x = _random((1, 4096))
+    tensors = partial(sk.hadamard, torch.from_numpy(x), out=torch.empty(1, 4096))
+    times = best_times(
+        {
+            "tensor": tensors,
+            "array": _with_out(sk.hadamard, x),
+            "tiny": _with_out(sk.hadamard, x[:, :2].copy()),
+        }
+    )
+    yield Figure("a repeated call's overhead, on arrays", times["tiny"] * 1e6, None, " µs")
+    overhead = times["tensor"] - times["array"] + times["tiny"]
+    yield Figure("a repeated call's overhead, on tensors", overhead * 1e6, None, " µs")
+
+
+GROUPS = [other_dtypes, beyond_the_caches, two_threads, start_up, tensor_overhead]

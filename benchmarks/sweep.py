@@ -1,0 +1,35 @@
+"""Shapes that the table does not list, to find any cliff where a peer wins."""
+
+import itertools
+
+from . import cases
+from .cases import bf16, f32
+from .measure import measure
+
+_BATCHES = (1, 7, 100, 1500)
+
+
+def _contests():
+    for rows, length in itertools.product(_BATCHES, [2, 16, 64, 96, 256, 896, 1024, 2880, 16384]):
+        yield cases.hadamard, (rows, length), f32, {}
+    for shape in [(1, 1 << 16), (1, 1 << 20), (1, 1 << 24), (100_000, 4), (20_000, 28), (8, 29568)]:
+        yield cases.hadamard, shape, f32, {}
+    plain = {"programs": False}
+    for build, dtype in itertools.product([cases.glu, cases.layer_norm], [f32, bf16]):
+        for shape in itertools.product(_BATCHES, [4, 30, 64, 200, 1000, 11008]):
+            yield build, shape, dtype, plain
+    for shape in itertools.product([2, 3, 12, 64, 100, 1000, 2048], repeat=2):
+        yield cases.transpose, shape, f32, plain
+    for shape in [(100_000, 3), (3, 100_000), (100_000, 12), (12, 100_000)]:
+        yield cases.transpose, shape, f32, plain
+    for shape, axes in itertools.product(
+        [(5000, 3, 3), (500, 20, 8), (16, 300, 64)], [(0, 2, 1), (1, 0, 2), (2, 1, 0), (2, 0, 1)]
+    ):
+        yield cases.transpose, shape, f32, {"axes": axes, **plain}
+
+
+def sweep(pattern):
+    for build, shape, dtype, options in _contests():
+        label = cases.Case(build, shape, dtype, 1, options.get("axes")).label
+        if pattern.search(label):
+            yield measure(label, 1, build(shape, dtype, **options), rounds=7)

@@ -1,0 +1,33 @@
+"""Timing contenders against each other on a noisy machine."""
+
+import math
+import time
+import timeit
+
+ROUNDS = 25
+_ROUND_SECONDS = 0.004
+
+
+def best_times(contenders, rounds=ROUNDS):
+    """Seconds a call for each named function: they take turns, and each keeps its best round."""
+    repeats = {}
+    for name, function in contenders.items():
+        function()
+        start = time.perf_counter()
+        function()
+        repeats[name] = math.ceil(_ROUND_SECONDS / (time.perf_counter() - start))
+    best = dict.fromkeys(contenders, math.inf)
+    for _ in range(rounds):
+        for name, function in contenders.items():
+            # One call first, so that nobody pays for the cache that the last contender left.
+            function()
+            best[name] = min(
+                best[name], timeit.timeit(function, number=repeats[name]) / repeats[name]
+            )
+    return best
+
+
+def format_time(seconds):
+    if seconds >= 1e-3:
+        return f"{seconds * 1e3:.3g} ms"
+    return f"{seconds * 1e6:.3g} µs"

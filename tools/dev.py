@@ -1,0 +1,73 @@
+"""Set up a virtual environment in the checkout, and run something in it.
+
+python3 tools/dev.py demo           needs only the core dependencies
+python3 tools/dev.py test [ARGS]    ARGS go to pytest
+python3 tools/dev.py test-oldest    the kernels on the oldest NumPy and llvmlite that we accept
+python3 tools/dev.py lint
+python3 tools/dev.py benchmark [ARGS]
+"""
+
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+OLDEST = ["numpy==2.0.*", "llvmlite==0.45.*", "ml_dtypes==0.5.*", "pytest", "hypothesis"]
+# These need neither torch nor SciPy, and reach every kernel and conversion.
+OLDEST_TESTS = [
+    "tests/simd",
+    "tests/runtime",
+    "tests/ops/test_fuse.py",
+    "tests/ops/test_hadamard_int16.py",
+    "tests/ops/test_transpose.py",
+]
+
+
+def run(*command):
+    if status := subprocess.call(command, cwd=ROOT):
+        sys.exit(status)
+
+
+def environment(name, *requirements):
+    """The folder of programs in an environment that has the requirements."""
+    programs = ROOT / name / ("Scripts" if os.name == "nt" else "bin")
+    wanted = (ROOT / "pyproject.toml").read_bytes() + repr((ROOT, requirements)).encode()
+    installed = ROOT / name / f"installed-{hashlib.sha256(wanted).hexdigest()[:16]}"
+    if not installed.exists():
+        print(f"Installing into {name} ...", flush=True)
+        if not list(programs.glob("pip*")):
+            venv.create(ROOT / name, with_pip=True)
+        run(programs / "python", "-m", "pip", "install", "--quiet", *requirements)
+        installed.touch()
+    return programs
+
+
+def development():
+    return environment(".venv", "--editable", ".[dev]")
+
+
+def main(task="", *arguments):
+    if task == "demo":
+        run(environment(".venv", "--editable", ".") / "spinkernels", "demo")
+    elif task == "test":
+        run(development() / "pytest", "--numprocesses=auto", "--maxprocesses=4", *arguments)
+    elif task == "test-oldest":
+        programs = environment(".venv-oldest", "--editable", ".", "pytest-xdist", *OLDEST)
+        run(programs / "pytest", "--numprocesses=2", *(arguments or OLDEST_TESTS))
+    elif task == "lint":
+        programs = development()
+        run(programs / "ruff", "check", ".")
+        run(programs / "ruff", "format", "--check", ".")
+        run(programs / "mypy")
+        run(programs / "lint-imports")
+    elif task == "benchmark":
+        run(development() / "python", "-m", "benchmarks", *arguments)
+    else:
+        sys.exit(__doc__)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
