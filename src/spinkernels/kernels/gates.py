@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ..simd.elements import Element
 from ..simd.functions import normal_cdf, times_sigmoid
+from ..simd.program import target
 from ..simd.rows import Row, vectors
 from ..simd.values import Value, fma
 from .pipeline import Scope
@@ -44,5 +45,9 @@ class Gate:
     def emit(self, scope: Scope, inputs: Sequence[Row], out: Row) -> None:
         first, second = inputs
         formula = _FORMULAS[self.formula]
-        for i in vectors(first, second, out):
-            out[i] = formula(first[i], second[i], out.element)
+        # GELU's two polynomials leave registers for only two vectors.
+        unroll = 2 if self.formula == "geglu" and not target().spills_cheaply else 4
+        # A shorter polynomial serves where everything is a half type.
+        precision = out.element if out.element == first.element else scope.compute
+        for i in vectors(first, second, out, unroll=unroll):
+            out[i] = formula(first[i], second[i], precision)

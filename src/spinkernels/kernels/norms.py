@@ -99,7 +99,7 @@ class Norm:
             residual, variance = self._measure(x, unit.value, shift.value)
             unscaled = unit.value == 1
             overflowed = unscaled & ~(variance < float("inf"))
-            underflowed = unscaled & (variance + eps < limits.tiny_variance)
+            underflowed = unscaled & (variance + abs(eps) < limits.tiny_variance)
             underflowed &= abs(shift.value) < limits.tiny_mean
             cancelled = residual * residual > variance
             attempts.value += 1

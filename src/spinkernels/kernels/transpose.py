@@ -13,6 +13,7 @@ from ..simd import memory
 from ..simd.control import Variable, loop, when
 from ..simd.elements import I64, U8, UNSIGNED
 from ..simd.kernel import Call
+from ..simd.program import target
 from ..simd.shuffles import transpose_squares
 from ..simd.streaming import copy
 from ..simd.target import CACHE_LINE
@@ -129,13 +130,17 @@ class Copy:
     def _transpose(self, tile: _Tile, rows: int, columns: int) -> None:
         element = UNSIGNED[8 * self.size]
         source_stride, out_stride = tile.columns.source_stride, tile.rows.out_stride
+        # Arm's vectors are one square wide, so a whole block would not fit its registers.
+        part = min(columns, 16) if not target().spills_cheaply else columns
         for row in tile.rows.steps(rows):
-            for column in tile.columns.steps(columns):
+            for column in (
+                c + at for c in tile.columns.steps(columns) for at in range(0, columns, part)
+            ):
                 source = tile.source.advance(column * source_stride).advance(row, element)
                 out = tile.out.advance(row * out_stride).advance(column, element)
                 lines = [
                     memory.load(source.advance(i * source_stride), element, rows)
-                    for i in range(columns)
+                    for i in range(part)
                 ]
                 squares = [concatenate(lines[i::rows]) for i in range(rows)]
                 for i, line in enumerate(transpose_squares(squares)):

@@ -77,7 +77,7 @@ def sylvester(order: int) -> Matrix:
 
 def _circulant(first_row: Matrix) -> Matrix:
     index = np.arange(len(first_row))
-    return first_row[index[None, :] - index[:, None]]
+    return first_row.take(index[None, :] - index[:, None])
 
 
 def _conference(prime: int) -> Matrix:

@@ -108,7 +108,7 @@ def allocate(spec: Spec) -> Array:
     """An uninitialised array. A large one starts on a cache line, which NumPy's do not."""
     if is_small(spec):
         return np.empty(*spec)
-    buffer = np.empty(spec.nbytes + CACHE_LINE, np.uint8)
+    buffer: Any = np.empty(spec.nbytes + CACHE_LINE, np.uint8)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(buffer)) % CACHE_LINE
     return np.ndarray(*spec, buffer, start)
 

@@ -47,6 +47,7 @@ class Pipeline:
             value if value is None or backend_for(value) else as_array(value, name)
             for name, value in named
         )
+        _check_parameters([name for name, _ in named], self._parameters)
         optional = (f"{name}?" for name, _ in named)
         self._operation = Operation(partial(_plan, stages), *self._input_names, *optional)
 
@@ -121,6 +122,18 @@ def _check_chain(stages: Sequence[Stage]) -> None:
             raise ValueError(
                 f"{stage} is stage {position} of {len(stages)}, but it can only be last: "
                 "it gives integers, and a stage needs floats"
+            )
+
+
+def _check_parameters(names: Sequence[str], values: Sequence[Any]) -> None:
+    shapes = [(n, tuple(v.shape)) for n, v in zip(names, values, strict=True) if v is not None]
+    for name, shape in shapes:
+        if len(shape) != 1:
+            raise ValueError(f"{name} has shape {shape}; it must be a vector as long as a row")
+        if shape != shapes[0][1]:
+            raise ValueError(
+                f"{shapes[0][0]} has length {shapes[0][1][0]} and {name} has length {shape[0]}; "
+                "every stage works on rows of one length"
             )
 
 

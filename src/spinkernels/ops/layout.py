@@ -45,7 +45,7 @@ def contiguous_strides(spec: Spec) -> tuple[int, ...]:
 
 
 def _merged(axes: Sequence[_Axis]) -> list[_Axis]:
-    """In the result's order, without axes of size 1, and with neighbours joined where they can be."""
+    """In the result's order, without axes of size 1, and with neighbours joined if possible."""
     merged: list[_Axis] = []
     for axis in sorted((a for a in axes if a.size > 1), key=lambda a: -abs(a.out_stride)):
         spans = (axis.size * axis.source_stride, axis.size * axis.out_stride)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy import ndarray
 
 from ..kernels.norms import Norm
@@ -62,8 +63,8 @@ def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None) 
 
 def checked_eps(eps: float) -> float:
     eps = checks.real(eps, "eps")
-    if not 0 <= eps < math.inf:
-        raise ValueError(f"eps must be finite and not negative, not {eps}")
+    if not math.isfinite(eps):
+        raise ValueError(f"eps must be finite, not {eps}")
     return eps
 
 
@@ -71,12 +72,13 @@ def normalized_sizes(normalized_shape: Any, shape: tuple[int, ...]) -> tuple[int
     """The trailing sizes of `shape` that are normalised."""
     if normalized_shape is None:
         return (checks.last_axis(shape),)
-    is_sequence = isinstance(normalized_shape, Sequence) or getattr(normalized_shape, "ndim", 0)
+    is_sequence = isinstance(normalized_shape, Sequence) or np.ndim(normalized_shape) > 0
     given = normalized_shape if is_sequence else [normalized_shape]
     sizes = tuple(checks.integer(size, "normalized_shape") for size in given)
     if not sizes or shape[-len(sizes) :] != sizes:
         raise ValueError(
-            f"normalized_shape is {sizes}; it must be one or more trailing sizes of x's shape {shape}"
+            f"normalized_shape is {sizes}; "
+            f"it must be one or more trailing sizes of x's shape, {shape}"
         )
     return sizes
 

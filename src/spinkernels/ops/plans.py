@@ -26,7 +26,7 @@ def plan_for(problem: Problem) -> Plan:
 
 
 def plan_cache(function: Callable[..., T]) -> Callable[..., T]:
-    """Keep a function's recent results. Arguments are told apart by type, since 1 == 1.0 == True."""
+    """Keep a function's recent results. Arguments' types count, since 1 == 1.0 == True."""
     cached = lru_cache(_PLANS_KEPT, typed=True)(function)
     _caches.add(cached)
     return cached

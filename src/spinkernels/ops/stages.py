@@ -39,6 +39,8 @@ class Stage:
 
 
 def _describe(value: Any) -> str:
+    if isinstance(value, type):
+        return value.__name__
     if getattr(value, "ndim", 0):
         return f"<{value.dtype} {'x'.join(map(str, value.shape))}>"
     return f"<list of {len(value)}>" if isinstance(value, list) and len(value) > 8 else repr(value)

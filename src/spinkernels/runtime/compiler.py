@@ -40,7 +40,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def compiled_once(function: Callable[..., T]) -> Callable[..., T]:
-    """Cache a function that compiles, so that racing first calls do the work once."""
+    """Cache a function that uses LLVM, so that racing first calls do the work once."""
     results: dict[tuple[object, ...], T] = {}
 
     @wraps(function)

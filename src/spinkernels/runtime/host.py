@@ -8,6 +8,7 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from ..simd.target import AVX2, AVX512, BASELINE, NEON, TARGETS, Target
+from .compiler import compiled_once
 
 TARGET_VARIABLE = "SPINKERNELS_TARGET"
 
@@ -15,6 +16,8 @@ _AVX2_FEATURES = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _AVX512_FEATURES = (*_AVX2_FEATURES, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
 
+# Even these calls hold a lock inside llvmlite, which a fork must not catch held.
+@compiled_once
 def cpu_name() -> str:
     return str(llvm.get_host_cpu_name())
 
@@ -23,7 +26,7 @@ def llvm_version() -> str:
     return ".".join(map(str, llvm.llvm_version_info))
 
 
-@cache
+@compiled_once
 def supported_targets() -> tuple[Target, ...]:
     """The targets that this CPU can run, the best one last."""
     triple = llvm.get_process_triple()

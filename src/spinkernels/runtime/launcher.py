@@ -7,7 +7,8 @@ reads NumPy's array struct instead. If every operand is just what the block desc
 kernel; if not it returns False, having written nothing, and Python takes the general path.
 
 An operand is an array, or None where the block expects nothing. A second builtin also takes
-integers, as addresses that its caller vouches for. `team` is None, or the bytes of `TEAM_FIELDS` to release the GIL and share the work out.
+integers, as addresses that its caller vouches for. `team` is None, or else the bytes of
+`TEAM_FIELDS`, to release the GIL and share the work out.
 """
 
 import ctypes

@@ -1,4 +1,4 @@
-"""What the launcher and the thread pool need beyond the kernel language: calls, records, atomics."""
+"""Calls, records and atomics: what the launcher and the pool need beyond the kernel language."""
 
 import ctypes
 from collections.abc import Sequence

@@ -36,12 +36,8 @@ def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Index]:
 
 
 @contextmanager
-def when(condition: Value | bool, *, likely: bool | None = None) -> Iterator[None]:
-    if isinstance(condition, bool):
-        flag = ir.IntType(1)(condition)
-    else:
-        flag = condition.ir
-    with builder().if_then(flag, likely=likely):
+def when(condition: Value, *, likely: bool | None = None) -> Iterator[None]:
+    with builder().if_then(condition.ir, likely=likely):
         yield
 
 

@@ -29,11 +29,10 @@ def convert(value: Value, element: Element) -> Value:
 
 def _round_to_odd(double: Value) -> Value:
     """float64 to float32 such that a second, narrower rounding is still the correct one."""
-    dropped = (1 << 29) - 1
-    bits = double.bits
-    # Any dropped bit carries into the last kept one.
-    sticky = (bits | ((bits & dropped) + dropped)) & ~dropped
-    return sticky.view(F64).to(F32)
+    nearest = double.to(F32)
+    back = nearest.to(F64)
+    truncated = nearest.bits - (abs(back) > abs(double)).to(U32)
+    return (truncated | (back != double).to(U32)).view(F32)
 
 
 def _narrow_to_bfloat16(single: Value) -> Value:

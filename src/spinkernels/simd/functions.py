@@ -55,6 +55,16 @@ _EXPONENT_BIAS = {F32: 127, F64: 1023}
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    if target().fma_overwrites_addend and len(coefficients) > 5:
+        # Taking the terms in pairs halves the copies of constants. The last step is Horner's,
+        # since it decides the rounding error.
+        constant_term, *others = coefficients
+        pairs = [others[at : at + 2] for at in range(0, len(others), 2)]
+        terms = [fma(x, pair[1], pair[0]) if pair[1:] else pair[0] for pair in pairs]
+        square, total = x * x, terms[-1]
+        for term in reversed(terms[:-1]):
+            total = fma(total, square, term)
+        return fma(total, x, constant_term)
     total = fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         total = fma(total, x, coefficient)

@@ -75,7 +75,7 @@ class Call:
         return self._arguments.advance(self._signature.arguments.index(name), I64)
 
     def scratch(self, element: Element, length: Index) -> Row:
-        """A new row, aligned to a cache line. A symbolic length is at most the argument "length"."""
+        """A new row, on a cache line. A symbolic length is at most the argument "length"."""
         fixed, per_element = self.scratch_size
         address = self._scratch.advance(fixed)
         if per_element:

@@ -72,6 +72,17 @@ def opaque(number: float, element: Element) -> Value:
     return value.like(_call(fence, value.ir.type, [value.ir]))
 
 
+def in_order(value: Value) -> Value:
+    """`value`, computed before any later load or `in_order`. It emits no instruction.
+
+    LLVM's scheduler for Arm starts work early to hide latency, even when that spills registers.
+    """
+    if program().target.spills_cheaply or value.width * value.element.size != 16:
+        return value
+    signature = ir.FunctionType(value.ir.type, [value.ir.type])
+    return value.like(builder().asm(signature, "", "=w,0", [value.ir], side_effect=True))
+
+
 def _call(name: str, result: ir.Type, operands: list[ir.Value]) -> ir.Value:
     function = program().declare(name, result, [operand.type for operand in operands])
     return builder().call(function, operands)

@@ -25,6 +25,15 @@ class Target:
     subtracts_with_fma: bool = False
     #: Whether stores can bypass the caches, which saves reading a large result before writing it.
     streams_stores: bool = False
+    #: x86 reads operands from memory and has separate ports for stores, so a few spills cost less
+    #: than a further pass. On Arm each takes a turn on the vector pipes.
+    spills_cheaply: bool = True
+    #: Arm's multiply-add overwrites its addend, so each of Horner's steps first copies a constant.
+    fma_overwrites_addend: bool = False
+    #: Whether the minimum and maximum instructions keep a NaN from either side.
+    min_max_keep_nan: bool = False
+    #: Whether the high half of a 32-bit product is one vector instruction.
+    multiplies_high: bool = False
 
     def lanes(self, element: Element) -> int:
         return self.vector_bytes // element.size
@@ -62,6 +71,10 @@ NEON = Target(
     registers=32,
     has_fma=True,
     converts_float16=True,
+    spills_cheaply=False,
+    fma_overwrites_addend=True,
+    min_max_keep_nan=True,
+    multiplies_high=True,
 )
 
 TARGETS = {target.name: target for target in (BASELINE, AVX2, AVX512, NEON)}

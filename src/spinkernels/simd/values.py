@@ -219,14 +219,24 @@ def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
     return yes.like(builder().select(condition.ir, yes.ir, no.ir))
 
 
+def _is_one_instruction(value: Operand, limit: Operand) -> bool:
+    """fmin and fmax keep a NaN from either side, so they suit a limit that is a plain number."""
+    is_float = isinstance(value, Value) and value.element.kind == "float"
+    return is_float and not isinstance(limit, Value) and program().target.min_max_keep_nan
+
+
 def minimum(value: Operand, limit: Operand) -> Value:
     """The smaller. A NaN in `value` is kept."""
+    if _is_one_instruction(value, limit):
+        return intrinsic("minimum", value, limit)
     value, limit = _match(value, limit)
     return where(limit < value, limit, value)
 
 
 def maximum(value: Operand, limit: Operand) -> Value:
     """The larger. A NaN in `value` is kept."""
+    if _is_one_instruction(value, limit):
+        return intrinsic("maximum", value, limit)
     value, limit = _match(value, limit)
     return where(limit > value, limit, value)
 

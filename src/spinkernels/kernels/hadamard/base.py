@@ -5,7 +5,7 @@ quarter of the additions: 252 for order 28, not 756.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import TypeAlias
 
@@ -31,17 +31,31 @@ LARGEST_UNROLLED = 40
 _MOST_GROUPS_AT_ONCE = 19
 
 
-def _eight_sums(load: Load, group: Index) -> list[Value]:
-    """a ± b ± c ± d. Bits 0, 1 and 2 of the index negate b, c and d."""
+def _each_sum(load: Load, group: Index) -> Iterator[tuple[int, Value]]:
+    """a ± b ± c ± d, with its index, in which bits 0, 1 and 2 negate b, c and d."""
     a, b, c, d = (load(group * 4 + member) for member in range(4))
     front, back = sum_and_difference(a, b), sum_and_difference(c, d)
-    sums = {}
     for b_negated in (0, 1):
         for differ in (0, 1):
             plus, minus = sum_and_difference(front[b_negated], back[differ])
-            sums[b_negated | differ << 2] = plus
-            sums[b_negated | 2 | (1 - differ) << 2] = minus
+            yield b_negated | differ << 2, plus
+            yield b_negated | 2 | (1 - differ) << 2, minus
+
+
+def _eight_sums(load: Load, group: Index) -> list[Value]:
+    sums = dict(_each_sum(load, group))
     return [sums[index] for index in range(8)]
+
+
+def _signed_sum(
+    so_far: tuple[Value, bool] | None, term: Value, negated: bool
+) -> tuple[Value, bool]:
+    if so_far is None:
+        return term, negated
+    total, total_negated = so_far
+    if total_negated == negated:
+        return total + term, negated
+    return (total - term if negated else term - total), False
 
 
 def _choices(matrix: NDArray[np.int8]) -> NDArray[np.int64]:
@@ -63,6 +77,12 @@ class BasePass:
         # Two vectors share each table entry that is read.
         vectors = 2 if self.radix > LARGEST_UNROLLED else 1
         self.width = width = min(columns, vectors * target().lanes(element))
+        # Where the totals outnumber Arm's registers, forming the sums twice beats spilling.
+        self._in_halves = (
+            not target().spills_cheaply and target().registers - 8 < self.radix <= LARGEST_UNROLLED
+        )
+        if self._in_halves:
+            self._partial = call.scratch(element, self.radix // 2 * width)
         if self.radix > LARGEST_UNROLLED:
             groups = self.radix // 4
             self._batches = -(-groups // _MOST_GROUPS_AT_ONCE)
@@ -85,15 +105,27 @@ class BasePass:
             store(output, reduce(operator.add, terms))
 
     def _apply_unrolled(self, load: Load, store: Store) -> None:
-        sums = [_eight_sums(load, group) for group in range(self.radix // 4)]
-        for output, choices in enumerate(_choices(self._matrix).tolist()):
-            # Starting from a sum that is not negated saves an operation.
-            terms = sorted(zip(choices, sums, strict=True), key=lambda term: term[0] >= 8)
-            (choice, first), *others = terms
-            total = first[choice] if choice < 8 else -first[choice - 8]
-            for choice, group in others:
-                total = total + group[choice] if choice < 8 else total - group[choice - 8]
+        waiting = range(self.radix // 2 if self._in_halves else 0)
+        slots = {output: Span(output * self.width, self.width) for output in waiting}
+        for output, total in self._totals(load, waiting):
+            self._partial[slots[output]] = total
+        for output, total in self._totals(load, range(len(waiting), self.radix)):
             store(output, total)
+        for output, slot in slots.items():
+            store(output, self._partial[slot])
+
+    def _totals(self, load: Load, outputs: range) -> list[tuple[int, Value]]:
+        """A group at a time, so that the registers hold the totals and only a few sums."""
+        # Each total, and whether it stands for its negative. That saves negating the first term.
+        totals: dict[int, tuple[Value, bool]] = {}
+        for group, column in enumerate(_choices(self._matrix).T.tolist() if outputs else []):
+            for index, term in _each_sum(load, group):
+                takers = [output for output in outputs if column[output] % 8 == index]
+                term = memory.in_order(term) if takers else term
+                for output in takers:
+                    total, negated = _signed_sum(totals.get(output), term, column[output] >= 8)
+                    totals[output] = memory.in_order(total) if group else total, negated
+        return [(o, -total if negated else total) for o, (total, negated) in sorted(totals.items())]
 
     def _apply_from_table(self, load: Load, store: Store) -> None:
         order, batch, partial = self.radix, self._batch, self._partial

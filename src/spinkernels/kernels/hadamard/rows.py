@@ -54,12 +54,16 @@ class _RowWriter:
             and self.inner >= 2 * self.x.lanes
             and not transform.base
         )
-        fits_registers = not transform.base and self.inner <= target().registers * self.lanes
+        most_vectors = widest_radix() if not target().spills_cheaply else target().registers
+        fits_registers = not transform.base and self.inner <= most_vectors * self.lanes
         self.first_points = self.inner if fits_registers else self._first_points()
         self.passes = self._later_passes()
 
     def _first_points(self) -> int:
         points = min(self.inner, widest_radix() * self.lanes)
+        if not target().spills_cheaply:
+            # A store there takes a turn on the vector pipes, so spills cost as much as a pass.
+            return points
         # A few spills cost less than a whole further pass.
         if len(radices(self.inner // points, widest_radix())) > len(
             radices(max(1, self.inner // points // 2), widest_radix())
@@ -69,7 +73,13 @@ class _RowWriter:
 
     def _later_passes(self) -> list[Pass]:
         counts = radices(self.inner // self.first_points, widest_radix())
-        passes: list[Pass] = [Butterflies(radix, self.lanes) for radix in counts]
+        passes: list[Pass] = [
+            # Eight vectors in flight hide the loop's own instructions.
+            Butterflies(
+                radix, self.lanes * (max(1, 8 // radix) if not target().spills_cheaply else 1)
+            )
+            for radix in counts
+        ]
         if self.paired and passes:
             passes[-1] = Butterflies(counts[-1], 2 * self.lanes)
         return passes + base_pass(self.scope.call, self.transform, self.work_type, self.inner)

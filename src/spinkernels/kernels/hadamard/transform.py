@@ -54,7 +54,7 @@ class Transform:
         return 1 << math.ceil(math.log2(self.order) / 2)
 
     def loaded_type(self, compute: Element) -> Element:
-        """The type of the first butterflies. Floats shuffle and negate more cheaply than integers."""
+        """The type of the first butterflies. Floats negate lanes more cheaply than integers."""
         if self.arithmetic == "float":
             return compute
         return F32 if self.length <= _EXACT_IN_INT32 else F64
@@ -81,11 +81,20 @@ class Transform:
         shift = constant(rounding_constant(element), element)
         if element == F64:
             return (clamp(total * scale, -_INT16_LIMIT, _INT16_LIMIT) + shift).signed_bits.to(I32)
+        if not target().has_fma:
+            # This product is exact, so every target rounds once and gives the same bits.
+            product = total.to(F32).to(F64) * float(np.float32(scale))
+            return (product + rounding_constant(F64)).signed_bits.to(I32)
         return fma(total.to(F32), scale, shift).signed_bits - shift.signed_bits
 
     def _executorch(self, total: Value) -> Value:
         shift, odd = divmod(self.power.bit_length() - 1, 2)
-        if odd:
+        if odd and target().multiplies_high and self.length <= _EXACT_IN_INT32:
+            # Rounded up, this multiplier errs by less than 1/577 on any total that does not
+            # saturate. Adding 1 to a negative quotient turns its floor into a truncation.
+            total = total.to(I32)
+            total = (total.to(I64) * math.ceil(408 / 577 * 2**31) >> 31).to(I32) - (total >> 31)
+        elif odd:
             # Exact quotients are multiples of 1/577, so this nudge only lifts those that are whole.
             total = total.to(F64) * (408 / 577 * (1 + 2.0**-50))
         if self.length > _EXACT_IN_INT32:
