@@ -3,10 +3,12 @@
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 
+ROOT = Path(__file__).parent.parent
 bfloat16 = ml_dtypes.bfloat16
 HALVES = [np.float16, bfloat16]
 FLOATS = [*HALVES, np.float32, np.float64]
@@ -86,6 +88,16 @@ def misaligned(x):
 def run_python(source, env=None, timeout=120):
     """Run a script in a fresh interpreter, and return what it printed."""
     command = [sys.executable, "-c", textwrap.dedent(source)]
-    done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=timeout)
+    done = subprocess.run(
+        command, capture_output=True, text=True, cwd=ROOT, env=env, timeout=timeout
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def unpacked(q):
+    """A Quantized's integers, one for each element."""
+    if q.bits != 4:
+        return q.values
+    nibbles = np.stack([q.values & 15, q.values >> 4], axis=-1).astype(np.int8)
+    return ((nibbles ^ 8) - 8).reshape(*q.values.shape[:-1], -1)

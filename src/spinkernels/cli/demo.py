@@ -1,0 +1,99 @@
+"""`spinkernels demo`."""
+
+import argparse
+import timeit
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import reference
+from ..ops.arrays import Array
+from ..ops.gates import glu
+from ..ops.hadamard import hadamard, hadamard_int16
+from ..ops.norms import layer_norm
+from ..ops.quantize import dequantize, quantize
+from ..ops.transpose import t_copy
+from .info import machine_facts
+
+_TOKENS, _WIDTH = 128, 4096
+
+
+class _Case(NamedTuple):
+    name: str
+    x: Array
+    kernel: Callable[..., Array]
+    expected: Callable[[Array], Array]
+    #: The largest relative error that counts as right.
+    tolerance: float
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The demo has no options."""
+
+
+def run(arguments: argparse.Namespace) -> int:
+    facts, rng = machine_facts(), np.random.default_rng(0)
+    print(f"{facts['CPU']}, target {facts['target']}, threads: {facts['threads']}\n")
+    print(f"{'kernel':<16}{'input':<18}{'time':>9}{'GB/s':>7}{'copy GB/s':>11}{'error':>9}")
+    verdicts = [_show(case) for case in _cases(rng)]
+    _show_rotation(rng)
+    return 0 if all(verdicts) else 1
+
+
+def _cases(rng: np.random.Generator) -> list[_Case]:
+    hidden = rng.standard_normal((_TOKENS, _WIDTH), np.float32)
+    gated = rng.standard_normal((_TOKENS, 2 * _WIDTH), np.float32)
+    integers = (hidden * 1000).astype(np.int16)
+    exact: Any = {"convention": "executorch"}
+    return [
+        _Case("hadamard", hidden, hadamard, reference.hadamard, 3e-7),
+        _Case(
+            "hadamard_int16",
+            integers,
+            partial(hadamard_int16, **exact),
+            partial(reference.hadamard_int16, **exact),
+            0,
+        ),
+        _Case("glu", gated, glu, reference.glu, 3e-7),
+        _Case("layer_norm", hidden, layer_norm, reference.layer_norm, 3e-7),
+        _Case("transpose", hidden, t_copy, np.transpose, 0),
+    ]
+
+
+def _best_time(function: Callable[[], object]) -> float:
+    return min(timeit.repeat(function, number=5, repeat=15)) / 5
+
+
+def _relative_error(got: Array, expected: Array) -> float:
+    wide = expected.astype(np.float64)
+    return float(np.linalg.norm(got - wide) / np.linalg.norm(wide))
+
+
+def _show(case: _Case) -> bool:
+    out = case.kernel(case.x)
+    seconds = _best_time(lambda: case.kernel(case.x, out=out))
+    error = _relative_error(out, case.expected(case.x))
+    moved = case.x.nbytes + out.nbytes
+    source, destination = np.ones((2, moved // 2), np.uint8)
+    copy_seconds = _best_time(lambda: np.copyto(destination, source))
+    shape = "x".join(map(str, case.x.shape))
+    right = error <= case.tolerance
+    print(
+        f"{case.name:<16}{f'{shape} {case.x.dtype}':<18}{seconds * 1e6:>6.0f} us"
+        f"{moved / seconds / 1e9:>7.1f}{moved / copy_seconds / 1e9:>11.1f}{error:>9.0e}"
+        f"  {'ok' if right else 'WRONG'}"
+    )
+    return right
+
+
+def _show_rotation(rng: np.random.Generator) -> None:
+    x = rng.standard_normal((_TOKENS, _WIDTH), np.float32)
+    x[:, rng.choice(_WIDTH, 4, replace=False)] *= 100
+    plain = _relative_error(dequantize(quantize(x)), x)
+    rotated = _relative_error(hadamard(dequantize(quantize(hadamard(x))), inverse=True), x)
+    print("\nThe copy is NumPy's, on one thread. Errors are relative, against float64.")
+    print("\nint8 error of activations with four outlier channels:")
+    print(f"  as they are      {plain:.2%}")
+    print(f"  after rotation   {rotated:.2%}  ({plain / rotated:.1f} times smaller)")

@@ -1,0 +1,57 @@
+"""`spinkernels info`."""
+
+import argparse
+import platform
+from importlib import metadata
+
+from .. import __version__
+from ..matrices import conventions
+from ..ops import checks
+from ..ops.plans import current_target
+from ..runtime import host
+from ..runtime.threads import get_num_threads
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--size", type=int, metavar="N", help="explain the Hadamard length N")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    size = arguments.size
+    facts = (
+        machine_facts() if size is None else _size_facts(checks.positive_integer(size, "--size"))
+    )
+    for name, value in facts.items():
+        print(f"{name:<12} {value}")
+
+
+def machine_facts() -> dict[str, str]:
+    target = current_target()
+    available = ", ".join(supported.name for supported in host.supported_targets())
+    return {
+        "spinkernels": __version__,
+        "CPU": f"{host.cpu_name()} ({platform.machine()}, {platform.system()})",
+        "target": f"{target.name}, {target.vector_bytes * 8}-bit vectors (can run: {available})",
+        "threads": str(get_num_threads()),
+        "Python": platform.python_version(),
+        **{name: metadata.version(name) for name in ("numpy", "ml_dtypes", "llvmlite")},
+        "LLVM": host.llvm_version(),
+    }
+
+
+def _size_facts(size: int) -> dict[str, str]:
+    return {name: _describe(size, name) for name in conventions.CONVENTIONS}
+
+
+def _describe(size: int, convention: str) -> str:
+    base = conventions.find_base(size, convention)
+    if base is None:
+        return (
+            f"not supported: use block={conventions.largest_block(size, convention)}, "
+            f"or pad to {conventions.next_length(size, convention)}"
+        )
+    power = f"2^{(size // base.order).bit_length() - 1}"
+    scale = f"scale 1/sqrt({round(conventions.default_scale(size, base.order, convention) ** -2)})"
+    if base.order == 1:
+        return f"{size} = {power}; {base.name}; {scale}"
+    return f"{size} = {base.order} x {power}; order {base.order} by {base.name}; {scale}"

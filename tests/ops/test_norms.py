@@ -1,0 +1,149 @@
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import spinkernels as sk
+from spinkernels import reference
+from tests.support import (
+    FLOATS,
+    HALVES,
+    Poisoned,
+    assert_norm_close,
+    assert_same_bits,
+    bfloat16,
+    misaligned,
+    wide,
+)
+
+
+@pytest.mark.usefixtures("every_width")
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_every_length(rng, dtype):
+    for length in [*range(1, 2 * 64 + 18), 255, 256, 257, 4097, 9000]:
+        x, (weight, bias) = (
+            misaligned(rng.standard_normal((2, length)).astype(dtype)) for _ in "xw"
+        )
+        out = Poisoned(x.shape, dtype)
+        sk.layer_norm(x, length, weight, bias, out=out.array)
+        assert_norm_close(out.checked(), reference.layer_norm(x, weight, bias))
+        sk.rms_norm(x, weight, out=out.array)
+        assert_norm_close(out.checked(), reference.rms_norm(x, weight))
+
+
+@pytest.mark.parametrize("shape", [(4,), (3, 4), (2, 3, 4)])
+@pytest.mark.parametrize("given", [(), ("weight",), ("bias",), ("weight", "bias")])
+def test_native_layer_norm_matches_aten(rng, shape, given):
+    x = rng.standard_normal((2, 3, 4))
+    parameters = {name: rng.standard_normal(shape) for name in given}
+    weight, bias = (
+        torch.from_numpy(parameters[n]) if n in given else None for n in ("weight", "bias")
+    )
+    expected = torch.native_layer_norm(torch.from_numpy(x), shape, weight, bias, 1e-5)
+    out = tuple(np.empty(part.shape) for part in expected)
+    assert sk.native_layer_norm(x, list(shape), **parameters, out=out) is out
+    for got, wanted in zip(out, expected, strict=True):
+        np.testing.assert_allclose(got, wanted.numpy(), atol=1e-13)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("parameter_dtype", FLOATS)
+def test_parameters_of_any_float_type(rng, dtype, parameter_dtype):
+    x = rng.standard_normal((3, 70)).astype(dtype)
+    weight, bias = rng.standard_normal((2, 70)).astype(parameter_dtype)
+    y, mean, rstd = sk.native_layer_norm(x, 70, weight, bias)
+    assert_norm_close(y, reference.layer_norm(x, weight, bias))
+    assert y.dtype == dtype
+    assert mean.dtype == rstd.dtype == (np.float32 if parameter_dtype == np.float32 else dtype)
+
+
+@pytest.mark.usefixtures("every_width")
+def test_rows_that_cancel(rng):
+    noise = rng.standard_normal((6, 4096))
+    noise[0, :16] += 15  # The first guess of the mean is far off.
+    noise[1, 0] = 60
+    noise[2].sort()
+    for mean in (0, 1e4, -1e7):
+        x = (noise / noise.std(axis=1, keepdims=True) + mean).astype(np.float32)
+        assert_norm_close(sk.layer_norm(x), reference.layer_norm(x))
+
+
+def test_error_does_not_grow_with_the_row(rng):
+    x = rng.standard_normal(1 << 23, np.float32) + 100
+    assert_norm_close(sk.layer_norm(x), reference.layer_norm(x))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "exponent"),
+    [(np.float32, 70), (np.float32, 126), (np.float32, -100), (np.float32, -145), (bfloat16, 126)]
+    + [(np.float64, exponent) for exponent in (520, 1022, -600, -1070)],
+)
+@pytest.mark.parametrize("length", [5, 100])
+def test_rows_whose_squares_leave_the_range(rng, dtype, exponent, length):
+    small = rng.integers(-15, 16, (20, length)) / 4
+    x = np.ldexp(small, exponent).astype(dtype)
+    y, mean, _ = sk.native_layer_norm(x, length, eps=0)
+    assert_norm_close(y, reference.layer_norm(small, eps=0))
+    assert_norm_close(sk.rms_norm(x, eps=0), reference.rms_norm(small, eps=0))
+    np.testing.assert_allclose(np.ldexp(wide(mean), -exponent)[:, 0], small.mean(1), atol=0.04)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("eps", [1e-5, 1e-12, 1e-300, 0])
+def test_a_constant_row_gives_exactly_the_bias(rng, dtype, eps):
+    info = ml_dtypes.finfo(dtype)
+    constants = np.array([0, 0.1, 14, -1e4, info.max, info.smallest_subnormal * 3], dtype)
+    for length in (1, 2, 7, 100):
+        bias = rng.standard_normal(length).astype(dtype)
+        x = np.repeat(constants[:, None], length, axis=1)
+        assert_same_bits(sk.layer_norm(x, length, bias, bias, eps), np.tile(bias, (6, 1)))
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
+def test_a_bad_value_spoils_its_own_row_only(rng, bad, dtype):
+    x = rng.standard_normal((3, 70)).astype(dtype)
+    clean = sk.layer_norm(x)
+    x[1, 50] = bad
+    y = sk.layer_norm(x)
+    assert np.isnan(wide(y[1])).all()
+    assert_same_bits(y[::2], clean[::2])
+
+
+def test_known_answers():
+    assert sk.layer_norm(np.float16([-1000, 1000])).tolist() == [-1, 1]
+    y = sk.layer_norm(np.float32([40000, 40001, 40002, 40003]))
+    np.testing.assert_allclose(y, [-1.3416, -0.4472, 0.4472, 1.3416], atol=1e-4)
+
+
+def test_a_negative_eps_follows_the_formula_as_in_aten():
+    y = sk.layer_norm(np.float32([[-1, 1], [-0.1, 0.1], [0, 0]]), eps=-0.75)
+    np.testing.assert_array_equal(y, [[-2, 2], [np.nan] * 2, [np.nan] * 2])
+
+
+def test_empty_input():
+    y, mean, rstd = sk.native_layer_norm(np.empty((0, 4)), 4)
+    assert (y.shape, mean.shape, rstd.shape) == ((0, 4), (0, 1), (0, 1))
+    y, mean, rstd = sk.native_layer_norm(np.empty((2, 0)), 0)
+    assert (y.shape, mean.tolist()) == ((2, 0), [[0], [0]])
+    assert np.isnan(rstd).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"normalized_shape": 2}, ValueError, "trailing sizes"),
+        ({"normalized_shape": ()}, ValueError, "one or more"),
+        ({"normalized_shape": 3.0}, TypeError, "must be an integer"),
+        ({"weight": np.ones((1, 3))}, ValueError, r"weight has shape \(1, 3\)"),
+        ({"bias": np.ones(3, complex)}, TypeError, "bias has dtype"),
+        ({"eps": np.inf}, ValueError, "eps must be finite"),
+        ({"eps": np.nan}, ValueError, "eps must be finite"),
+        ({"eps": None}, TypeError, "eps must be a real number"),
+        ({"out": np.empty((2, 3))}, TypeError, "tuple of 3"),
+        ({"out": (np.empty((2, 3)), *[np.empty((2, 1))] * 2)}, ValueError, "overlap"),
+    ],
+)
+def test_errors(options, error, message):
+    with pytest.raises(error, match=message):
+        sk.native_layer_norm(np.ones((2, 3)), **{"normalized_shape": 3, **options})

@@ -1,0 +1,73 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import spinkernels as sk
+from spinkernels import reference
+from tests.support import FLOATS, assert_same_bits, assert_ulps, misaligned, unpacked
+
+
+def check(x, bits, group):
+    q = sk.quantize(misaligned(x), bits, group=group)
+    values, scales = reference.quantize(x, bits, group)
+    np.testing.assert_array_equal(unpacked(q), values)
+    np.testing.assert_array_equal(q.scales, scales, strict=True)
+    assert (q.bits, q.group) == (bits, group)
+    return q
+
+
+@pytest.mark.usefixtures("every_width")
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("bits", [16, 8, 4])
+def test_every_length(rng, dtype, bits):
+    step = 2 if bits == 4 else 1
+    for length in range(step, 2 * 64 + 18, step):
+        x = rng.standard_normal((2, 3 * length)).astype(dtype)
+        check(x[:, :length], bits, None)
+        q = check(x, bits, length)
+        assert_ulps(sk.dequantize(q, dtype), reference.dequantize(unpacked(q), q.scales), 0.51)
+
+
+def test_the_stored_format():
+    q = sk.quantize(np.float32([1, -2, 7, -7, 0.5, 1.5]), 4)
+    assert (q.values.dtype, q.values.tolist(), q.scales.tolist()) == ("u1", [0xE1, 0x97, 0x20], [1])
+    assert sk.quantize([1.0], 16).values.dtype == np.int16
+    assert sk.quantize([1.0]).values.dtype == np.int8
+
+
+@pytest.mark.parametrize("bits", [16, 8, 4])
+def test_special_groups(bits):
+    x = np.float32([0, 0, 1, np.nan, -np.inf, 1, 1e-42, -3e-43, 1e-45, 0, 3e38, 1])
+    q = check(x, bits, 2)
+    assert q.scales[0] == 0
+    np.testing.assert_array_equal(sk.dequantize(q)[:6], [0, 0, *[np.nan] * 4])
+
+
+def test_empty_input():
+    for shape, group, groups in [((0, 4), None, 1), ((2, 0), None, 1), ((2, 0), 2, 0)]:
+        q = sk.quantize(np.empty(shape), group=group)
+        assert_same_bits(q.scales, np.zeros((shape[0], groups), np.float32))
+        assert sk.dequantize(q).shape == shape
+
+
+Q = sk.Quantized(np.ones((2, 4), np.int8), np.ones((2, 1), np.float32), 8)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: sk.quantize([1.0], 3), ValueError, "bits must be 16, 8 or 4"),
+        (lambda: sk.quantize([1.0] * 3, 4), ValueError, "must be even"),
+        (lambda: sk.quantize([1.0] * 6, 4, group=3), ValueError, "group must be even"),
+        (lambda: sk.quantize([1.0] * 6, group=4), ValueError, "does not divide"),
+        (lambda: sk.quantize(1.0), ValueError, "0-dimensional"),
+        (lambda: sk.dequantize(Q.values), TypeError, "must be the Quantized"),
+        (lambda: sk.dequantize(replace(Q, bits=16)), TypeError, "q.values has dtype int8"),
+        (lambda: sk.dequantize(replace(Q, group=2)), ValueError, "q.scales has shape"),
+        (lambda: sk.dequantize(Q, "int8"), TypeError, "dtype must be"),
+    ],
+)
+def test_errors(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

@@ -1,0 +1,98 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import spinkernels as sk
+from tests.support import Poisoned, assert_same_bits, bfloat16, misaligned
+
+ONE_OF_EACH_SIZE = [np.uint8, np.float16, np.float32, np.float64, np.complex128]
+
+
+def random_bits(rng, shape, dtype):
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    return np.ndarray(shape, dtype, rng.integers(0, 256, size, np.uint8))
+
+
+def check(x, axes):
+    out = Poisoned(x.transpose(axes).shape, x.dtype)
+    sk.permute_copy(misaligned(x), axes, out=out.array)
+    assert_same_bits(out.checked(), x.transpose(axes))
+
+
+@pytest.mark.usefixtures("every_width")
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE)
+def test_matrices_around_every_block_and_tile_size(rng, dtype):
+    sizes = [*range(10), 15, 16, 17, 31, 32, 33, 63, 64, 65, 129, 300, 512]
+    for shape in itertools.product(sizes, sizes):
+        check(random_bits(rng, shape, dtype), (1, 0))
+
+
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE)
+def test_every_permutation(rng, dtype):
+    for shape in [(3, 18, 5, 33), (40, 1, 30, 2), (2, 3, 2, 20_000)]:
+        for axes in itertools.permutations(range(4)):
+            check(random_bits(rng, shape, dtype), axes)
+
+
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE[:4])
+@pytest.mark.parametrize("channels", [2, 3, 4, 7])
+def test_images_with_few_channels(rng, dtype, channels):
+    check(random_bits(rng, (2, channels, 67, 91), dtype), (0, 2, 3, 1))
+    check(random_bits(rng, (2, 67, 91, channels), dtype), (0, 3, 1, 2))
+
+
+def test_runs_of_every_length(rng):
+    for length in range(1, 200):
+        check(random_bits(rng, (3, 4, length), np.uint8), (1, 0, 2))
+
+
+@pytest.mark.parametrize("shape", [(2560, 4096), (3001, 2999)])
+def test_a_matrix_beyond_the_caches(rng, shape):
+    x = random_bits(rng, shape, np.uint32)
+    check(x, (1, 0))
+    np.testing.assert_array_equal(sk.t_copy(x), x.T)
+
+
+@pytest.mark.parametrize("dtype", [bool, bfloat16, ">f4", "M8[s]", "S2", "U4", "i2,u2", ">c16"])
+def test_any_dtype_keeps_its_bits(rng, dtype):
+    x = random_bits(rng, (5, 7), dtype)
+    assert_same_bits(sk.t_copy(x), x.T)
+    assert_same_bits(sk.t_copy(x[::-1, ::2]), x[::-1, ::2].T)
+
+
+def test_copies():
+    x = np.arange(6).reshape(2, 3)
+    for y, source in [
+        (sk.transpose_copy(x, 1, -1), x),
+        (sk.t_copy(x[0]), x[0]),
+        (sk.t_copy(x[0, 0, ...]), x[0, 0, ...]),
+        (sk.transpose_copy(x[0, 0, ...], 0, -1), x[0, 0, ...]),
+    ]:
+        assert_same_bits(y, source)
+        assert y.flags.c_contiguous
+        assert not np.shares_memory(x, y)
+
+
+def test_in_place(rng):
+    x = rng.standard_normal((70, 70))
+    expected = x.T.copy()
+    assert_same_bits(sk.t_copy(x, out=x), expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: sk.t_copy(np.ones((1, 2, 3))), ValueError, "at most 2"),
+        (lambda: sk.transpose_copy(np.ones(2), 0, 1), np.exceptions.AxisError, "axis1"),
+        (lambda: sk.permute_copy(np.ones((2, 2)), (0, 0)), ValueError, "once"),
+        (lambda: sk.permute_copy(np.ones((2, 2)), (0,)), ValueError, "once"),
+        (lambda: sk.permute_copy(np.ones(2), None), TypeError, "sequence of integers"),
+        (lambda: sk.t_copy(np.array([None])), TypeError, "Python objects"),
+        (lambda: sk.t_copy(np.array(["a"], "T")), TypeError, "Python objects"),
+        (lambda: sk.t_copy(np.array([b"abc"])), TypeError, "1, 2, 4, 8 or 16 bytes"),
+    ],
+)
+def test_errors(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

@@ -1,0 +1,63 @@
+import os
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import spinkernels as sk
+from spinkernels.runtime.cpus import cgroup_quotas, default_thread_count
+
+
+@pytest.mark.parametrize(("setting", "threads"), [("3", 3), (" 5,2", 5)])
+def test_omp_num_threads_sets_the_default(monkeypatch, setting, threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", setting)
+    assert default_thread_count() == threads
+
+
+@pytest.mark.parametrize("setting", ["", "0", "many"])
+def test_otherwise_the_cpus_do(monkeypatch, setting):
+    monkeypatch.setenv("OMP_NUM_THREADS", setting)
+    assert 1 <= default_thread_count() <= os.cpu_count()
+
+
+def test_cgroup_quotas_of_both_versions(tmp_path):
+    for name, text in {
+        "membership": "0::/a/b\n3:cpu,cpuacct:/\n2:memory:/a",
+        "a/b/cpu.max": "max 100000",
+        "a/cpu.max": "250000 100000",
+        "cpu,cpuacct/cpu.cfs_quota_us": "50000",
+        "cpu,cpuacct/cpu.cfs_period_us": "100000",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(cgroup_quotas(tmp_path / "membership", tmp_path)) == [3, 1]
+
+
+def test_set_num_threads(set_threads):
+    set_threads(5)
+    for bad, error in [(0, ValueError), (10**6, ValueError), (1.5, TypeError)]:
+        with pytest.raises(error, match="n must be"):
+            sk.set_num_threads(bad)
+    assert sk.get_num_threads() == 5
+
+
+def test_a_large_call_releases_the_gil():
+    x = np.ones((1024, 1024), np.float32)
+    sk.hadamard(x, out=x)
+    go, ran = threading.Event(), []
+    other = threading.Thread(target=lambda: (go.wait(), ran.append(True)))
+    interval = sys.getswitchinterval()
+    # With no forced switch, the other thread runs only if a call lets go.
+    sys.setswitchinterval(1000)
+    try:
+        other.start()
+        go.set()
+        for _ in range(5000):
+            if ran:
+                break
+            sk.hadamard(x, out=x)
+        assert ran
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()

@@ -1,0 +1,48 @@
+"""New sizes cost neither compilations nor memory."""
+
+import gc
+import tracemalloc
+
+import pytest
+
+import spinkernels as sk
+from spinkernels.runtime.compiler import compilation_count
+from tests.functions import FUNCTIONS, sample
+
+CALLS = {
+    **{name: function.run for name, function in FUNCTIONS.items()},
+    "quantize": lambda x: sk.dequantize(sk.quantize(x)),
+    "hadamard along axis 0": lambda x: sk.hadamard(x.reshape(x.shape[::-1]), 0),
+}
+
+
+def assert_flat(name, rng, shape_for):
+    data = sample(name if name in FUNCTIONS else "glu", rng, 1 << 17)
+
+    def sweep(sizes):
+        for size in sizes:
+            rows, length = shape_for(size)
+            CALLS[name](data[: rows * length].reshape(rows, length))
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    sweep([1, 2])
+    compiled = compilation_count()
+    tracemalloc.start()
+    try:
+        # Plans are remembered up to a bound, which the first sweep reaches.
+        before, after = sweep(range(1, 700)), sweep(range(700, 1700))
+    finally:
+        tracemalloc.stop()
+    assert compilation_count() == compiled
+    assert after - before < 100_000
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_thousand_batch_sizes(rng, name):
+    assert_flat(name, rng, lambda size: (size, 64))
+
+
+@pytest.mark.parametrize("name", [n for n in CALLS if "hadamard" not in n and n != "fuse"])
+def test_a_thousand_row_lengths(rng, name):
+    assert_flat(name, rng, lambda size: (9, 2 * size))

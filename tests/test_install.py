@@ -1,0 +1,31 @@
+"""The built wheel, installed outside the checkout, runs the demo with no compiler and no torch."""
+
+import os
+import subprocess
+import sys
+import venv
+
+import pytest
+
+from tests.support import ROOT
+
+
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+def test_an_installed_copy_runs_the_demo(tmp_path, source):
+    if source == "wheel":
+        subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", tmp_path, ROOT], check=True)
+        (requirement,) = tmp_path.glob("*-py3-none-any.whl")
+    else:
+        requirement = f"git+{ROOT.as_uri()}"
+    venv.create(tmp_path / "venv", with_pip=True)
+    programs = tmp_path / "venv" / ("Scripts" if os.name == "nt" else "bin")
+    subprocess.run([programs / "python", "-m", "pip", "install", "-q", requirement], check=True)
+
+    def run(*command):
+        bare = {**os.environ, "PATH": str(programs), "PYTHONPATH": ""}
+        return subprocess.run(command, cwd=tmp_path, env=bare, capture_output=True, text=True)
+
+    assert "No module named 'torch'" in run(programs / "python", "-c", "import torch").stderr
+    demo = run(programs / "spinkernels", "demo")
+    assert (demo.returncode, demo.stdout.count("  ok\n")) == (0, 5), demo.stderr
+    assert "target" in run(programs / "python", "-m", "spinkernels", "info").stdout
