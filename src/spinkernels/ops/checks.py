@@ -2,9 +2,11 @@
 
 import numbers
 import operator
+from collections.abc import Iterator, Mapping
+from functools import cache
+from importlib import import_module
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.exceptions import AxisError
 
@@ -12,12 +14,32 @@ from ..simd.elements import BY_NAME, F64, Element
 
 DType: TypeAlias = np.dtype[Any]
 
-FLOAT_DTYPES: dict[str, DType] = {
-    "float16": np.dtype(np.float16),
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-    "float32": np.dtype(np.float32),
-    "float64": np.dtype(np.float64),
-}
+
+class _FloatDtypes(Mapping[str, DType]):
+    """By name. ml_dtypes can take a second to import, so that waits until bfloat16 is asked for."""
+
+    _NAMES = ("float16", "bfloat16", "float32", "float64")
+
+    def __getitem__(self, name: str) -> DType:
+        if name not in self._NAMES:
+            raise KeyError(name)
+        return named_dtype(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._NAMES)
+
+    def __len__(self) -> int:
+        return len(self._NAMES)
+
+
+@cache
+def named_dtype(name: str) -> DType:
+    """One of NumPy's types, or else one of ml_dtypes'."""
+    found: DType = np.dtype(getattr(np, name, None) or getattr(import_module("ml_dtypes"), name))
+    return found
+
+
+FLOAT_DTYPES = _FloatDtypes()
 FLOAT32, FLOAT64 = FLOAT_DTYPES["float32"], FLOAT_DTYPES["float64"]
 _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
 
@@ -27,7 +49,7 @@ def element_of(dtype: DType) -> Element:
 
 
 def dtype_of(element: Element) -> DType:
-    return FLOAT_DTYPES.get(element.name) or np.dtype(element.name)
+    return named_dtype(element.name)
 
 
 def float_dtype(dtype: DType, name: str) -> DType:
