@@ -14,7 +14,7 @@ from ..ops.stages import GeGLU, SwiGLU
 from ..runtime.plan import Problem, Spec
 from . import tiles
 from .stored import Shape, Stored
-from .tiles import Job, copy_job
+from .tiles import Job, Pass, TwoPasses, copy_job
 
 
 def _arrays(result: Any) -> Sequence[Array]:
@@ -29,7 +29,7 @@ def _job(
     """`grain` names the axes that cannot be cut just anywhere."""
     rank = len(inputs[0].shape)
     sizes = {checks.axis_index(axis, rank): size for axis, size in grain.items()}
-    return Job(
+    return Pass(
         lambda *arrays: _arrays(function(*arrays)),
         inputs,
         list(problem.outputs.values()),
@@ -45,6 +45,40 @@ def _optional_spec(array: Array | None) -> Spec | None:
     return None if array is None else spec_of(array)
 
 
+def _longest_line() -> int:
+    """The elements that fit a tile in float64, as input and as output. It is a power of two."""
+    return 1 << max(1, (tiles.TILE_BYTES // 16).bit_length() - 1)
+
+
+def _long_hadamard(x: Stored, axis: int, settings: transforms.Settings, out: Spec) -> TwoPasses:
+    """B ⊗ H is (B ⊗ H') ⊗ H'', so a line can be transformed as the rows and columns of a matrix."""
+    transform = settings.transform(x.shape[axis])
+    inner = min(transform.power, _longest_line())
+    outer = transform.length // inner
+    x = x.split(axis, (x.shape[axis] // transform.length, outer, inner))
+    # Half types are rounded once, at the end.
+    between = Spec(x.shape, checks.FLOAT32 if out.dtype.itemsize == 2 else out.dtype)
+    scale = settings.applied_scale(transform)
+    base = transform.matrix if transform.base else None
+
+    def along_rows(tile: Array) -> list[Array]:
+        return [transforms.hadamard(tile.astype(between.dtype, copy=False), axis + 2, scale=scale)]
+
+    def along_columns(tile: Array) -> list[Array]:
+        with np.errstate(over="ignore"):
+            result = transforms.hadamard(tile, axis + 1, scale=1, base=base)
+            return [result.astype(out.dtype, copy=False)]
+
+    def whole(kept: int) -> Shape:
+        return tuple(size if index == kept else 1 for index, size in enumerate(x.shape))
+
+    return TwoPasses(
+        Pass(along_rows, [x], [between], whole(axis + 2)),
+        lambda rows: Pass(along_columns, [rows], [Spec(x.shape, out.dtype)], whole(axis + 1)),
+        [out],
+    )
+
+
 def hadamard(
     x: Stored, axis: int = -1, signs: Array | None = None, base: Array | None = None, **options: Any
 ) -> Job:
@@ -52,6 +86,10 @@ def hadamard(
     entries = None if base is None else transforms.checked_base(base)
     settings = transforms.Settings(**options, base=entries)
     problem = transforms.HADAMARD.planner(x.spec, _optional_spec(signs), axis, *settings)
+    if signs is None and x.shape and x.spec.size:
+        transform = settings.transform(x.shape[axis])
+        if transform.length > _longest_line() and transform.power > 1:
+            return _long_hadamard(x, axis % len(x.shape), settings, problem.outputs["out"])
     function = partial(transforms.hadamard, axis=axis, signs=signs, base=base, **options)
     block = settings.block if signs is None else None
     return _job(function, problem, x, grain={axis: block or _length(x, axis)})

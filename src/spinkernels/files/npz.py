@@ -50,7 +50,7 @@ def read(file: File, scratch: File) -> Contents:
         if file.read(4) not in (b"PK\3\4", b"PK\5\6"):
             raise zipfile.BadZipFile("it does not start as a zip file does")
         with zipfile.ZipFile(file) as archive:
-            members = [member for member in archive.infolist() if not member.filename.endswith("/")]
+            members = [m for m in archive.infolist() if m.file_size or not m.filename.endswith("/")]
             for member in members:
                 name = member.filename.removesuffix(".npy")
                 with blaming(f"member {member.filename!r}"):

@@ -51,7 +51,9 @@ def _read_header(file: File, size: int) -> dict[str, Any]:
 def _parse_entry(entry: Any) -> tuple[int, Spec, Packed | None]:
     """The tensor's offset in the data, and what is there."""
     match entry:
-        case {"dtype": str(code), "shape": shape, "data_offsets": [int(begin), int(end)]}:
+        case {"dtype": str(code), "shape": shape, "data_offsets": [begin, end]} if (
+            type(begin) is type(end) is int
+        ):
             packed = None
         case _:
             raise ValueError("its entry needs a dtype, a shape and two data_offsets")

@@ -68,6 +68,13 @@ class Stored:
         shape, strides = (tuple(v[axis] for axis in axes) for v in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
+    def split(self, axis: int, sizes: Shape) -> "Stored":
+        """With `axis` as several, of these sizes."""
+        steps = (self.strides[axis] * math.prod(sizes[i + 1 :]) for i in range(len(sizes)))
+        shape = (*self.shape[:axis], *sizes, *self.shape[axis + 1 :])
+        strides = (*self.strides[:axis], *steps, *self.strides[axis + 1 :])
+        return replace(self, shape=shape, strides=strides)
+
     def window(self, start: Sequence[int], shape: Sequence[int]) -> "Stored":
         skipped = sum(index * stride for index, stride in zip(start, self.strides, strict=True))
         return replace(self, offset=self.offset + skipped, shape=tuple(shape))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import TypeAlias
 
 from ..ops.arrays import Array
 from ..runtime.plan import Spec
@@ -19,7 +20,7 @@ SHORTEST_RUN_BYTES = 1024
 
 
 @dataclass(frozen=True)
-class Job:
+class Pass:
     """`function` turns a tile of each input into a tile of each output.
 
     All have one rank, and their tiles cover the same fraction of each axis.
@@ -32,8 +33,20 @@ class Job:
     grain: Shape
 
 
-def copy_job(source: Stored) -> Job:
-    return Job(lambda tile: [tile], [source], [source.spec], (1,) * len(source.shape))
+@dataclass(frozen=True)
+class TwoPasses:
+    """`second` takes the one result of `first`, and gives the output's bytes in any shape."""
+
+    first: Pass
+    second: Callable[[Stored], Pass]
+    outputs: Sequence[Spec]
+
+
+Job: TypeAlias = Pass | TwoPasses
+
+
+def copy_job(source: Stored) -> Pass:
+    return Pass(lambda tile: [tile], [source], [source.spec], (1,) * len(source.shape))
 
 
 def scratch_file(folder: Path | None) -> File:
@@ -71,7 +84,7 @@ def _tiles(operands: Sequence[Stored], tile: Sequence[int]) -> Iterator[list[Sto
         yield [_part(operand, whole, start, tile) for operand in operands]
 
 
-def _run_tile(job: Job, parts: Sequence[Stored]) -> None:
+def _run_tile(job: Pass, parts: Sequence[Stored]) -> None:
     results = job.function(*(part.read() for part in parts[: len(job.inputs)]))
     for part, result in zip(parts[len(job.inputs) :], results, strict=True):
         part.write(result)
@@ -81,6 +94,22 @@ def run_job(
     job: Job, targets: Sequence[Stored], scratch: Path, advance: Callable[[float], object]
 ) -> None:
     """Fill `targets`. The amounts passed to `advance` add up to their size in bytes."""
+    if isinstance(job, Pass):
+        _run_pass(job, targets, scratch, advance)
+        return
+    (target,) = targets
+    with scratch_file(scratch) as file:
+        between = Stored.at(file, 0, job.first.outputs[0])
+        share = target.spec.nbytes / between.spec.nbytes / 2
+        _run_pass(job.first, [between], scratch, lambda done: advance(done * share))
+        second = job.second(between)
+        reshaped = Stored.at(target.file, target.offset, second.outputs[0])
+        _run_pass(second, [reshaped], scratch, lambda done: advance(done / 2))
+
+
+def _run_pass(
+    job: Pass, targets: Sequence[Stored], scratch: Path, advance: Callable[[float], object]
+) -> None:
     operands, whole = [*job.inputs, *targets], job.inputs[0].shape
     out_bytes = sum(target.spec.nbytes for target in targets)
     if not job.inputs[0].spec.nbytes:
@@ -101,7 +130,7 @@ def run_job(
 
     def reorder(source: Stored, target: Stored) -> None:
         share = out_bytes / target.spec.nbytes / passes
-        run_job(copy_job(source), [target], scratch, lambda done: advance(done * share))
+        _run_pass(copy_job(source), [target], scratch, lambda done: advance(done * share))
 
     with ExitStack() as files:
         used = list(operands)
