@@ -100,7 +100,7 @@ def test_empty_input():
         (lambda: sk.fuse(sk.Hadamard), TypeError, "must be a stage"),
         (lambda: sk.Hadamard(block=3), ValueError, "block 3"),
         (lambda: sk.Quantize(bits=2), ValueError, "bits"),
-        (lambda: sk.RMSNorm(eps=-1), ValueError, "eps"),
+        (lambda: sk.RMSNorm(eps=np.nan), ValueError, "eps"),
         (lambda: sk.LayerNorm(normalized_shape=(2, 3)), ValueError, "one axis"),
         (lambda: sk.fuse(sk.RMSNorm(weight=[1, 1]), sk.Hadamard(signs=[1])), ValueError, "length"),
         (lambda: sk.fuse(sk.RMSNorm(weight=np.ones((2, 2)))), ValueError, "must be a vector"),

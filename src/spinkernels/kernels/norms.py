@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from ..simd.control import Repeat, Variable, loop, when
 from ..simd.elements import F32, F64, Element
-from ..simd.rows import Accumulator, Row, Span, vectors
-from ..simd.streaming import Prefetcher
+from ..simd.rows import Accumulator, Row, Span, vectors, vectors_aligned_to
 from ..simd.values import Value, as_value, constant, fma, intrinsic, maximum, minimum, reduce, where
 from .pipeline import Scope
 
@@ -70,8 +69,8 @@ class Norm:
         factor = minimum(rstd, _RANGES[x.compute].largest)
         gain, offset = factor.to(x.compute), (-residual * factor).to(x.compute)
 
-        upcoming = Prefetcher(scope.upcoming_inputs)
-        for i in vectors(x, weight, bias, out):
+        upcoming = scope.input_prefetcher()
+        for i in vectors_aligned_to(out, x, weight, bias):
             upcoming.advance(i.width)
             y = fma(fma(x[i], unit, -shift), gain, offset) if self.centres else x[i] * unit * gain
             if weight is not None:

@@ -10,7 +10,7 @@ from ..simd.elements import BF16, Element
 from ..simd.kernel import Call
 from ..simd.program import target
 from ..simd.rows import Row
-from ..simd.streaming import stream
+from ..simd.streaming import Prefetcher, stream
 from ..simd.values import Index, Value, minimum, where
 
 INPUT_NAMES = {1: ("x",), 2: ("gate", "up")}
@@ -32,6 +32,12 @@ class Scope:
     #: Memory that is needed next. A stage that only computes for a while can prefetch it.
     upcoming_inputs: Sequence[Row]
     upcoming_outputs: Sequence[Row]
+    #: Whether the stage writes to the aligned row between stages, and not to the result.
+    writes_scratch: bool
+
+    def input_prefetcher(self) -> Prefetcher:
+        """For the next row's inputs. It rests unless they are too "far" to be in a nearby cache."""
+        return Prefetcher(self.upcoming_inputs, self.call.integer("far") != 0)
 
     def integer(self, name: str) -> Value:
         return self.call.integer(scoped(self.position, name))
@@ -90,7 +96,7 @@ class Pipeline:
             for position, stage in enumerate(self.stages):
                 is_last = position == len(self.stages) - 1
                 result = final if is_last or between is None else between.part(0, out.length)
-                scope = Scope(call, position, row, self.compute, following, [final])
+                scope = Scope(call, position, row, self.compute, following, [final], not is_last)
                 stage.emit(scope, inputs, result)
                 inputs = [result]
             with when(streams, likely=False):

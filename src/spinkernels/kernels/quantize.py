@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..simd.control import loop
+from ..simd.control import loop, when
 from ..simd.convert import convert
 from ..simd.elements import F32, I8, I16, I32, SIGNED, U8, U16, Element
 from ..simd.functions import rounding_constant
@@ -12,6 +12,7 @@ from ..simd.rows import Accumulator, Row, Span, vectors
 from ..simd.values import Value, clamp, concatenate, maximum, where
 from .pipeline import Scope
 
+_SMALLEST_NORMAL = 2.0**-126
 STORED_AS = {16: I16, 8: I8, 4: U8}
 
 
@@ -33,15 +34,19 @@ class Quantize:
             scales[group] = where(scale < float("inf"), scale, float("nan"))
         for group in loop(0, groups):
             values, scale = x.part(group * size, size), scales[group]
-            # `out` takes part so that lanes come in their natural order.
-            for i in vectors(values, out):
-                # A subnormal scale is coarse enough to push a quotient past the limit.
-                ratio = where(scale > 0, clamp(values[i] / scale, -limit, limit), 0.0)
-                # The integer is in the low bits of the sum.
-                rounded = (ratio + rounding_constant(x.compute)).signed_bits
-                self._store(out, i.shifted(group * size), rounded)
+            is_normal = scale >= _SMALLEST_NORMAL
+            with when(is_normal, likely=True):
+                for i in vectors(values, in_order=True):
+                    self._store(out, i.shifted(group * size), values[i] / scale)
+            with when(~is_normal):
+                for i in vectors(values, unroll=1):
+                    # A subnormal scale is coarse enough to push a quotient past the limit.
+                    ratio = where(scale > 0, clamp(values[i] / scale, -limit, limit), 0.0)
+                    self._store(out, i.shifted(group * size), ratio)
 
-    def _store(self, out: Row, span: Span, rounded: Value) -> None:
+    def _store(self, out: Row, span: Span, ratio: Value) -> None:
+        # The integer is in the low bits of the sum.
+        rounded = (ratio + rounding_constant(ratio.element)).signed_bits
         if self.bits != 4:
             out[span] = rounded.to(out.element)
             return
@@ -72,7 +77,7 @@ class Dequantize:
         whole = Row(call.address("out"), self.output, size, self.compute)
         for group in loop(call.begin, call.end):
             out, scale = whole.part(group * size, size), scales[group]
-            for i in vectors(out, stored):
+            for i in vectors(out, in_order=True):
                 out[i] = self._load(stored, i.shifted(group * size)).to(self.compute) * scale
 
     def _load(self, stored: Row, span: Span) -> Value:

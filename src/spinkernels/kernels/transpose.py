@@ -15,12 +15,30 @@ from ..simd.elements import I64, U8, UNSIGNED
 from ..simd.kernel import Call
 from ..simd.program import target
 from ..simd.shuffles import transpose_squares
-from ..simd.streaming import copy
+from ..simd.streaming import copy, stream
 from ..simd.target import CACHE_LINE
-from ..simd.values import Value, as_value, concatenate, minimum
+from ..simd.values import Index, Value, as_value, concatenate, maximum, minimum, where
 
 #: The width of the squares that are transposed in registers.
 SQUARE_BYTES = 16
+
+
+class Method(IntEnum):
+    #: A single row, which is contiguous on both sides.
+    CONTIGUOUS = auto()
+    #: Each item of a plane is a contiguous run of "run_bytes".
+    RUNS = auto()
+    #: Element by element, for any strides.
+    ELEMENTS = auto()
+    #: A true transpose, a square at a time, or in blocks that use whole cache lines of the source.
+    SQUARES = auto()
+    LINES = auto()
+
+
+def block_shape(size: int, method: Method) -> tuple[int, int]:
+    """The rows and columns that a method transposes at once. A plane has at least as many."""
+    side = SQUARE_BYTES // size
+    return (side, side) if method == Method.SQUARES else (CACHE_LINE // size, 2 * side)
 
 
 class _Axis(NamedTuple):
@@ -30,6 +48,10 @@ class _Axis(NamedTuple):
     stop: Value
     source_stride: Value
     out_stride: Value
+
+    def at_least(self, size: int) -> "_Axis":
+        """Reach back into the tile before, where this one is too short for a step."""
+        return self._replace(start=minimum(self.start, self.stop - size))
 
     def steps(self, size: int) -> Iterator[Value]:
         """Cover the axis in steps. The last one moves back to fit, and copies some items twice."""
@@ -47,10 +69,8 @@ class _Tile(NamedTuple):
         """The source and the destination of each item."""
         rows, columns = self.rows, self.columns
         for row in loop(rows.start, rows.stop):
-            source, out = (
-                self.source.advance(row * rows.source_stride),
-                self.out.advance(row * rows.out_stride),
-            )
+            source = self.source.advance(row * rows.source_stride)
+            out = self.out.advance(row * rows.out_stride)
             for column in loop(columns.start, columns.stop):
                 yield (
                     source.advance(column * columns.source_stride),
@@ -58,62 +78,57 @@ class _Tile(NamedTuple):
                 )
 
 
-def _tiles(call: Call) -> Iterator[_Tile]:
-    """The argument "axes" holds (size, source stride, result stride) for each of the "outer" axes."""
+def _take_digit(number: Variable, base: Value) -> Value:
+    whole = number.value
+    number.value = whole // base
+    return whole - number.value * base
+
+
+def _tile_axis(call: Call, name: str, index: Value, lead: Value) -> _Axis:
+    """Boundaries move back by `lead` items, and the last tile takes what that leaves."""
+    length = call.integer(f"{name}_per_tile")
+    start = index * length - lead
+    is_last = index == call.integer(f"{name}_tiles") - 1
+    strides = (call.integer(f"{name}_{side}_stride") for side in ("source", "out"))
+    return _Axis(maximum(start, 0), where(is_last, call.integer(name), start + length), *strides)
+
+
+def _tiles(call: Call, size: int) -> Iterator[_Tile]:
+    """The argument "axes" holds (size, source stride, result stride) for each "outer" axis."""
     for item in loop(call.begin, call.end):
         rest = Variable(as_value(item))
-
-        def next_digit(base: Value, rest: Variable = rest) -> Value:
-            number = rest.value
-            rest.value = number // base
-            return number - rest.value * base
-
-        def axis(name: str) -> _Axis:
-            size, tile = call.integer(name), call.integer(f"{name}_per_tile")
-            start = next_digit(call.integer(f"{name}_tiles")) * tile
-            strides = (call.integer(f"{name}_{side}_stride") for side in ("source", "out"))
-            return _Axis(start, minimum(start + tile, size), *strides)
-
-        columns, rows = axis("columns"), axis("rows")
+        column, row = (_take_digit(rest, call.integer(f"{n}_tiles")) for n in ("columns", "rows"))
         source, out = Variable(call.address("x")), Variable(call.address("out"))
         for outer in loop(0, call.integer("outer")):
-            size, source_stride, out_stride = (
-                memory.load(call.table("axes").advance(3 * outer + word, I64), I64)
-                for word in range(3)
-            )
-            index = next_digit(size)
+            words = (call.table("axes").advance(3 * outer + word, I64) for word in range(3))
+            length, source_stride, out_stride = (memory.load(word, I64) for word in words)
+            index = _take_digit(rest, length)
             source.value = source.value.advance(index * source_stride)
             out.value = out.value.advance(index * out_stride)
-        yield _Tile(source.value, out.value, rows, columns)
-
-
-class Method(IntEnum):
-    #: A single row, which is contiguous on both sides.
-    CONTIGUOUS = auto()
-    #: Each item of a plane is a contiguous run of "run_bytes".
-    RUNS = auto()
-    #: Element by element, for any strides.
-    ELEMENTS = auto()
-    #: A true transpose, in squares, or in as many squares side by side as fill a cache line.
-    SQUARES = auto()
-    LINES = auto()
-
-
-def block_shape(size: int, method: Method) -> tuple[int, int]:
-    """The rows and columns that a transposing method moves at once. A plane has at least as many."""
-    side = SQUARE_BYTES // size
-    return side, side if method == Method.SQUARES else min(CACHE_LINE // size, 32)
+        # Tiles meet at cache lines, so that no line is fetched for two of them.
+        line_mask = where(call.integer("method") == Method.LINES, CACHE_LINE - 1, 0)
+        row_lead, column_lead = ((x.value.to(I64) & line_mask) // size for x in (source, out))
+        yield _Tile(
+            source.value,
+            out.value,
+            _tile_axis(call, "rows", row, row_lead),
+            _tile_axis(call, "columns", column, column_lead),
+        )
 
 
 @dataclass(frozen=True)
 class Copy:
-    """The argument "method" is chosen at run time, so that no shape costs a compilation."""
+    """The argument "method" is chosen at run time, so that no shape costs a compilation.
+
+    Where "buffer_pitch" is not 0, `Method.LINES` transposes into spare scratch with rows that far
+    apart, and then writes whole rows of the tile; with "streams", past the caches.
+    """
 
     size: int
 
     def emit(self, call: Call) -> None:
         method = call.integer("method")
-        for tile in _tiles(call):
+        for tile in _tiles(call, self.size):
             with when(method == Method.CONTIGUOUS):
                 start, stop = tile.columns.start * self.size, tile.columns.stop * self.size
                 copy(tile.source.advance(start), tile.out.advance(start), stop - start)
@@ -123,28 +138,70 @@ class Copy:
             with when(method == Method.ELEMENTS):
                 for source, out in tile.items():
                     memory.store(out, memory.load(source, U8, self.size))
-            for transposing in (Method.SQUARES, Method.LINES) * (self.size < SQUARE_BYTES):
-                with when(method == transposing):
-                    self._transpose(tile, *block_shape(self.size, transposing))
+            if self.size < SQUARE_BYTES:
+                with when(method == Method.SQUARES):
+                    self._transpose(tile, Method.SQUARES)
+                buffered = call.integer("buffer_pitch") != 0
+                with when((method == Method.LINES) & ~buffered):
+                    self._transpose(tile, Method.LINES)
+                with when((method == Method.LINES) & buffered):
+                    self._transpose_through_buffer(call, tile)
+        with when(call.integer("streams") != 0):
+            memory.finish_streaming()
 
-    def _transpose(self, tile: _Tile, rows: int, columns: int) -> None:
+    def _transpose(self, tile: _Tile, method: Method) -> None:
+        """Along the result's rows, so that each of its cache lines is filled at one visit."""
+        rows, columns = self._step(method)
+        for row in tile.rows.at_least(rows).steps(rows):
+            for column in tile.columns.at_least(columns).steps(columns):
+                self._transpose_block(tile, row, column, rows, columns)
+
+    def _transpose_through_buffer(self, call: Call, tile: _Tile) -> None:
+        """Along the source's rows into the buffer, and from there along the result's."""
+        height, width = self._step(Method.LINES)
+        rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
+        pitch, first_byte = call.integer("buffer_pitch"), columns.start * self.size
+        # Where the buffer would have the plane's first element, if it were that large.
+        origin = call.spare.advance(-(rows.start * pitch + first_byte))
+        buffered = _Tile(tile.source, origin, rows._replace(out_stride=pitch), columns)
+        for column in columns.steps(width):
+            for row in rows.steps(height):
+                self._transpose_block(buffered, row, column, height, width)
+        streams = (call.integer("streams") != 0) & target().streams_stores
+        for move, chosen in ((copy, ~streams), (stream, streams)):
+            with when(chosen):
+                for line in loop(rows.start, rows.stop):
+                    move(
+                        origin.advance(line * pitch + first_byte),
+                        tile.out.advance(line * rows.out_stride + first_byte),
+                        columns.stop * self.size - first_byte,
+                    )
+
+    def _step(self, method: Method) -> tuple[int, int]:
+        rows, columns = block_shape(self.size, method)
+        return rows, min(columns, target().vector_bytes // self.size)
+
+    def _transpose_block(
+        self, tile: _Tile, row: Value, column: Value, rows: int, width: int
+    ) -> None:
+        side = SQUARE_BYTES // self.size
+        # Unrolled where a square has few rows, since the loop would then cost as much.
+        for offset in range(0, rows, side) if side <= 4 else loop(0, rows, side):
+            self._transpose_squares(tile, row + offset, column, side, width)
+
+    def _transpose_squares(
+        self, tile: _Tile, row: Index, column: Index, side: int, width: int
+    ) -> None:
         element = UNSIGNED[8 * self.size]
         source_stride, out_stride = tile.columns.source_stride, tile.rows.out_stride
-        # Arm's vectors are one square wide, so a whole block would not fit its registers.
-        part = min(columns, 16) if not target().spills_cheaply else columns
-        for row in tile.rows.steps(rows):
-            for column in (
-                c + at for c in tile.columns.steps(columns) for at in range(0, columns, part)
-            ):
-                source = tile.source.advance(column * source_stride).advance(row, element)
-                out = tile.out.advance(row * out_stride).advance(column, element)
-                lines = [
-                    memory.load(source.advance(i * source_stride), element, rows)
-                    for i in range(part)
-                ]
-                squares = [concatenate(lines[i::rows]) for i in range(rows)]
-                for i, line in enumerate(transpose_squares(squares)):
-                    memory.store(out.advance(i * out_stride), line)
+        source = tile.source.advance(column * source_stride).advance(row, element)
+        out = tile.out.advance(row * out_stride).advance(column, element)
+        lines = [
+            memory.load(source.advance(i * source_stride), element, side) for i in range(width)
+        ]
+        squares = [concatenate(lines[i::side]) for i in range(side)]
+        for i, line in enumerate(transpose_squares(squares)):
+            memory.store(out.advance(i * out_stride), line)
 
 
 @dataclass(frozen=True)
@@ -159,32 +216,28 @@ class Interleave:
     channels: int
     separates: bool
 
-    @property
-    def step(self) -> int:
-        return 32 // self.size
-
     def emit(self, call: Call) -> None:
-        element, step, channels = UNSIGNED[8 * self.size], self.step, self.channels
-        for tile in _tiles(call):
+        step = 2 * SQUARE_BYTES // self.size
+        for tile in _tiles(call, self.size):
             for pixel in (tile.columns if self.separates else tile.rows).steps(step):
-                if self.separates:
-                    source = tile.source.advance(pixel * channels, element)
-                    mixed = memory.load(source, element, step * channels)
-                    for channel in range(channels):
-                        plane = mixed.shuffle(range(channel, mixed.width, channels))
-                        memory.store(
-                            tile.out.advance(channel * tile.rows.out_stride).advance(
-                                pixel, element
-                            ),
-                            plane,
-                        )
-                else:
-                    source = tile.source.advance(pixel, element)
-                    planes = [
-                        memory.load(source.advance(c * tile.columns.source_stride), element, step)
-                        for c in range(channels)
-                    ]
-                    padding = planes[:1] * ((1 << (channels - 1).bit_length()) - channels)
-                    lanes = (i % channels * step + i // channels for i in range(step * channels))
-                    mixed = concatenate(planes + padding).shuffle(lanes)
-                    memory.store(tile.out.advance(pixel * channels, element), mixed)
+                (self._separate if self.separates else self._mix)(tile, pixel, step)
+
+    def _separate(self, tile: _Tile, pixel: Value, pixels: int) -> None:
+        element, channels = UNSIGNED[8 * self.size], self.channels
+        source = tile.source.advance(pixel * channels, element)
+        mixed = memory.load(source, element, pixels * channels)
+        for channel in range(channels):
+            out = tile.out.advance(channel * tile.rows.out_stride).advance(pixel, element)
+            memory.store(out, mixed.shuffle(range(channel, mixed.width, channels)))
+
+    def _mix(self, tile: _Tile, pixel: Value, pixels: int) -> None:
+        element, channels = UNSIGNED[8 * self.size], self.channels
+        source = tile.source.advance(pixel, element)
+        planes = [
+            memory.load(source.advance(channel * tile.columns.source_stride), element, pixels)
+            for channel in range(channels)
+        ]
+        padding = planes[:1] * ((1 << (channels - 1).bit_length()) - channels)
+        lanes = (i % channels * pixels + i // channels for i in range(pixels * channels))
+        mixed = concatenate(planes + padding).shuffle(lanes)
+        memory.store(tile.out.advance(pixel * channels, element), mixed)

@@ -10,11 +10,16 @@ import numpy as np
 from ..kernels.transpose import SQUARE_BYTES, Copy, Interleave, Method, block_shape
 from ..runtime.plan import Plan, Problem, Spec
 from ..simd.kernel import Kernel
+from ..simd.target import CACHE_LINE, CONFLICTING_STRIDE, STREAMING_BYTES
 from .arrays import Array, address_of
 from .plans import plan_cache, plan_for
 
 ITEM_SIZES = (1, 2, 4, 8, 16)
 _TILE_BYTES = 16 * 1024
+# Beyond the caches, a tile reads a page from each source row and writes a few lines to each other.
+_STREAMED_TILE_BYTES = 4096, 256
+_BUFFERED_TILE = 64, 128
+_DIRECT_TILE_WIDTH = 256
 # `Interleave` is compiled for each channel count, which only a large plane repays.
 _MOST_CHANNELS = 8
 _FEWEST_PIXELS = 1024
@@ -36,6 +41,8 @@ class _Plane(NamedTuple):
     columns: _Axis
     tile: tuple[int, int]
     run_bytes: int = 0
+    buffered: bool = False
+    streams: bool = False
 
 
 def contiguous_strides(spec: Spec) -> tuple[int, ...]:
@@ -62,16 +69,30 @@ def _take_nearest_in_source(axes: list[_Axis]) -> _Axis:
     return axes.pop(min(range(len(axes)), key=lambda i: abs(axes[i].source_stride) or math.inf))
 
 
-def _tile(rows: _Axis, columns: _Axis, item_bytes: int) -> tuple[int, int]:
-    """About `_TILE_BYTES`, and square unless the plane is narrow."""
-    items = max(1, _TILE_BYTES // item_bytes)
-    side = 1 << math.isqrt(items).bit_length() - 1
-    return max(side, items // columns.size // side * side), max(
-        side, items // rows.size // side * side
-    )
+def _tile(rows: _Axis, columns: _Axis, height: int, width: int) -> tuple[int, int]:
+    """The tile, stretched along one axis if the plane is narrow along the other."""
+    return height * max(1, width // columns.size), width * max(1, height // rows.size)
 
 
-def _choose_plane(axes: list[_Axis], size: int) -> _Plane:
+def _square_tile(rows: _Axis, columns: _Axis, item_bytes: int) -> tuple[int, int]:
+    side = 1 << math.isqrt(_TILE_BYTES // item_bytes).bit_length() - 1
+    return _tile(rows, columns, side, side)
+
+
+def _in_lines(plane: _Plane, size: int, moved_bytes: int) -> _Plane:
+    """Choose the tile of a true transpose, and whether it goes through a buffer."""
+    rows, columns = plane.rows, plane.columns
+    if moved_bytes > STREAMING_BYTES and rows.out_stride > _STREAMED_TILE_BYTES[1]:
+        height, width = (span // size for span in _STREAMED_TILE_BYTES)
+        return plane._replace(tile=(height, width), buffered=True, streams=True)
+    # At such a stride, a block's cache lines outnumber the ways of the sets that they fall in.
+    strides = (rows.out_stride, columns.source_stride)
+    if size < 8 and any(stride % (size * CONFLICTING_STRIDE) == 0 for stride in strides):
+        return plane._replace(tile=_BUFFERED_TILE, buffered=True)
+    return plane._replace(tile=_tile(rows, columns, 2 * CACHE_LINE // size, _DIRECT_TILE_WIDTH))
+
+
+def _choose_plane(axes: list[_Axis], size: int, moved_bytes: int) -> _Plane:
     """Take the axes of the plane out of `axes`."""
     columns = axes.pop() if axes else _Axis(1, size, size)
     if columns.source_stride == columns.out_stride == size:
@@ -85,15 +106,17 @@ def _choose_plane(axes: list[_Axis], size: int) -> _Plane:
             and columns.size > 1
             and math.prod(a.size for a in axes) >= _FEWEST_PIXELS
         ):
-            return _choose_plane(axes, run_bytes)
+            return _choose_plane(axes, run_bytes, moved_bytes)
         columns = axes.pop()
         rows = _take_nearest_in_source(axes)
-        return _Plane(
-            Copy(size), Method.RUNS, rows, columns, _tile(rows, columns, run_bytes), run_bytes
-        )
+        # Runs of whole cache lines gain nothing from tiling, so they follow the result's order.
+        is_long = run_bytes >= 2 * CACHE_LINE
+        in_order = _tile(rows, columns, 1, 4 * _TILE_BYTES // run_bytes)
+        tile = in_order if is_long else _square_tile(rows, columns, run_bytes)
+        return _Plane(Copy(size), Method.RUNS, rows, columns, tile, run_bytes)
 
     rows = _take_nearest_in_source(axes)
-    plane = _Plane(Copy(size), Method.ELEMENTS, rows, columns, _tile(rows, columns, size))
+    plane = _Plane(Copy(size), Method.ELEMENTS, rows, columns, _square_tile(rows, columns, size))
     if not rows.source_stride == columns.out_stride == size < SQUARE_BYTES:
         return plane
     for channels, pixels, separates in ((columns, rows, False), (rows, columns, True)):
@@ -104,8 +127,19 @@ def _choose_plane(axes: list[_Axis], size: int) -> _Plane:
     for method in (Method.LINES, Method.SQUARES):
         least_rows, least_columns = block_shape(size, method)
         if rows.size >= least_rows and columns.size >= least_columns:
-            return plane._replace(method=method)
+            plane = plane._replace(method=method)
+            return _in_lines(plane, size, moved_bytes) if method == Method.LINES else plane
     return plane
+
+
+def _buffer_arguments(plane: _Plane) -> dict[str, int]:
+    pitch = rows = 0
+    if plane.buffered:
+        # The last tile can be longer than the others by a cache line, on both axes.
+        size = plane.rows.source_stride
+        rows = min(plane.rows.size, plane.tile[0] + CACHE_LINE // size)
+        pitch = plane.tile[1] * size + CACHE_LINE
+    return {"buffer_pitch": pitch, "spare_bytes": rows * pitch, "streams": plane.streams}
 
 
 def copy_problem(
@@ -115,11 +149,12 @@ def copy_problem(
     if not out.size:
         return Problem(None, 0, {"x": source}, {"out": out})
     outer = _merged(list(map(_Axis, out.shape, source_strides, out_strides)))
-    plane = _choose_plane(outer, out.dtype.itemsize)
+    plane = _choose_plane(outer, out.dtype.itemsize, 2 * out.nbytes)
     arguments: dict[str, int | tuple[int, ...]] = {
         "method": plane.method,
         "run_bytes": plane.run_bytes,
     }
+    arguments |= _buffer_arguments(plane)
     items = math.prod(axis.size for axis in outer)
     for name, axis, tile in zip(
         ("rows", "columns"), (plane.rows, plane.columns), plane.tile, strict=True

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from ..kernels.pipeline import INPUT_NAMES, Pipeline, Stage, scoped
 from ..runtime.plan import Problem, Spec
 from ..simd.elements import BF16, compute_type
-from ..simd.target import CACHE_LINE
+from ..simd.target import CACHE_LINE, STREAMING_BYTES
 from .checks import element_of
 
 # Independent elements are shared out in pieces of about this many.
 _PIECE = 4096
-#: When a call moves more than this, its result would leave the caches before anyone read it.
-STREAMING_BYTES = 48 * 1024 * 1024
+# Up to this size, prefetching the next row only pushes the current one out of the first cache.
+_NEAR_BYTES = 16 * 1024 * 1024
 _LONGEST_STREAMED_ROW_BYTES = 256 * 1024
 
 
@@ -59,6 +59,7 @@ def rows_problem(
     streams = (
         moved > STREAMING_BYTES and 16 * CACHE_LINE <= row_bytes <= _LONGEST_STREAMED_ROW_BYTES
     )
+    arguments["far"] = moved > _NEAR_BYTES
     arguments["spare_bytes"] = math.ceil(row_bytes / CACHE_LINE) * CACHE_LINE if streams else 0
 
     for position, step in enumerate(steps):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from .elements import BF16, F16, F32, F64, Element
 from .program import target
-from .values import Value, clamp, fma, where
+from .values import Value, constant, fma, minimum, where
 
 # exp on ±ln(2)/2, lowest power first, with the least degree that each result type cannot tell
 # from the exact function. Relative errors: 2e-4, 8e-6, 6e-9 and 9e-18.
@@ -79,9 +79,14 @@ def rounding_constant(element: Element) -> float:
 def _exp_of_negated(x: Value, precision: Element) -> tuple[Value, Value]:
     """exp(-x) as a factor near 1 and a power of two, which is 0 or infinity out of range."""
     bias, ln2 = _EXPONENT_BIAS[x.element], math.log(2)
-    x = clamp(x, -(bias + 1) * ln2, bias * ln2)
+    x = minimum(x, bias * ln2)
     shift = rounding_constant(x.element) + bias
-    biased = fma(x, -1 / ln2, shift)
+    # On this side only the exponent is limited. The polynomial then grows, and stays positive.
+    biased, infinite = fma(x, -1 / ln2, shift), shift + bias + 1
+    if target().has_spare_integer_pipes and x.element == F32:
+        biased = minimum(biased.signed_bits, constant(infinite, F32).signed_bits).view(F32)
+    else:
+        biased = minimum(biased, infinite)
     exponent = biased - shift
     if precision.kind == "half" and target().has_fma:
         remainder = fma(exponent, ln2, x)

@@ -50,7 +50,9 @@ def prefetch(address: Value, *, cache_level: int = 1) -> None:
 def table(contents: bytes) -> Value:
     """The address of constant data that is stored with the code."""
     module = program().module
-    array = ir.Constant(ir.ArrayType(U8.llvm, len(contents)), bytearray(contents))
+    # Escaping every byte is valid, and far quicker on a large table than llvmlite's way.
+    text = 'c"\\' + contents.hex("\\") + '"'
+    array = ir.FormattedConstant(ir.ArrayType(U8.llvm, len(contents)), text)
     variable = ir.GlobalVariable(module, array.type, module.get_unique_name("table"))
     variable.initializer = array
     variable.global_constant = True
@@ -65,10 +67,9 @@ def stack_words(count: int) -> Value:
     return Value(allocate(ir.ArrayType(ir.IntType(64), count)), POINTER)
 
 
-def opaque(number: float, element: Element) -> Value:
-    """A constant that LLVM cannot see through, so that it keeps the operation as written."""
-    value = constant(number, element)
-    fence = f"llvm.arithmetic.fence.{type_suffix(element, None)}"
+def opaque(value: Value) -> Value:
+    """The same floats, but LLVM cannot tell, so it keeps an operation on them as written."""
+    fence = f"llvm.arithmetic.fence.{type_suffix(value.element, value.lanes)}"
     return value.like(_call(fence, value.ir.type, [value.ir]))
 
 

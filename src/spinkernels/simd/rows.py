@@ -9,9 +9,11 @@ from typing import NamedTuple
 from . import memory
 from .control import Variable, loop, when
 from .convert import convert, join_pairs, split_pairs
-from .elements import BF16, F32, I32, Element
+from .elements import BF16, F32, I32, I64, Element
 from .program import target
 from .values import Index, Value, as_value, constant, fma, fold, reduce, where
+
+_LONG_ROW = 1024
 
 
 class Span(NamedTuple):
@@ -70,15 +72,15 @@ class Row:
             memory.store(self.at(place.start), convert(value, self.element), place.mask)
 
 
-def vectors(*rows: Row | None, unroll: int = 4) -> Iterator[Span]:
+def vectors(*rows: Row | None, unroll: int = 4, in_order: bool = False) -> Iterator[Span]:
     """Cover rows of one length: `unroll` vectors at a time, then singly, then a masked tail.
 
     The Python body runs once for each of the three. An unrolled span is one wide vector, which
-    LLVM splits into independent registers.
+    LLVM splits into independent registers. Lanes may be paired, unless they are needed `in_order`.
     """
     present = [row for row in rows if row is not None]
     length, lanes = present[0].length, present[0].lanes
-    paired = all((row.element, row.compute) == (BF16, F32) for row in present)
+    paired = not in_order and all((row.element, row.compute) == (BF16, F32) for row in present)
     done: Index = 0
     for width in dict.fromkeys([unroll * lanes, lanes]):
         stop = length - length % width
@@ -89,6 +91,23 @@ def vectors(*rows: Row | None, unroll: int = 4) -> Iterator[Span]:
     if isinstance(left, Value) or left:
         with when(as_value(left) > 0):
             yield Span(done, lanes, constant(range(lanes), I32) < as_value(left).to(I32))
+
+
+def vectors_aligned_to(out: Row, *inputs: Row | None) -> Iterator[Span]:
+    """Like `vectors`, but a long row starts with a short head, after which stores are aligned.
+
+    That saves a tenth of the time of a loop that does little but load and store.
+    """
+    if not target().aligns_stores:
+        yield from vectors(out, *inputs)
+        return
+    to_boundary = (-out.address.to(I64) & (target().vector_bytes - 1)) // out.element.size
+    head = where(as_value(out.length) >= _LONG_ROW, to_boundary, 0)
+    # A loop over the two parts, so that their code is emitted once.
+    for is_rest in loop((head == 0).to(I64), 2):
+        length = where(as_value(is_rest) == 0, head, out.length - head)
+        for span in vectors(out.part(0, length), *inputs):
+            yield span.shifted(head * is_rest)
 
 
 class Accumulator:

@@ -48,7 +48,9 @@ def stream(source: Value, destination: Value, size: Index) -> None:
 class Prefetcher:
     """Fetches rows from front to back, a little at each step of a loop that works on others."""
 
-    def __init__(self, rows: Sequence[Row]) -> None:
+    def __init__(self, rows: Sequence[Row], enabled: Value | None = None) -> None:
+        """Where it is not `enabled`, it stays in place, which costs next to nothing."""
+        self._pace: Index = 1 if enabled is None else enabled.to(I64)
         self._cursors = [(Variable(row.address), row.element.size) for row in rows]
 
     def advance(self, elements: int) -> None:
@@ -56,4 +58,4 @@ class Prefetcher:
             address = cursor.value
             for offset in range(0, elements * size, CACHE_LINE):
                 memory.prefetch(address.advance(offset), cache_level=2)
-            cursor.value = address.advance(elements * size)
+            cursor.value = address.advance(elements * size * self._pace)

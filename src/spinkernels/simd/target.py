@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from .elements import Element
 
 CACHE_LINE = 64
+#: Rows a multiple of this many bytes apart compete for the same few cache sets.
+CONFLICTING_STRIDE = 1024
+#: When a call moves more bytes than this, its result would leave the caches before it was read.
+STREAMING_BYTES = 48 * 1024 * 1024
 
 
 @dataclass(frozen=True)
@@ -20,9 +24,13 @@ class Target:
     has_fma: bool = False
     #: Whether float16 converts in hardware. Without it LLVM would call a library function.
     converts_float16: bool = False
-    #: AMD cores add on two pipes and multiply-add on two others. Writing a - b as a multiply-add
-    #: uses all four, and costs nothing on Intel. On Arm it would cost a register copy.
-    subtracts_with_fma: bool = False
+    #: To swap a vector's halves LLVM picks vpermpd, which is two operations on AMD cores. Given
+    #: two sources it picks vperm2f128, which is one.
+    swaps_halves_from_two: bool = False
+    #: A float minimum takes a turn on the multiply-add pipes. An integer one can run elsewhere.
+    has_spare_integer_pipes: bool = False
+    #: A store that straddles cache lines costs two, and with wide vectors every other one does.
+    aligns_stores: bool = False
     #: Whether stores can bypass the caches, which saves reading a large result before writing it.
     streams_stores: bool = False
     #: x86 reads operands from memory and has separate ports for stores, so a few spills cost less
@@ -49,7 +57,9 @@ AVX2 = Target(
     vector_bytes=32,
     has_fma=True,
     converts_float16=True,
-    subtracts_with_fma=True,
+    aligns_stores=True,
+    swaps_halves_from_two=True,
+    has_spare_integer_pipes=True,
     streams_stores=True,
 )
 AVX512 = Target(
@@ -60,7 +70,7 @@ AVX512 = Target(
     registers=32,
     has_fma=True,
     converts_float16=True,
-    subtracts_with_fma=True,
+    aligns_stores=True,
     streams_stores=True,
 )
 NEON = Target(

@@ -42,11 +42,6 @@ def _each_sum(load: Load, group: Index) -> Iterator[tuple[int, Value]]:
             yield b_negated | 2 | (1 - differ) << 2, minus
 
 
-def _eight_sums(load: Load, group: Index) -> list[Value]:
-    sums = dict(_each_sum(load, group))
-    return [sums[index] for index in range(8)]
-
-
 def _signed_sum(
     so_far: tuple[Value, bool] | None, term: Value, negated: bool
 ) -> tuple[Value, bool]:
@@ -58,12 +53,11 @@ def _signed_sum(
     return (total - term if negated else term - total), False
 
 
-def _choices(matrix: NDArray[np.int8]) -> NDArray[np.int64]:
-    """For each output and group, the index into `_eight_sums`, plus 8 where it is negated."""
+def _choices(matrix: NDArray[np.int8]) -> NDArray[np.uint8]:
+    """For each output and group, the index from `_each_sum`, plus 8 where it is negated."""
     groups = matrix.reshape(len(matrix), -1, 4)
-    differs_from_first = groups[..., 1:] != groups[..., :1]
-    choices: NDArray[np.int64] = differs_from_first @ [1, 2, 4] + 8 * (groups[..., 0] < 0)
-    return choices
+    a, b, c, d = ((groups[..., member] < 0).view(np.uint8) for member in range(4))
+    return np.asarray((a ^ b) | (a ^ c) << 1 | (a ^ d) << 2 | a << 3, np.uint8)
 
 
 class BasePass:
@@ -73,30 +67,33 @@ class BasePass:
         self, call: Call, matrix: NDArray[np.int8], element: Element, columns: int
     ) -> None:
         self._matrix = matrix
-        self.radix = len(matrix)
-        # Two vectors share each table entry that is read.
-        vectors = 2 if self.radix > LARGEST_UNROLLED else 1
-        self.width = width = min(columns, vectors * target().lanes(element))
-        # Where the totals outnumber Arm's registers, forming the sums twice beats spilling.
-        self._in_halves = (
-            not target().spills_cheaply and target().registers - 8 < self.radix <= LARGEST_UNROLLED
+        self.radix = order = len(matrix)
+        # The totals of a small B stay in registers, beside the few sums that feed them.
+        in_registers = order <= LARGEST_UNROLLED and (
+            order <= target().registers - 4 or not target().spills_cheaply
         )
-        if self._in_halves:
-            self._partial = call.scratch(element, self.radix // 2 * width)
-        if self.radix > LARGEST_UNROLLED:
-            groups = self.radix // 4
-            self._batches = -(-groups // _MOST_GROUPS_AT_ONCE)
-            self._batch = -(-groups // self._batches)
-            self._sums = call.scratch(element, 16 * self._batch * width)
-            self._partial = call.scratch(element, self.radix * width)
-
-    def apply(self, load: Load, store: Store) -> None:
-        if self.radix < 4:
-            self._apply_directly(load, store)
-        elif self.radix <= LARGEST_UNROLLED:
-            self._apply_unrolled(load, store)
+        # Otherwise two vectors make whole cache lines, and share each table entry that is read.
+        self.width = width = min(columns, (1 if in_registers else 2) * target().lanes(element))
+        self.apply: Callable[[Load, Store], None]
+        if order < 4:
+            self.apply = self._apply_directly
+        elif in_registers:
+            # Where the totals are too many, forming the sums twice beats spilling.
+            self._in_halves = not target().spills_cheaply and order > target().registers - 8
+            self._partial = call.scratch(element, self._in_halves * order // 2 * width)
+            self.apply = self._apply_in_registers
+        elif order <= LARGEST_UNROLLED:
+            self._sums = call.scratch(element, 2 * order * width)
+            self.apply = self._apply_from_sums
         else:
-            self._apply_from_table(load, store)
+            batches = -(-order // (4 * _MOST_GROUPS_AT_ONCE))
+            self._batch = -(-order // (4 * batches))
+            self._sums = call.scratch(element, 16 * self._batch * width)
+            self._partial = call.scratch(element, order * width)
+            self.apply = self._apply_from_table
+
+    def _slot(self, index: Index) -> Span:
+        return Span(index * self.width, self.width)
 
     def _apply_directly(self, load: Load, store: Store) -> None:
         inputs = [load(index) for index in range(self.radix)]
@@ -104,15 +101,14 @@ class BasePass:
             terms = (x if sign > 0 else -x for x, sign in zip(inputs, signs, strict=True))
             store(output, reduce(operator.add, terms))
 
-    def _apply_unrolled(self, load: Load, store: Store) -> None:
+    def _apply_in_registers(self, load: Load, store: Store) -> None:
         waiting = range(self.radix // 2 if self._in_halves else 0)
-        slots = {output: Span(output * self.width, self.width) for output in waiting}
         for output, total in self._totals(load, waiting):
-            self._partial[slots[output]] = total
+            self._partial[self._slot(output)] = total
         for output, total in self._totals(load, range(len(waiting), self.radix)):
             store(output, total)
-        for output, slot in slots.items():
-            store(output, self._partial[slot])
+        for output in waiting:
+            store(output, self._partial[self._slot(output)])
 
     def _totals(self, load: Load, outputs: range) -> list[tuple[int, Value]]:
         """A group at a time, so that the registers hold the totals and only a few sums."""
@@ -127,10 +123,21 @@ class BasePass:
                     totals[output] = memory.in_order(total) if group else total, negated
         return [(o, -total if negated else total) for o, (total, negated) in sorted(totals.items())]
 
+    def _apply_from_sums(self, load: Load, store: Store) -> None:
+        for group in loop(0, self.radix // 4):
+            for index, value in _each_sum(load, group):
+                self._sums[self._slot(group * 8 + index)] = value
+        for output, choices in enumerate(_choices(self._matrix).tolist()):
+            so_far = None
+            for group, choice in enumerate(choices):
+                term = self._sums[self._slot(group * 8 + choice % 8)]
+                total, negated = so_far = _signed_sum(so_far, term, choice >= 8)
+            store(output, -total if negated else total)
+
     def _apply_from_table(self, load: Load, store: Store) -> None:
         order, batch, partial = self.radix, self._batch, self._partial
         choices = _choices(self._matrix)
-        last_start = (self._batches - 1) * batch
+        last_start = (order // 4 - 1) // batch * batch
         # Byte offsets into the sums, in the order in which the loops read them.
         slots = choices + 16 * (np.arange(order // 4) % batch)
         offsets = (slots * self.width * partial.element.size).astype("<u2")
@@ -147,7 +154,7 @@ class BasePass:
                     reduce(operator.add, chain) for chain in (terms[::2], terms[1::2]) if chain
                 ]
                 total = reduce(operator.add, chains)
-                slot = Span(output * self.width, self.width)
+                slot = self._slot(output)
                 if not first:
                     total = total + partial[slot]
                 if last:
@@ -163,9 +170,9 @@ class BasePass:
 
     def _tabulate_sums(self, load: Load, start: Index, groups: int) -> None:
         for group in loop(0, groups):
-            sums = _eight_sums(load, start + group)
-            for choice, value in enumerate([*sums, *(-value for value in sums)]):
-                self._sums[Span((group * 16 + choice) * self.width, self.width)] = value
+            for index, value in _each_sum(load, start + group):
+                self._sums[self._slot(group * 16 + index)] = value
+                self._sums[self._slot(group * 16 + index + 8)] = -value
 
     def _sum_at(self, offset: Value) -> Value:
         return memory.load(self._sums.address.advance(offset), self._sums.element, self.width)

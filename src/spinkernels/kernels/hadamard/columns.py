@@ -48,7 +48,7 @@ class _Strip:
         return value * memory.load(self._signs.advance(position, self.compute), self.compute)
 
     def put(self, index: Index, column: Index, value: Value, position: Index) -> None:
-        """Set element `index` of some columns. `position` is its place along the whole axis."""
+        """Set element `index` of some columns. `position` is its place on the whole axis."""
         value = self._signed(value, "input", position)
         value = value if self._scale is None else value * self._scale
         self._work[Span(index * self.columns + column, value.width)] = value.to(self._work.element)
@@ -63,7 +63,7 @@ class _Strip:
         gather: Callable[[Index], None] | None = None,
         scatter: Callable[[Index], None] | None = None,
     ) -> None:
-        """Transform the first `used` columns, gathering and scattering each index while it is hot."""
+        """Transform the first `used` columns, moving each index in and out while it is hot."""
 
         def finish_block(passes: Sequence[Pass], start: Index, size: int) -> None:
             if not passes:
@@ -97,9 +97,9 @@ class _Strip:
 
 @dataclass(frozen=True)
 class HadamardColumns:
-    """Transforms the middle axis of (outer, length, "inner"). An item is a strip of one outer index.
+    """Transforms the middle axis of (outer, length, "inner"). An item is one strip.
 
-    Arguments: "inner", "strips" in it, "scale", and "blocks", the transforms along the user's axis.
+    Arguments: "inner", "strips" in it, "scale", and "blocks", the transforms on the user's axis.
     """
 
     transform: Transform

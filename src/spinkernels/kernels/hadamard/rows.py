@@ -5,24 +5,24 @@ finished blocks, depth first, so that most of the work is on data in the first-l
 Conversion and the scale ride on the first load and the last store.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ...simd.control import loop
-from ...simd.elements import BF16, I16
+from ...simd.elements import BF16, I16, I64
 from ...simd.program import target
 from ...simd.rows import Row, Span, vectors
 from ...simd.streaming import Prefetcher
-from ...simd.target import CACHE_LINE
-from ...simd.values import Index, Value, concatenate
+from ...simd.target import CACHE_LINE, CONFLICTING_STRIDE
+from ...simd.values import Index, Value, concatenate, maximum, minimum
 from ..pipeline import Scope
 from .butterflies import across_vectors, powers_of_two, within_vector
 from .transform import Butterflies, Pass, Transform, base_pass, radices, widest_radix
 
-# Blocks a multiple of this apart compete for the same cache sets, so scratch pads them.
-_CONFLICTING_BYTES = 1024
 # A longer row is transformed in its own output: scratch would only push it out of the cache.
 _LARGEST_SCRATCH_BYTES = 256 * 1024
+# Aligning the last pass's stores costs one more step, which a run of this many repays.
+_STEPS_WORTH_ALIGNING = 16
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,18 @@ class HadamardRows:
         _RowWriter(self, scope, inputs[0], out).emit()
 
 
+@dataclass(frozen=True)
+class _Block:
+    """Consecutive points that are finished together: by the first pass, or by combining parts."""
+
+    points: int
+    #: The room that the block takes in the work row, and the room with padding after it.
+    extent: int
+    pitch: int
+    part: "_Block | None" = None
+    combine: Pass | None = None
+
+
 class _RowWriter:
     def __init__(self, stage: HadamardRows, scope: Scope, x: Row, out: Row) -> None:
         transform = self.transform = stage.transform
@@ -45,71 +57,54 @@ class _RowWriter:
         self.work_type = transform.work_type(scope.compute)
         self.scale = transform.entry_scale(scope.real("scale"), scope.compute)
         self.signs = scope.parameter("signs", scope.compute if transform.signs else None, x.length)
-        self.size = transform.length * stage.parts
-        self.inner = transform.power * stage.parts
-        self.lanes = min(self.x.lanes, self.inner)
+        self.size, inner = transform.length * stage.parts, transform.power * stage.parts
+        self.lanes = min(self.x.lanes, inner)
         # Pairing needs a last pass that is two vectors wide.
-        self.paired = (
-            x.element == out.element in (BF16, I16)
-            and self.inner >= 2 * self.x.lanes
-            and not transform.base
-        )
-        most_vectors = widest_radix() if not target().spills_cheaply else target().registers
-        fits_registers = not transform.base and self.inner <= most_vectors * self.lanes
-        self.first_points = self.inner if fits_registers else self._first_points()
-        self.passes = self._later_passes()
+        is_short_type = x.element == out.element and x.element in (BF16, I16)
+        self.paired = is_short_type and inner >= 2 * self.x.lanes and not transform.base
+        is_long = self.size * self.work_type.size > _LARGEST_SCRATCH_BYTES
+        in_scratch = scope.writes_scratch and not transform.base
+        self.works_in_output = (is_long or in_scratch) and out.element == self.work_type
 
-    def _first_points(self) -> int:
-        points = min(self.inner, widest_radix() * self.lanes)
-        if not target().spills_cheaply:
-            # A store there takes a turn on the vector pipes, so spills cost as much as a pass.
-            return points
-        # A few spills cost less than a whole further pass.
-        if len(radices(self.inner // points, widest_radix())) > len(
-            radices(max(1, self.inner // points // 2), widest_radix())
-        ):
-            return 2 * points
-        return points
+        self.first_points = min(inner, widest_radix() * self.lanes)
+        # A few spills cost less than a trip through scratch.
+        if target().spills_cheaply and self.size == inner == 2 * self.first_points:
+            self.first_points = inner
+        self.passes = self._later_passes(inner)
+        prefetches = self.passes and not is_long
+        self.next_inputs = scope.input_prefetcher() if prefetches else Prefetcher([])
+        self.next_outputs = Prefetcher(scope.upcoming_outputs if prefetches else [])
 
-    def _later_passes(self) -> list[Pass]:
-        counts = radices(self.inner // self.first_points, widest_radix())
+    def _later_passes(self, inner: int) -> list[Pass]:
+        # Where every instruction counts, eight vectors in flight hide the loop's own.
+        in_flight = 1 if target().spills_cheaply else 8
         passes: list[Pass] = [
-            # Eight vectors in flight hide the loop's own instructions.
-            Butterflies(
-                radix, self.lanes * (max(1, 8 // radix) if not target().spills_cheaply else 1)
-            )
-            for radix in counts
+            Butterflies(radix, self.lanes * max(1, in_flight // radix))
+            for radix in radices(inner // self.first_points, widest_radix())
         ]
         if self.paired and passes:
-            passes[-1] = Butterflies(counts[-1], 2 * self.lanes)
-        return passes + base_pass(self.scope.call, self.transform, self.work_type, self.inner)
+            passes[-1] = Butterflies(passes[-1].radix, 2 * self.lanes)
+        return passes + base_pass(self.scope.call, self.transform, self.work_type, inner)
+
+    def _block(self, points: int, extent: int, part: _Block | None, combine: Pass | None) -> _Block:
+        size = self.work_type.size
+        padded = not self.works_in_output and extent * size % CONFLICTING_STRIDE == 0
+        return _Block(points, extent, extent + padded * CACHE_LINE // size, part, combine)
 
     def emit(self) -> None:
         if not self.passes and self.size <= self.x.lanes:
             # One vector holds one or more whole transforms.
-            for i in vectors(self.x, self.out, self.out_marker()):
-                self._store(
-                    i,
-                    concatenate(
-                        [self._in_lanes(v, self.size) for v in self._load(i).split(self.x.lanes)]
-                    ),
-                )
+            for i in vectors(self.x, in_order=True):
+                loaded = self._load(i).split(self.x.lanes)
+                self._store(i, concatenate(self._in_lanes(loaded, self.size)))
             return
-        in_output = self.out.element == self.work_type and (
-            self.size * self.work_type.size > _LARGEST_SCRATCH_BYTES
-        )
-        self.padded = not in_output
-        scratch = None
-        if self.passes and not in_output:
-            scratch = self.scope.call.scratch(self.work_type, self._extent(self.passes))
-        self.next_inputs = Prefetcher(self.scope.upcoming_inputs if not in_output else [])
-        self.next_outputs = Prefetcher(self.scope.upcoming_outputs if not in_output else [])
+        whole = self._block(self.first_points, self.first_points, None, None)
+        for step in self.passes:
+            whole = self._block(whole.points * step.radix, whole.pitch * step.radix, whole, step)
+        needs_scratch = self.passes and not self.works_in_output
+        scratch = self.scope.call.scratch(self.work_type, whole.extent) if needs_scratch else None
         for start in loop(0, self.x.length, self.size):
-            work = scratch or self.out.part(start, self.size)
-            self._transform_block(self.passes, start, work, self._store)
-
-    def out_marker(self) -> Row:
-        return replace(self.x, element=self.work_type)
+            self._finish(whole, start, scratch or self.out.part(start, self.size), is_whole=True)
 
     def _load(self, span: Span) -> Value:
         value = self._signed(self.x[span], "input", span)
@@ -125,84 +120,82 @@ class _RowWriter:
             return value * self.signs[span]
         return value * self.signs[span.halved()].shuffle(i // 2 for i in range(span.width))
 
-    def _in_lanes(self, vector: Value, points: int) -> Value:
+    def _in_lanes(self, loaded: list[Value], points: int) -> list[Value]:
+        # Stage by stage, so that neighbouring instructions do not wait for each other.
         for distance in powers_of_two(self.parts, points):
-            vector = within_vector(vector, distance)
-        return vector
+            loaded = [within_vector(vector, distance) for vector in loaded]
+        return loaded
 
-    def _points(self, passes: Sequence[Pass]) -> int:
-        """The elements in a block that the first pass and then `passes` finish."""
-        return self._points(passes[:-1]) * passes[-1].radix if passes else self.first_points
+    def _first_pass(self, start: Index) -> list[Value]:
+        width = 2 * self.lanes if self.paired else self.lanes
+        results: list[Value] = []
+        # No more at once than the registers hold.
+        step = min(self.first_points, widest_radix() * self.lanes)
+        for first in range(0, self.first_points, step):
+            spans = (
+                Span(start + at, width, paired=self.paired)
+                for at in range(first, first + step, width)
+            )
+            # The lowest index bit tells the vectors of a pair apart, and the next ones their lanes.
+            loaded = [
+                v for span in spans for v in across_vectors(self._load(span).split(self.lanes))
+            ]
+            results += across_vectors(self._in_lanes(loaded, self.lanes), width // self.lanes)
+        return across_vectors(results, step // self.lanes)
 
-    def _extent(self, passes: Sequence[Pass]) -> int:
-        """The room that such a block takes in the work row."""
-        return self._pitch(passes[:-1]) * passes[-1].radix if passes else self.first_points
-
-    def _pitch(self, passes: Sequence[Pass]) -> int:
-        extent, size = self._extent(passes), self.work_type.size
-        conflicts = self.padded and extent * size % _CONFLICTING_BYTES == 0
-        return extent + conflicts * CACHE_LINE // size
-
-    def _transform_block(
-        self,
-        passes: Sequence[Pass],
-        start: Index,
-        work: Row,
-        store: Callable[[Span, Value], None] | None = None,
-    ) -> None:
-        """Finish the block that begins at `start`, in `work`, or else through `store`."""
+    def _finish(self, block: _Block, start: Index, work: Row, *, is_whole: bool = False) -> None:
+        """Finish the block that begins at `start`: in `work`, or in the output if it is whole."""
 
         def put(offset: Index, slot: Index, value: Value) -> None:
-            if store is None:
-                work[Span(slot, value.width)] = value.to(self.work_type)
+            if is_whole:
+                self._store(Span(start + offset, value.width, paired=self.paired), value)
             else:
-                store(Span(start + offset, value.width, paired=self.paired), value)
+                work[Span(slot, value.width)] = value.to(self.work_type)
 
-        if not passes:
-            if self.passes:
-                self.next_outputs.advance(self.first_points // len(self.passes))
+        def prefetch_output(points: int) -> None:
+            if not is_whole:
+                self.next_outputs.advance(points // len(self.passes))
+
+        part, step = block.part, block.combine
+        if part is None or step is None:
+            prefetch_output(block.points)
             results = self._first_pass(start)
-            if store is not None and self.paired:
+            if is_whole and self.paired:
                 results = [concatenate(results[i : i + 2]) for i in range(0, len(results), 2)]
             for index, value in enumerate(results):
                 put(index * value.width, index * value.width, value)
             return
 
-        *earlier, last = passes
-        points, pitch = self._points(earlier), self._pitch(earlier)
-        for part in loop(0, last.radix):
-            self._transform_block(earlier, start + part * points, work.part(part * pitch, pitch))
-        # The finished parts may have padding inside them; walk their unpadded runs.
-        for offset, slot in self._columns(earlier, last.width):
-            share = last.radix * last.width // len(self.passes)
-            self.next_inputs.advance(share)
-            if store is None:
-                self.next_outputs.advance(share)
-            last.apply(
-                lambda part: work[Span(slot + part * pitch, last.width)],
-                lambda part, value: put(offset + part * points, slot + part * pitch, value),
+        def combine(offset: Index, slot: Index) -> None:
+            self.next_inputs.advance(step.radix * step.width // len(self.passes))
+            prefetch_output(step.radix * step.width)
+            step.apply(
+                lambda index: work[Span(slot + index * part.pitch, step.width)],
+                lambda index, y: put(offset + index * part.points, slot + index * part.pitch, y),
             )
 
-    def _columns(self, passes: Sequence[Pass], width: int) -> Iterator[tuple[Index, Index]]:
-        """The offset of each vector in a finished block, and its slot in the work row."""
-        if self._extent(passes) == self._points(passes):
-            for offset in loop(0, self._points(passes), width):
-                yield offset, offset
-            return
-        *earlier, last = passes
-        for part in loop(0, last.radix):
-            for offset, slot in self._columns(earlier, width):
-                yield part * self._points(earlier) + offset, part * self._pitch(earlier) + slot
+        for number in loop(0, step.radix):
+            room = work.part(number * part.pitch, part.pitch)
+            self._finish(part, start + number * part.points, room)
+        # Steps that are repeated must not have overwritten their input, or split a pair.
+        repeatable = not self.works_in_output and not self.paired and self.parts == 1
+        aligns = is_whole and repeatable and target().aligns_stores
+        for offset, slot in self._columns(part, step.width, aligns=aligns):
+            combine(offset, slot)
 
-    def _first_pass(self, start: Index) -> list[Value]:
-        lanes = self.lanes
-        if not self.paired:
-            spans = (Span(start + at, lanes) for at in range(0, self.first_points, lanes))
-            return across_vectors([self._in_lanes(self._load(span), lanes) for span in spans])
-        # The lowest index bit tells the two vectors of a pair apart, and the next ones their lanes.
-        pairs = []
-        for at in range(0, self.first_points, 2 * lanes):
-            pair = across_vectors(self._load(Span(start + at, 2 * lanes, paired=True)).split(lanes))
-            pairs.append([self._in_lanes(vector, lanes) for vector in pair])
-        evens, odds = (across_vectors(vectors) for vectors in zip(*pairs, strict=True))
-        return [vector for pair in zip(evens, odds, strict=True) for vector in pair]
+    def _columns(self, block: _Block, width: int, *, aligns: bool) -> Iterator[tuple[Index, Index]]:
+        """The offset of each vector in a finished block, and its slot in the work row."""
+        part = block.part
+        if part is not None and block.extent != block.points:
+            for index in loop(0, block.points // part.points):
+                for offset, slot in self._columns(part, width, aligns=aligns):
+                    yield index * part.points + offset, index * part.pitch + slot
+        elif aligns and block.points >= _STEPS_WORTH_ALIGNING * width:
+            # The steps follow the output's alignment, so the outer two overlap their neighbours.
+            lead = self.out.address.to(I64) // self.out.element.size & width - 1
+            for aligned in loop(-lead, block.points, width):
+                offset = minimum(maximum(aligned, 0), block.points - width)
+                yield offset, offset
+        else:
+            for offset in loop(0, block.points, width):
+                yield offset, offset
