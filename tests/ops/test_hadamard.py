@@ -128,6 +128,15 @@ def test_the_axis_does_not_change_a_bit(rng, dtype, length):
         assert_same_bits(out.checked().swapaxes(1, 2), along_rows)
 
 
+def test_columns_beyond_the_caches(rng):
+    x = rng.standard_normal((512, 13_003), np.float32)
+    out = Poisoned(x.shape, x.dtype)
+    expected = sk.hadamard(x.T).T
+    sk.hadamard(x, 0, out=out.array)
+    assert_same_bits(out.checked(), expected)
+    assert_same_bits(sk.hadamard(x, 0, out=x), expected)
+
+
 def test_a_mapped_weight_is_rotated_in_place_with_only_scratch(rng, tmp_path):
     weight = np.memmap(tmp_path / "weight", bfloat16, "w+", shape=(1536, 8192))
     weight[:] = rng.standard_normal(weight.shape, np.float32)

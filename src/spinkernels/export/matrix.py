@@ -7,8 +7,14 @@ from ..ops.transpose import T_COPY
 from ..runtime.plan import Problem, Spec
 from ..simd.values import Index, Value, where
 
-# Tall enough for the widest method and for square tiles, and too short for `Interleave`.
+# Tall enough for the widest method and for whole tiles.
 _TYPICAL_ROWS = 512
+# The methods that serve in place of a planned one, from that for the lowest matrix upwards.
+_FALLBACKS = {
+    Method.SQUARES: (Method.SQUARES,),
+    Method.LINES: (Method.SQUARES, Method.LINES),
+    Method.SEPARATE: (Method.SEPARATE,),
+}
 
 
 def matrix_problem(row: Spec) -> Problem:
@@ -27,11 +33,9 @@ def fit_to_height(problem: Problem, row: Spec, height: Value) -> tuple[Index, di
     arguments = {"columns": height, "columns_tiles": tiles, "rows_out_stride": height * size}
     planned = Method(_integer(problem, "method"))
     method: Index = Method.ELEMENTS
-    for wider in (Method.SQUARES, Method.LINES):
-        if wider <= planned:
-            method = arguments["method"] = where(
-                height >= block_shape(size, wider)[1], int(wider), method
-            )
+    for wider in _FALLBACKS.get(planned, ()):
+        fits = height >= block_shape(size, wider)[1]
+        method = arguments["method"] = where(fits, int(wider), method)
     return tiles * problem.items, arguments
 
 

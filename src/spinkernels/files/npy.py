@@ -14,7 +14,6 @@ from .stored import File, Stored, checked_spec
 
 _LONGEST_HEADER = 10_000
 _LENGTH_FIELDS = {(1, 0): "<H", (2, 0): "<I", (3, 0): "<I"}
-_BFLOAT16 = FLOAT_DTYPES["bfloat16"]
 PICKLE_REFUSAL = "pickles are never loaded, as they can run code; save plain arrays of numbers"
 
 
@@ -51,7 +50,8 @@ def _read_header(file: File, end: int) -> tuple[Spec, bool]:
     if dtype.subdtype:
         raise ValueError(f"the header is damaged: {dtype} is not the type of an element")
     # np.save writes bfloat16 as two opaque bytes.
-    return checked_spec(shape, _BFLOAT16 if dtype == np.dtype("V2") else dtype), fortran
+    dtype = FLOAT_DTYPES["bfloat16"] if dtype == np.dtype("V2") else dtype
+    return checked_spec(shape, dtype), fortran
 
 
 def read(file: File, end: int) -> Stored:

@@ -8,10 +8,7 @@ import math
 import struct
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-
-from ..ops.checks import DType
+from ..ops.checks import named_dtype
 from ..runtime.plan import Spec
 from .contents import Contents, Draft, Packed, Workshop, blaming, is_text_map, json_object
 from .stored import File, Stored, checked_spec
@@ -19,20 +16,20 @@ from .stored import File, Stored, checked_spec
 _LENGTH = struct.Struct("<Q")
 _LONGEST_HEADER = 100_000_000
 _METADATA = "__metadata__"
-_DTYPES: dict[str, DType] = {
-    "BOOL": np.dtype(np.bool_),
-    **{f"I{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
-    **{f"U{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
-    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
-    "C64": np.dtype("<c8"),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
-    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+_DTYPE_NAMES = {
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "C64": "complex64",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
 }
-_CODES = {dtype.name: code for code, dtype in _DTYPES.items()}
+_CODES = {name: code for code, name in _DTYPE_NAMES.items()}
 _PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
@@ -58,13 +55,13 @@ def _parse_entry(entry: Any) -> tuple[int, Spec, Packed | None]:
         case _:
             raise ValueError("its entry needs a dtype, a shape and two data_offsets")
     if code in _PACKED_BITS:
-        packed = Packed(code, checked_spec(shape, _DTYPES["U8"]).shape)
+        packed = Packed(code, checked_spec(shape, named_dtype("uint8")).shape)
         count, spare_bits = divmod(math.prod(packed.shape) * _PACKED_BITS[code], 8)
         if spare_bits:
             raise ValueError(f"{code} of shape {shape} is not a whole number of bytes")
-        spec = Spec((count,), _DTYPES["U8"])
-    elif code in _DTYPES:
-        spec = checked_spec(shape, _DTYPES[code])
+        spec = Spec((count,), named_dtype("uint8"))
+    elif code in _DTYPE_NAMES:
+        spec = checked_spec(shape, named_dtype(_DTYPE_NAMES[code]))
     else:
         raise ValueError(f"its dtype {code!r:.40} is unknown")
     if end - begin != spec.nbytes:
@@ -112,7 +109,7 @@ def write(file: File, draft: Draft, workshop: Workshop) -> None:
             raise ValueError(f"safetensors cannot hold {name!r}, of dtype {spec.dtype}; write .npz")
         stored_as = _CODES[spec.dtype.name]
         code, shape = draft.packed.get(name, (stored_as, spec.shape))
-        places[name] = offset, Spec(spec.shape, _DTYPES[stored_as])
+        places[name] = offset, Spec(spec.shape, named_dtype(_DTYPE_NAMES[stored_as]))
         offsets = [offset, offset := offset + spec.nbytes]
         header[name] = {"dtype": code, "shape": shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()

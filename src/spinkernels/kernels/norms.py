@@ -100,7 +100,8 @@ class Norm:
             overflowed = unscaled & ~(variance < float("inf"))
             underflowed = unscaled & (variance + abs(eps) < limits.tiny_variance)
             underflowed &= abs(shift.value) < limits.tiny_mean
-            cancelled = residual * residual > variance
+            # In a row shorter than the sample, no element is far enough from the mean to matter.
+            cancelled = (residual * residual > variance) & (as_value(x.length) >= _SAMPLE)
             attempts.value += 1
             attempt.stop_if(
                 ~(overflowed | underflowed | cancelled) | (attempts.value == _MOST_ATTEMPTS)

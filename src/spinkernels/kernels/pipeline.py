@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from ..simd import memory
-from ..simd.control import loop, when
+from ..simd.control import Variable, loop, when
 from ..simd.elements import BF16, Element
 from ..simd.kernel import Call
 from ..simd.program import target
 from ..simd.rows import Row
 from ..simd.streaming import Prefetcher, stream
-from ..simd.values import Index, Value, minimum, where
+from ..simd.values import Index, Value, as_value, minimum, where
 
 INPUT_NAMES = {1: ("x",), 2: ("gate", "up")}
 
@@ -110,7 +110,11 @@ class Pipeline:
         start: Index = 0
         if self.cuts_rows:
             row_length, pieces = call.integer("row_length"), call.integer("pieces")
-            row = item // pieces
+            # A division would take as long as a short row does.
+            quotient = Variable(as_value(item))
+            with when(pieces > 1):
+                quotient.value //= pieces
+            row = quotient.value
             start = (item - row * pieces) * length
             length = minimum(length, row_length - start)
 

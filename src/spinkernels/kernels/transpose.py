@@ -33,12 +33,26 @@ class Method(IntEnum):
     #: A true transpose, a square at a time, or in blocks that use whole cache lines of the source.
     SQUARES = auto()
     LINES = auto()
+    #: A transpose with too few channels to fill a square, as between NCHW and NHWC images. They
+    #: are the columns, dense in the result, or else the rows, dense in the source.
+    MIX = auto()
+    SEPARATE = auto()
 
 
 def block_shape(size: int, method: Method) -> tuple[int, int]:
     """The rows and columns that a method transposes at once. A plane has at least as many."""
     side = SQUARE_BYTES // size
-    return (side, side) if method == Method.SQUARES else (CACHE_LINE // size, 2 * side)
+    return {
+        Method.SQUARES: (side, side),
+        Method.LINES: (CACHE_LINE // size, 2 * side),
+        Method.MIX: (2 * side, 1),
+        Method.SEPARATE: (1, 2 * side),
+    }[method]
+
+
+def channel_counts(size: int) -> range:
+    """What `Method.MIX` and `Method.SEPARATE` are emitted for."""
+    return range(2, min(SQUARE_BYTES // size, 5))
 
 
 class _Axis(NamedTuple):
@@ -146,6 +160,14 @@ class Copy:
                     self._transpose(tile, Method.LINES)
                 with when((method == Method.LINES) & buffered):
                     self._transpose_through_buffer(call, tile)
+            pixels = 2 * SQUARE_BYTES // self.size
+            for channels in channel_counts(self.size):
+                with when((method == Method.MIX) & (call.integer("columns") == channels)):
+                    for pixel in tile.rows.steps(pixels):
+                        self._mix(tile, pixel, pixels, channels)
+                with when((method == Method.SEPARATE) & (call.integer("rows") == channels)):
+                    for pixel in tile.columns.steps(pixels):
+                        self._separate(tile, pixel, pixels, channels)
         with when(call.integer("streams") != 0):
             memory.finish_streaming()
 
@@ -203,35 +225,16 @@ class Copy:
         for i, line in enumerate(transpose_squares(squares)):
             memory.store(out.advance(i * out_stride), line)
 
-
-@dataclass(frozen=True)
-class Interleave:
-    """A transpose with too few `channels` to fill a square, as between NCHW and NHWC images.
-
-    The channels are the plane's columns and are dense in the result, or with `separates` they are
-    its rows and are dense in the source.
-    """
-
-    size: int
-    channels: int
-    separates: bool
-
-    def emit(self, call: Call) -> None:
-        step = 2 * SQUARE_BYTES // self.size
-        for tile in _tiles(call, self.size):
-            for pixel in (tile.columns if self.separates else tile.rows).steps(step):
-                (self._separate if self.separates else self._mix)(tile, pixel, step)
-
-    def _separate(self, tile: _Tile, pixel: Value, pixels: int) -> None:
-        element, channels = UNSIGNED[8 * self.size], self.channels
+    def _separate(self, tile: _Tile, pixel: Value, pixels: int, channels: int) -> None:
+        element = UNSIGNED[8 * self.size]
         source = tile.source.advance(pixel * channels, element)
         mixed = memory.load(source, element, pixels * channels)
         for channel in range(channels):
             out = tile.out.advance(channel * tile.rows.out_stride).advance(pixel, element)
             memory.store(out, mixed.shuffle(range(channel, mixed.width, channels)))
 
-    def _mix(self, tile: _Tile, pixel: Value, pixels: int) -> None:
-        element, channels = UNSIGNED[8 * self.size], self.channels
+    def _mix(self, tile: _Tile, pixel: Value, pixels: int, channels: int) -> None:
+        element = UNSIGNED[8 * self.size]
         source = tile.source.advance(pixel, element)
         planes = [
             memory.load(source.advance(channel * tile.columns.source_stride), element, pixels)

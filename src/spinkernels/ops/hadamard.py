@@ -16,6 +16,7 @@ from ..matrices import conventions
 from ..matrices.constructions import Construction, Matrix, sylvester
 from ..runtime.plan import Problem, Spec
 from ..simd.elements import BY_NAME, Element, compute_type
+from ..simd.target import CACHE_LINE, STREAMING_BYTES
 from . import checks
 from .arrays import Array, as_array
 from .backends import backend_for
@@ -224,8 +225,14 @@ def _problem(step: Step, x: Spec, axis: int, element: Element) -> Problem:
     transforms, compute = x.size // inner // transform.length, compute_type(element)
     if inner > 1:
         columns = HadamardColumns(transform, element, compute)
-        strips = -(-inner * parts // columns.strip_width)
-        counts = {"inner": inner * parts, "strips": strips, "blocks": length // transform.length}
+        strip_bytes = min(columns.strip_width, inner * parts) * element.size
+        streams = 2 * x.nbytes > STREAMING_BYTES and strip_bytes >= 4 * CACHE_LINE
+        counts = {
+            "inner": inner * parts,
+            "strips": (strips := -(-inner * parts // columns.strip_width) + streams),
+            "blocks": length // transform.length,
+            "streams": streams,
+        }
         return replace(problem, kernel=columns, items=transforms * strips, arguments=counts | scale)
     if (
         transform.order >= 4

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels.transpose import SQUARE_BYTES, Copy, Interleave, Method, block_shape
+from ..kernels.transpose import SQUARE_BYTES, Copy, Method, block_shape, channel_counts
 from ..runtime.plan import Plan, Problem, Spec
-from ..simd.kernel import Kernel
 from ..simd.target import CACHE_LINE, CONFLICTING_STRIDE, STREAMING_BYTES
 from .arrays import Array, address_of
 from .plans import plan_cache, plan_for
@@ -20,9 +19,8 @@ _TILE_BYTES = 16 * 1024
 _STREAMED_TILE_BYTES = 4096, 256
 _BUFFERED_TILE = 64, 128
 _DIRECT_TILE_WIDTH = 256
-# `Interleave` is compiled for each channel count, which only a large plane repays.
-_MOST_CHANNELS = 8
-_FEWEST_PIXELS = 1024
+# An inner loop below this length gives way to the longest axis.
+_SHORT_LOOP = 8
 
 
 class _Axis(NamedTuple):
@@ -35,7 +33,6 @@ _NO_AXIS = _Axis(1, 0, 0)
 
 
 class _Plane(NamedTuple):
-    kernel: Kernel
     method: Method
     rows: _Axis
     columns: _Axis
@@ -92,44 +89,43 @@ def _in_lines(plane: _Plane, size: int, moved_bytes: int) -> _Plane:
     return plane._replace(tile=_tile(rows, columns, 2 * CACHE_LINE // size, _DIRECT_TILE_WIDTH))
 
 
+def _transposing_method(rows: _Axis, columns: _Axis, size: int) -> Method | None:
+    if not rows.source_stride == columns.out_stride == size < SQUARE_BYTES:
+        return None
+    methods = [Method.LINES, Method.SQUARES]
+    if columns.size in channel_counts(size) and rows.out_stride == columns.size * size:
+        methods.append(Method.MIX)
+    if rows.size in channel_counts(size) and columns.source_stride == rows.size * size:
+        methods.append(Method.SEPARATE)
+    for method in methods:
+        least_rows, least_columns = block_shape(size, method)
+        if rows.size >= least_rows and columns.size >= least_columns:
+            return method
+    return None
+
+
 def _choose_plane(axes: list[_Axis], size: int, moved_bytes: int) -> _Plane:
     """Take the axes of the plane out of `axes`."""
     columns = axes.pop() if axes else _Axis(1, size, size)
     if columns.source_stride == columns.out_stride == size:
         run_bytes = columns.size * size
         if not axes or run_bytes > _TILE_BYTES:
-            return _Plane(
-                Copy(size), Method.CONTIGUOUS, _NO_AXIS, columns, (1, 4 * _TILE_BYTES // size)
-            )
-        if (
-            run_bytes in ITEM_SIZES
-            and columns.size > 1
-            and math.prod(a.size for a in axes) >= _FEWEST_PIXELS
-        ):
-            return _choose_plane(axes, run_bytes, moved_bytes)
+            return _Plane(Method.CONTIGUOUS, _NO_AXIS, columns, (1, 4 * _TILE_BYTES // size))
         columns = axes.pop()
         rows = _take_nearest_in_source(axes)
         # Runs of whole cache lines gain nothing from tiling, so they follow the result's order.
-        is_long = run_bytes >= 2 * CACHE_LINE
         in_order = _tile(rows, columns, 1, 4 * _TILE_BYTES // run_bytes)
-        tile = in_order if is_long else _square_tile(rows, columns, run_bytes)
-        return _Plane(Copy(size), Method.RUNS, rows, columns, tile, run_bytes)
+        tile = in_order if run_bytes >= 2 * CACHE_LINE else _square_tile(rows, columns, run_bytes)
+        return _Plane(Method.RUNS, rows, columns, tile, run_bytes)
 
     rows = _take_nearest_in_source(axes)
-    plane = _Plane(Copy(size), Method.ELEMENTS, rows, columns, _square_tile(rows, columns, size))
-    if not rows.source_stride == columns.out_stride == size < SQUARE_BYTES:
-        return plane
-    for channels, pixels, separates in ((columns, rows, False), (rows, columns, True)):
-        pixel_stride = pixels.source_stride if separates else pixels.out_stride
-        few = channels.size <= _MOST_CHANNELS and channels.size * size < 2 * SQUARE_BYTES
-        if few and pixels.size >= _FEWEST_PIXELS and pixel_stride == channels.size * size:
-            return plane._replace(kernel=Interleave(size, channels.size, separates))
-    for method in (Method.LINES, Method.SQUARES):
-        least_rows, least_columns = block_shape(size, method)
-        if rows.size >= least_rows and columns.size >= least_columns:
-            plane = plane._replace(method=method)
-            return _in_lines(plane, size, moved_bytes) if method == Method.LINES else plane
-    return plane
+    method = _transposing_method(rows, columns, size) or Method.ELEMENTS
+    if method == Method.ELEMENTS and columns.size < _SHORT_LOOP:
+        axes += rows, columns
+        columns = axes.pop(axes.index(max(axes)))
+        rows = _take_nearest_in_source(axes)
+    plane = _Plane(method, rows, columns, _square_tile(rows, columns, size))
+    return _in_lines(plane, size, moved_bytes) if method == Method.LINES else plane
 
 
 def _buffer_arguments(plane: _Plane) -> dict[str, int]:
@@ -170,7 +166,7 @@ def copy_problem(
         }
     arguments["outer"] = len(outer)
     arguments["axes"] = tuple(word for axis in reversed(outer) for word in axis) or (0,)
-    return Problem(plane.kernel, items, {"x": source}, {"out": out}, arguments)
+    return Problem(Copy(out.dtype.itemsize), items, {"x": source}, {"out": out}, arguments)
 
 
 @plan_cache

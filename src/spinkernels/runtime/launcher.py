@@ -36,7 +36,7 @@ OPERAND_FIELDS = ("dtype", "rank", "shape", "bytes", "may_be_output")
 TEAM_FIELDS = ("run", "threads", "chunk")
 
 _JOB_FIELDS = ("kernel", "operands", "arguments", "items", "chunk", "scratch", "scratch_bytes",
-               "next_item", "next_thread")  # fmt: skip
+               "threads", "next_thread")  # fmt: skip
 # PyArrayObject after the object header. It is part of NumPy's stable ABI.
 _ARRAY_FIELDS = ("data", "rank", "shape", "strides", "base", "dtype", "flags")
 _C_CONTIGUOUS, _WRITEABLE = 0x1, 0x400
@@ -101,14 +101,27 @@ def _require_no_overlap(addresses: Value, block: Record) -> None:
             _require(apart | (in_place & (other["may_be_output"] != 0)))
 
 
+def _share(job: Record, thread: Index) -> Record:
+    """A thread's scratch follows the count of the items claimed from its share."""
+    return Record((job["scratch"] + thread * job["scratch_bytes"]).to(POINTER), ["claimed"])
+
+
 def _emit_work(job: Record) -> None:
-    """One thread's share: claim chunks until none is left, so a late thread delays nobody."""
-    scratch = job["scratch"] + job.atomic("add", "next_thread", 1) * job["scratch_bytes"]
-    with Repeat() as claims:
-        begin = job.atomic("add", "next_item", job["chunk"])
-        claims.stop_if(begin >= job["items"])
-        end = minimum(begin + job["chunk"], job["items"])
-        call(job["kernel"], I32, job["operands"], job["arguments"], begin, end, scratch)
+    """Do a share of the items, the same on each call so that its data is in this core's cache.
+
+    Then claim chunks from the other shares, so that a late thread delays nobody.
+    """
+    threads, me = job["threads"], job.atomic("add", "next_thread", 1)
+    scratch = _share(job, me).address.advance(_SCRATCH_ALIGNMENT)
+    size = (job["items"] + threads - 1) // threads
+    for turn in loop(0, threads):
+        owner = (me + turn) % threads
+        stop = minimum((owner + 1) * size, job["items"])
+        with Repeat() as claims:
+            begin = owner * size + _share(job, owner).atomic("add", "claimed", job["chunk"])
+            claims.stop_if(begin >= stop)
+            end = minimum(begin + job["chunk"], stop)
+            call(job["kernel"], I32, job["operands"], job["arguments"], begin, end, scratch)
 
 
 def _emit_launch(trusting: Value, objects: Value, count: Value, work: Value) -> None:
@@ -128,6 +141,7 @@ def _emit_launch(trusting: Value, objects: Value, count: Value, work: Value) -> 
     with when(has_team):
         threads.value = maximum(team["threads"], 1)
     scratch_bytes = (block["scratch_bytes"] + (_SCRATCH_ALIGNMENT - 1)) & -_SCRATCH_ALIGNMENT
+    scratch_bytes += has_team.to(I64) * _SCRATCH_ALIGNMENT
     allocation = Variable(as_value(0))
     with when(scratch_bytes > 0):
         size = threads.value * scratch_bytes + _SCRATCH_ALIGNMENT
@@ -144,7 +158,9 @@ def _emit_launch(trusting: Value, objects: Value, count: Value, work: Value) -> 
         job["kernel"], job["items"], job["chunk"] = block["kernel"], block["items"], team["chunk"]
         job["operands"], job["arguments"] = addresses, arguments
         job["scratch"], job["scratch_bytes"] = scratch, scratch_bytes
-        job["next_item"] = job["next_thread"] = 0
+        job["threads"], job["next_thread"] = threads.value, 0
+        for thread in loop(0, threads.value):
+            _share(job, thread)["claimed"] = 0
         thread_state = call("PyEval_SaveThread", I64)
         with when(threads.value == 1):
             call(work, I32, job.address)

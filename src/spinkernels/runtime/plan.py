@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -90,15 +90,9 @@ class Plan:
         self.run, self.run_at = (
             partial(launch, block, None)
             if work_bytes < threads.LARGE_JOB_BYTES
-            else partial(_run_large, launch, block, problem.items, work_bytes)
+            else partial(threads.run_large, launch, block, problem.items, work_bytes)
             for launch in launchers()
         )
-
-
-def _run_large(
-    launch: Callable[..., bool], block: bytes, items: int, work_bytes: int, *operands: object
-) -> bool:
-    return launch(block, threads.team(items, work_bytes), *operands)
 
 
 def _pack_block(problem: Problem, target: Target) -> bytes:

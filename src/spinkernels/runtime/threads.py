@@ -2,6 +2,8 @@
 
 import operator
 import struct
+from collections.abc import Callable
+from time import perf_counter
 
 from . import openmp, pool
 from .cpus import default_thread_count
@@ -12,7 +14,11 @@ BYTES_PER_THREAD = 256 * 1024
 LARGE_JOB_BYTES = 2 * BYTES_PER_THREAD
 # More chunks than threads, so that a thread that is held up leaves its share to the others.
 _CHUNKS_PER_THREAD = 8
+# Waking a sleeping worker takes longer than a small job saves. In a burst of calls it stays awake.
+_WORTH_WAKING_BYTES = 4 * 1024 * 1024
+_BURST_SECONDS = 40e-6
 
+_last_finished = 0.0
 _threads = min(default_thread_count(), pool.MAX_THREADS)
 _pack_team = struct.Struct("3q").pack
 
@@ -34,13 +40,23 @@ def set_num_threads(n: int) -> None:
     _threads = n
 
 
-def team(items: int, work_bytes: int) -> bytes:
-    """The launcher's `team` for a large job."""
+def run_large(
+    launch: Callable[..., bool], block: bytes, items: int, work_bytes: int, *operands: object
+) -> bool:
+    """Launch a job that is large enough to run without the GIL, and perhaps on several threads."""
+    global _last_finished
+    done = launch(block, _team(items, work_bytes), *operands)
+    _last_finished = perf_counter()
+    return done
+
+
+def _team(items: int, work_bytes: int) -> bytes:
     available = _threads
     threads = min(available, items, work_bytes // BYTES_PER_THREAD)
-    if threads <= 1:
-        return _pack_team(0, 1, items)
-    chunk = -(-items // (threads * _CHUNKS_PER_THREAD))
-    if run := openmp.runner(available):
-        return _pack_team(run, available, chunk)
-    return _pack_team(pool.runner(threads), threads, chunk)
+    if threads > 1:
+        chunk = -(-items // (threads * _CHUNKS_PER_THREAD))
+        if run := openmp.runner(available):
+            return _pack_team(run, available, chunk)
+        if work_bytes >= _WORTH_WAKING_BYTES or perf_counter() - _last_finished < _BURST_SECONDS:
+            return _pack_team(pool.runner(threads), threads, chunk)
+    return _pack_team(0, 1, items)

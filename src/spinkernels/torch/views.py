@@ -4,7 +4,6 @@ from functools import cache
 from operator import mul
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
@@ -19,10 +18,9 @@ def numpy_dtype(dtype: torch.dtype) -> checks.DType:
     """A type that NumPy lacks becomes opaque bytes, which only a transpose accepts."""
     name = str(dtype).removeprefix("torch.")
     try:
-        found: checks.DType = np.dtype(getattr(ml_dtypes, name, name))
-    except TypeError:
+        return checks.named_dtype(name)
+    except AttributeError:
         return np.dtype([(name, f"V{dtype.itemsize}")])
-    return found
 
 
 def torch_dtype(dtype: checks.DType) -> torch.dtype:
@@ -91,7 +89,7 @@ def tensor_of(value: Any, name: str, device: torch.device) -> Tensor:
 def _copied(value: Any, name: str) -> Tensor:
     array = as_array(value, name)
     native = array.dtype.newbyteorder("=")
-    if native == checks.FLOAT_DTYPES["bfloat16"]:
+    if native.name == "bfloat16":
         return torch.from_numpy(array.astype(np.float32, "C")).bfloat16()
     if native.kind not in "biufc":
         raise TypeError(f"{name} has dtype {array.dtype}; it must hold numbers")

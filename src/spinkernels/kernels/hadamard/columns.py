@@ -8,14 +8,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ...simd import memory
-from ...simd.control import loop
-from ...simd.elements import Element
+from ...simd.control import loop, when
+from ...simd.elements import I64, Element
 from ...simd.kernel import Call
 from ...simd.program import target
 from ...simd.rows import Row, Span, vectors
 from ...simd.shuffles import transpose_squares
+from ...simd.streaming import stream
 from ...simd.target import CACHE_LINE
-from ...simd.values import Index, Value, concatenate, minimum
+from ...simd.values import Index, Value, concatenate, maximum, minimum, where
 from ..pipeline import scoped
 from .transform import Butterflies, Pass, Transform, base_pass, radices, widest_radix
 
@@ -23,7 +24,7 @@ from .transform import Butterflies, Pass, Transform, base_pass, radices, widest_
 _STRIP_BYTES = 1024 * 1024
 _NARROWEST_STRIP, _WIDEST_STRIP = 32, 256
 # Rows that are far apart defeat the hardware's prefetcher.
-_PREFETCH_ROWS = 8
+_INPUT_ROWS_AHEAD, _OUTPUT_ROWS_AHEAD = 8, 2
 
 
 class _Strip:
@@ -100,6 +101,7 @@ class HadamardColumns:
     """Transforms the middle axis of (outer, length, "inner"). An item is one strip.
 
     Arguments: "inner", "strips" in it, "scale", and "blocks", the transforms on the user's axis.
+    With "streams", results are written past the caches.
     """
 
     transform: Transform
@@ -114,37 +116,56 @@ class HadamardColumns:
 
     def emit(self, call: Call) -> None:
         strip = _Strip(call, self.transform, self.compute, self.strip_width)
+        inner, strips = call.integer("inner"), call.integer("strips")
+        streams = (call.integer("streams") != 0) & target().streams_stores
+        staged = call.scratch(self.element, strip.columns).address
+        # Streamed strips meet at cache lines, for which "strips" counts one more.
+        misalignment = call.address("out").to(I64) & where(streams, CACHE_LINE - 1, 0)
         for item in loop(call.begin, call.end):
-            self._emit_strip(call, strip, item)
+            start = item % strips * strip.columns - misalignment // self.element.size
+            first, stop = maximum(start, 0), minimum(start + strip.columns, inner)
+            with when(first < stop):
+                self._emit_strip(call, strip, item // strips, first, stop - first, streams, staged)
+        with when(streams):
+            memory.finish_streaming()
 
-    def _emit_strip(self, call: Call, strip: _Strip, item: Index) -> None:
-        inner, strips, length = call.integer("inner"), call.integer("strips"), self.transform.length
-        outer, first_column = item // strips, (item - item // strips * strips) * strip.columns
-        used = minimum(inner - first_column, strip.columns)
+    def _emit_strip(
+        self,
+        call: Call,
+        strip: _Strip,
+        outer: Value,
+        first_column: Value,
+        used: Value,
+        streams: Value,
+        staged: Value,
+    ) -> None:
+        length, used_bytes = self.transform.length, used * self.element.size
         first_position = outer % call.integer("blocks") * length
         loaded_type = self.transform.loaded_type(self.compute)
 
-        def line(name: str, index: Index) -> Row:
-            offset = (outer * length + index) * inner + first_column
-            return Row(
-                call.address(name).advance(offset, self.element), self.element, used, loaded_type
-            )
+        def address(name: str, index: Index) -> Value:
+            offset = (outer * length + index) * call.integer("inner") + first_column
+            return call.address(name).advance(offset, self.element)
 
-        def prefetch(row: Row) -> None:
-            for offset in loop(0, used * self.element.size + CACHE_LINE - 1, CACHE_LINE):
-                memory.prefetch(row.address.advance(offset), cache_level=2)
+        def prefetch(start: Value) -> None:
+            for offset in loop(-(start.to(I64) & CACHE_LINE - 1), used_bytes, CACHE_LINE):
+                memory.prefetch(start.advance(offset), cache_level=2)
 
         def gather(index: Index) -> None:
-            prefetch(line("x", index + _PREFETCH_ROWS))
-            x = line("x", index)
-            for i in vectors(x, unroll=2):
+            prefetch(address("x", index + _INPUT_ROWS_AHEAD))
+            x = Row(address("x", index), self.element, used, loaded_type)
+            for i in vectors(x, unroll=2, in_order=True):
                 strip.put(index, i.start, x[i], first_position + index)
 
         def scatter(index: Index) -> None:
-            prefetch(line("out", index + 1))
-            out = line("out", index)
-            for i in vectors(out, unroll=2):
+            with when(~streams):
+                prefetch(address("out", index + _OUTPUT_ROWS_AHEAD))
+            destination = address("out", index)
+            out = Row(where(streams, staged, destination), self.element, used, loaded_type)
+            for i in vectors(out, unroll=2, in_order=True):
                 out[i] = strip.get(index, i.start, i.width, first_position + index)
+            with when(streams):
+                stream(staged, destination, used_bytes)
 
         strip.run(used, gather, scatter)
 
