@@ -4,6 +4,7 @@ This module does not import torch, so that it can be run with and without it.
 """
 
 import json
+import os
 import subprocess
 import sys
 from functools import partial
@@ -103,7 +104,10 @@ def thread_speedups():
 
 
 def _in_fresh_process(source):
-    return json.loads(subprocess.check_output([sys.executable, "-c", f"import json\n{source}"]))
+    # With bytecode cached, as it is in an installed package.
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
+    command = [sys.executable, "-c", f"import json\n{source}"]
+    return json.loads(subprocess.check_output(command, env=environment))
 
 
 def two_threads():

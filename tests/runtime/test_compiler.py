@@ -1,4 +1,5 @@
 import os
+import re
 from dataclasses import replace
 
 import pytest
@@ -43,8 +44,7 @@ def test_one_source_gives_vector_code_for_every_target(name, mark, dtype):
     with using_target(TARGETS[name]):
         listing = step.assembly(768, dtype)
     assert mark in listing
-    assert "call" not in listing
-    assert "\tbl\t" not in listing
+    assert set(re.findall(r"\t(?:callq|bl)\t(\w+)", listing)) <= {"memcpy"}
 
 
 REPORT_TARGET = """

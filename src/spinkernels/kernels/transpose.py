@@ -145,7 +145,7 @@ class Copy:
         for tile in _tiles(call, self.size):
             with when(method == Method.CONTIGUOUS):
                 start, stop = tile.columns.start * self.size, tile.columns.stop * self.size
-                copy(tile.source.advance(start), tile.out.advance(start), stop - start)
+                memory.memcpy(tile.source.advance(start), tile.out.advance(start), stop - start)
             with when(method == Method.RUNS):
                 for source, out in tile.items():
                     copy(source, out, call.integer("run_bytes"))

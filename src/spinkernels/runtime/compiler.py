@@ -5,11 +5,9 @@ import os
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache, wraps
+from functools import wraps
 from itertools import count
-from typing import NamedTuple, TypeVar
-
-import llvmlite.binding as llvm
+from typing import Any, NamedTuple, TypeVar
 
 from ..simd.kernel import Kernel, ScratchSize, Signature, emit_kernel
 from ..simd.program import Program
@@ -55,14 +53,18 @@ def compiled_once(function: Callable[..., T]) -> Callable[..., T]:
     return cached
 
 
-@cache
-def _initialise() -> None:
+@compiled_once
+def binding() -> Any:
+    """llvmlite.binding. Loading LLVM takes as long as the rest of the import, so it waits."""
+    import llvmlite.binding as llvm
+
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    return llvm
 
 
-def _machine(target: Target, *, jit: bool) -> llvm.TargetMachine:
-    _initialise()
+def _machine(target: Target, *, jit: bool) -> Any:
+    llvm = binding()
     if not jit:
         options = {"reloc": "pic", "codemodel": "small"}
     elif target.triple.startswith("x86"):
@@ -78,7 +80,9 @@ def _machine(target: Target, *, jit: bool) -> llvm.TargetMachine:
 @contextmanager
 def _optimised(
     program: Program, *, jit: bool
-) -> Iterator[tuple[llvm.TargetMachine, llvm.ModuleRef]]:
+) -> Iterator[tuple[Any, Any]]:
+    """LLVM's target machine, and the optimised module."""
+    llvm = binding()
     # Each LLVM object is closed here, under the lock, and not whenever it is collected.
     with _lock, _machine(program.target, jit=jit) as machine:
         program.module.data_layout = str(machine.target_data)
@@ -132,8 +136,8 @@ def function_address(function: object) -> int:
 
 
 @compiled_once
-def _engine(target: Target) -> llvm.ExecutionEngine:
-    machine = _machine(target, jit=True)
+def _engine(target: Target) -> Any:
+    llvm, machine = binding(), _machine(target, jit=True)
     empty = llvm.parse_assembly("")
     empty.triple = target.triple
     engine = llvm.create_mcjit_compiler(empty, machine)
@@ -153,7 +157,7 @@ def load(program: Program, name: str, imports: Mapping[str, int] | None = None) 
     """Compile a program into this process and return the address of its function `name`."""
     known = {"memcpy": function_address(ctypes.memmove), "memset": function_address(ctypes.memset)}
     with _lock:
-        engine = _engine(program.target)
+        llvm, engine = binding(), _engine(program.target)
         for symbol, address in {**known, **(imports or {})}.items():
             if not llvm.address_of_symbol(symbol):
                 llvm.add_symbol(symbol, address)

@@ -5,10 +5,8 @@ import platform
 from dataclasses import replace
 from functools import cache
 
-import llvmlite.binding as llvm
-
 from ..simd.target import AVX2, AVX512, BASELINE, NEON, TARGETS, Target
-from .compiler import compiled_once
+from .compiler import binding, compiled_once
 
 TARGET_VARIABLE = "SPINKERNELS_TARGET"
 
@@ -19,22 +17,22 @@ _AVX512_FEATURES = (*_AVX2_FEATURES, "avx512f", "avx512bw", "avx512cd", "avx512d
 # Even these calls hold a lock inside llvmlite, which a fork must not catch held.
 @compiled_once
 def cpu_name() -> str:
-    return str(llvm.get_host_cpu_name())
+    return str(binding().get_host_cpu_name())
 
 
 def llvm_version() -> str:
-    return ".".join(map(str, llvm.llvm_version_info))
+    return ".".join(map(str, binding().llvm_version_info))
 
 
 @compiled_once
 def supported_targets() -> tuple[Target, ...]:
     """The targets that this CPU can run, the best one last."""
-    triple = llvm.get_process_triple()
+    triple = binding().get_process_triple()
     if triple.startswith(("aarch64", "arm64")):
         return (replace(NEON, triple=triple),)
     if not triple.startswith("x86_64"):
         raise RuntimeError(f"spinkernels runs on x86-64 and AArch64, not on {platform.machine()}")
-    features = llvm.get_host_cpu_features()
+    features = binding().get_host_cpu_features()
     needs = {BASELINE: (), AVX2: _AVX2_FEATURES, AVX512: _AVX512_FEATURES}
     *lower, best = (
         replace(target, triple=triple)

@@ -6,7 +6,8 @@ spelled out in integer operations. Every narrowing rounds once, to nearest even.
 
 from llvmlite import ir
 
-from .elements import BF16, F16, F32, F64, I32, U16, U32, Element
+from .elements import BF16, F16, F32, F64, I16, I32, U16, U32, Element
+from .memory import opaque
 from .program import builder, target
 from .values import Value, concatenate, constant, intrinsic, llvm_type, maximum, minimum, where
 
@@ -64,7 +65,10 @@ def _widen_float16(half: Value) -> Value:
 def _narrow_to_float16(single: Value) -> Value:
     if target().converts_float16:
         native = builder().fptrunc(single.ir, _half_type(single))
-        return Value(native, F16, single.lanes).view(F16)
+        halves = Value(native, F16, single.lanes).view(F16)
+        if target().converts_in_registers and single.width >= 8:
+            return opaque(halves.view(F32)).view(F16)
+        return halves
     magnitude = minimum(abs(single), 65536.0)
     # Adding 2^13 times its own power of two leaves the number's 11 rounded bits in the mantissa.
     power = maximum((magnitude.bits & _INFINITY).view(F32), 2.0**-14).bits
@@ -75,10 +79,13 @@ def _narrow_to_float16(single: Value) -> Value:
 
 
 def split_pairs(value: Value) -> Value:
-    """The even lanes, then the odd ones. For bfloat16 that widens too, with a shift and a mask."""
+    """The even lanes, then the odd ones. For 16-bit types, shifts do that and widen too."""
     if value.element == BF16:
         pairs = value.view(U32)
         return concatenate([pairs << 16, pairs & 0xFFFF_0000]).view(F32)
+    if value.element == I16:
+        pairs = value.view(I32)
+        return concatenate([pairs << 16 >> 16, pairs >> 16])
     return value.shuffle([*range(0, value.width, 2), *range(1, value.width, 2)])
 
 

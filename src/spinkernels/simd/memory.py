@@ -3,7 +3,7 @@
 from llvmlite import ir
 
 from .control import allocate
-from .elements import I32, POINTER, U8, Element
+from .elements import BOOL, I32, POINTER, U8, Element
 from .program import builder, program
 from .values import Value, constant, llvm_type, type_suffix
 
@@ -39,6 +39,11 @@ def finish_streaming() -> None:
     """Order non-temporal stores before whatever tells another thread that they are done."""
     if program().target.triple.startswith("x86"):
         _call("llvm.x86.sse.sfence", ir.VoidType(), [])
+
+
+def memcpy(source: Value, destination: Value, size: Value) -> None:
+    operands = [destination.ir, source.ir, size.ir, BOOL.llvm(0)]
+    _call("llvm.memcpy.p0.p0.i64", ir.VoidType(), operands)
 
 
 def prefetch(address: Value, *, cache_level: int = 1) -> None:

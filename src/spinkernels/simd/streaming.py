@@ -12,7 +12,7 @@ from .values import Index, Value, as_value, minimum
 
 
 def copy(source: Value, destination: Value, size: Index) -> None:
-    """Copy `size` bytes between buffers that do not overlap.
+    """Copy `size` bytes between buffers that do not overlap, without the cost of a call.
 
     The last piece overlaps the one before it, so that no byte needs a loop of its own.
     """
@@ -36,13 +36,13 @@ def stream(source: Value, destination: Value, size: Index) -> None:
     """Like `copy`, but whole cache lines bypass the caches. `memory.finish_streaming` follows."""
     head = minimum(-destination.to(I64) & (CACHE_LINE - 1), size)
     tail = head + ((size - head) & -CACHE_LINE)
-    copy(source, destination, head)
+    memory.memcpy(source, destination, head)
     width = target().vector_bytes
     for line in loop(head, tail, CACHE_LINE):
         for part in range(0, CACHE_LINE, width):
             vector = memory.load(source.advance(line + part), U8, width)
             memory.store_past_caches(destination.advance(line + part), vector)
-    copy(source.advance(tail), destination.advance(tail), size - tail)
+    memory.memcpy(source.advance(tail), destination.advance(tail), size - tail)
 
 
 class Prefetcher:
@@ -56,6 +56,7 @@ class Prefetcher:
     def advance(self, elements: int) -> None:
         for cursor, size in self._cursors:
             address = cursor.value
-            for offset in range(0, elements * size, CACHE_LINE):
+            lines = range(0, elements * size, CACHE_LINE)
+            for offset in lines if len(lines) <= 16 else loop(0, lines.stop, CACHE_LINE):
                 memory.prefetch(address.advance(offset), cache_level=2)
             cursor.value = address.advance(elements * size * self._pace)

@@ -31,6 +31,8 @@ class Target:
     has_spare_integer_pipes: bool = False
     #: A store that straddles cache lines costs two, and with wide vectors every other one does.
     aligns_stores: bool = False
+    #: On AMD cores, narrowing to float16 straight into memory takes twice as long as in two steps.
+    converts_in_registers: bool = False
     #: Whether stores can bypass the caches, which saves reading a large result before writing it.
     streams_stores: bool = False
     #: x86 reads operands from memory and has separate ports for stores, so a few spills cost less
@@ -59,6 +61,7 @@ AVX2 = Target(
     converts_float16=True,
     aligns_stores=True,
     swaps_halves_from_two=True,
+    converts_in_registers=True,
     has_spare_integer_pipes=True,
     streams_stores=True,
 )
