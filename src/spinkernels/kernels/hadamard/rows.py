@@ -21,6 +21,8 @@ from .transform import Butterflies, Pass, Transform, base_pass, radices, widest_
 
 # A longer row is transformed in its own output: scratch would only push it out of the cache.
 _LARGEST_SCRATCH_BYTES = 256 * 1024
+# The output is prefetched only where the first-level cache can hold it beside the scratch row.
+_FIRST_CACHE_BYTES = 32 * 1024
 # Aligning the last pass's stores costs one more step, which a run of this many repays.
 _STEPS_WORTH_ALIGNING = 16
 
@@ -71,15 +73,15 @@ class _RowWriter:
         if target().spills_cheaply and self.size == inner == 2 * self.first_points:
             self.first_points = inner
         self.passes = self._later_passes(inner)
-        prefetches = self.passes and not is_long
+        prefetches = self.passes and not is_long and not scope.writes_scratch
         self.next_inputs = scope.input_prefetcher() if prefetches else Prefetcher([])
-        self.next_outputs = Prefetcher(scope.upcoming_outputs if prefetches else [])
+        has_room = self.size * self.work_type.size <= _FIRST_CACHE_BYTES // 2
+        self.next_outputs = Prefetcher(scope.upcoming_outputs if prefetches and has_room else [])
 
     def _later_passes(self, inner: int) -> list[Pass]:
-        # Where every instruction counts, eight vectors in flight hide the loop's own.
-        in_flight = 1 if target().spills_cheaply else 8
+        # Eight vectors in flight hide the loop's own instructions.
         passes: list[Pass] = [
-            Butterflies(radix, self.lanes * max(1, in_flight // radix))
+            Butterflies(radix, self.lanes * max(1, 8 // radix))
             for radix in radices(inner // self.first_points, widest_radix())
         ]
         if self.paired and passes:
