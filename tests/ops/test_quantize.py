@@ -29,6 +29,18 @@ def test_every_length(rng, dtype, bits):
         assert_ulps(sk.dequantize(q, dtype), reference.dequantize(unpacked(q), q.scales), 0.51)
 
 
+@pytest.mark.parametrize("bits", [16, 8, 4])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_values_next_to_a_tie(rng, bits, dtype):
+    limit = 2 ** (bits - 1) - 1
+    largest = np.exp2(rng.uniform(-110, 110, (20_000, 1))).astype(np.float32)
+    ties = (rng.integers(-limit, limit, (20_000, 128)) + 0.5) * (largest / np.float32(limit))
+    x = ties.astype(dtype)
+    x += np.spacing(x) * rng.integers(-2, 3, x.shape).astype(dtype)
+    x[:, :1] = largest
+    check(x, bits, None)
+
+
 def test_the_stored_format():
     q = sk.quantize(np.float32([1, -2, 7, -7, 0.5, 1.5]), 4)
     assert (q.values.dtype, q.values.tolist(), q.scales.tolist()) == ("u1", [0xE1, 0x97, 0x20], [1])

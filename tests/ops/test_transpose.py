@@ -28,6 +28,20 @@ def test_matrices_around_every_block_and_tile_size(rng, dtype):
         check(random_bits(rng, shape, dtype), (1, 0))
 
 
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE[:4])
+@pytest.mark.parametrize("shape", [(64, 1024), (130, 1024), (1024, 64), (1024, 130), (300, 300)])
+def test_every_alignment_with_and_without_conflicting_strides(rng, dtype, shape):
+    size = int(np.prod(shape))
+    source, whole = random_bits(rng, size + 64, dtype), np.empty(size + 128, dtype)
+    for offset in range(64 // whole.itemsize):
+        x = source[offset : offset + size].reshape(shape)
+        whole[:] = 0
+        start = 32 + offset * 7 % 64
+        assert_same_bits(sk.t_copy(x, out=whole[start : start + size].reshape(shape[::-1])), x.T)
+        assert not whole[:start].view("u1").any()
+        assert not whole[start + size :].view("u1").any()
+
+
 @pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE)
 def test_every_permutation(rng, dtype):
     for shape in [(3, 18, 5, 33), (40, 1, 30, 2), (2, 3, 2, 20_000)]:
@@ -48,8 +62,9 @@ def test_runs_of_every_length(rng):
 
 
 @pytest.mark.parametrize("shape", [(2560, 4096), (3001, 2999)])
-def test_a_matrix_beyond_the_caches(rng, shape):
-    x = random_bits(rng, shape, np.uint32)
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint32, np.uint64])
+def test_a_matrix_beyond_the_caches(rng, shape, dtype):
+    x = random_bits(rng, (shape[0] * 4 // np.dtype(dtype).itemsize, shape[1]), dtype)
     check(x, (1, 0))
     np.testing.assert_array_equal(sk.t_copy(x), x.T)
 

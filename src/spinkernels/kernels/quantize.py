@@ -8,11 +8,13 @@ from ..simd.convert import convert
 from ..simd.elements import F32, I8, I16, I32, SIGNED, U8, U16, Element
 from ..simd.functions import rounding_constant
 from ..simd.kernel import Call
+from ..simd.program import target
 from ..simd.rows import Accumulator, Row, Span, vectors
-from ..simd.values import Value, clamp, concatenate, maximum, where
+from ..simd.values import Value, clamp, concatenate, fma, maximum, where
 from .pipeline import Scope
 
-_SMALLEST_NORMAL = 2.0**-126
+# Within this factor of 1, a scale needs no clamp, and nothing in `_divide` underflows.
+_ORDINARY_SCALES = 2.0**90
 STORED_AS = {16: I16, 8: I8, 4: U8}
 
 
@@ -34,11 +36,11 @@ class Quantize:
             scales[group] = where(scale < float("inf"), scale, float("nan"))
         for group in loop(0, groups):
             values, scale = x.part(group * size, size), scales[group]
-            is_normal = scale >= _SMALLEST_NORMAL
-            with when(is_normal, likely=True):
+            is_ordinary = (scale > 1 / _ORDINARY_SCALES) & (scale < _ORDINARY_SCALES)
+            with when(is_ordinary, likely=True):
                 for i in vectors(values, in_order=True):
-                    self._store(out, i.shifted(group * size), values[i] / scale)
-            with when(~is_normal):
+                    self._store(out, i.shifted(group * size), _divide(values[i], scale))
+            with when(~is_ordinary):
                 for i in vectors(values, unroll=1):
                     # A subnormal scale is coarse enough to push a quotient past the limit.
                     ratio = where(scale > 0, clamp(values[i] / scale, -limit, limit), 0.0)
@@ -52,6 +54,20 @@ class Quantize:
             return
         pairs = (rounded & 0xF).to(U8).view(U16)
         out[span.halved()] = (pairs | pairs >> 4).to(U8)
+
+
+def _divide(x: Value, scale: Value) -> Value:
+    """x / scale. The divider is slow, so half of a wide vector goes to the multiply-add pipes.
+
+    One correction by the exact remainder gives the same quotient (Markstein's method).
+    """
+    if not target().has_fma or x.width <= target().lanes(x.element):
+        return x / scale
+    divided, multiplied = x.split(x.width // 2)
+    reciprocal = 1.0 / scale
+    estimate = multiplied * reciprocal
+    corrected = fma(fma(estimate, -scale, multiplied), reciprocal, estimate)
+    return concatenate([divided / scale, corrected])
 
 
 def _largest_magnitude(x: Row) -> Value:

@@ -64,8 +64,9 @@ class _Axis(NamedTuple):
     out_stride: Value
 
     def at_least(self, size: int) -> "_Axis":
-        """Reach back into the tile before, where this one is too short for a step."""
-        return self._replace(start=minimum(self.start, self.stop - size))
+        """Reach into a neighbouring tile, where this one is too short for a step."""
+        stop = maximum(self.stop, size)
+        return self._replace(start=minimum(self.start, stop - size), stop=stop)
 
     def steps(self, size: int) -> Iterator[Value]:
         """Cover the axis in steps. The last one moves back to fit, and copies some items twice."""

@@ -78,9 +78,7 @@ def _machine(target: Target, *, jit: bool) -> Any:
 
 
 @contextmanager
-def _optimised(
-    program: Program, *, jit: bool
-) -> Iterator[tuple[Any, Any]]:
+def _optimised(program: Program, *, jit: bool) -> Iterator[tuple[Any, Any]]:
     """LLVM's target machine, and the optimised module."""
     llvm = binding()
     # Each LLVM object is closed here, under the lock, and not whenever it is collected.

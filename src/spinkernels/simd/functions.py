@@ -97,10 +97,10 @@ def _exp_of_negated(x: Value, precision: Element) -> tuple[Value, Value]:
     return polynomial(remainder, alternating), power
 
 
-def times_sigmoid(value: Value, x: Value, precision: Element) -> Value:
-    """value·sigmoid(x) in one division, accurate enough for a result of type `precision`."""
+def one_over_sigmoid(x: Value, precision: Element) -> Value:
+    """1 + exp(-x), accurate enough for a result of type `precision`."""
     factor, power = _exp_of_negated(x, precision)
-    return value / fma(factor, power, 1.0)
+    return fma(factor, power, 1.0)
 
 
 def normal_cdf(x: Value, precision: Element) -> Value:

@@ -72,6 +72,11 @@ def stack_words(count: int) -> Value:
     return Value(allocate(ir.ArrayType(ir.IntType(64), count)), POINTER)
 
 
+def forget_loads() -> None:
+    """Make LLVM load again what it has loaded before. It emits no instruction."""
+    builder().fence("seq_cst", "singlethread")
+
+
 def opaque(value: Value) -> Value:
     """The same floats, but LLVM cannot tell, so it keeps an operation on them as written."""
     fence = f"llvm.arithmetic.fence.{type_suffix(value.element, value.lanes)}"
