@@ -155,7 +155,8 @@ class Case:
     @property
     def label(self):
         axes = f" to {self.axes}" if self.axes else ""
-        return f"{self.build.__name__} {np.dtype(self.dtype).name} {'×'.join(map(str, self.shape))}{axes}"
+        shape = "×".join(map(str, self.shape))
+        return f"{self.build.__name__} {np.dtype(self.dtype).name} {shape}{axes}"
 
     def contest(self):
         return self.build(self.shape, self.dtype, *([self.axes] if self.axes else []))

@@ -16,7 +16,7 @@ from ...simd.rows import Row, Span, vectors
 from ...simd.shuffles import transpose_squares
 from ...simd.streaming import stream
 from ...simd.target import CACHE_LINE
-from ...simd.values import Index, Value, concatenate, maximum, minimum, where
+from ...simd.values import Index, Value, as_value, concatenate, maximum, minimum, where
 from ..pipeline import scoped
 from .transform import Butterflies, Pass, Transform, base_pass, radices, widest_radix
 
@@ -122,7 +122,7 @@ class HadamardColumns:
         # Streamed strips meet at cache lines, for which "strips" counts one more.
         misalignment = call.address("out").to(I64) & where(streams, CACHE_LINE - 1, 0)
         for item in loop(call.begin, call.end):
-            start = item % strips * strip.columns - misalignment // self.element.size
+            start = as_value(item) % strips * strip.columns - misalignment // self.element.size
             first, stop = maximum(start, 0), minimum(start + strip.columns, inner)
             with when(first < stop):
                 self._emit_strip(call, strip, item // strips, first, stop - first, streams, staged)
