@@ -39,6 +39,14 @@ def test_gradient(function, order, convention, shortest):
     assert gradcheck(lambda x: function(x, 0.3), randn(shortest - 3).requires_grad_())
 
 
+@pytest.mark.parametrize("function", [entry[0] for entry in FUNCTIONS])
+def test_scale_may_be_a_tensor(function):
+    x = randn(3, 64)
+    assert torch.equal(function(x, 1.0 / torch.tensor(64).sqrt()), function(x, 0.125))
+    with pytest.raises(ValueError, match="one number"):
+        function(x, torch.ones(2))
+
+
 def test_compiles():
     function = drop_in.hadamard_transform_12N
     compiled = torch.compile(function, backend="eager", fullgraph=True, dynamic=True)
