@@ -113,6 +113,12 @@ def test_force_replaces_nothing_else(source, out, refused):
     out.mkdir()
     (out / "notes.txt").write_text("mine")
     refused("holds files but no checkpoint", source, out, "--force")
+    shutil.copy(source / "config.json", out)
+    refused("holds files but no checkpoint", source, out, "--force")
+    (out / "data.bin").touch()
+    for config in ('{"port": 80}', '["model_type"]', "not JSON"):
+        (out / "config.json").write_text(config)
+        refused("holds files but no checkpoint", source, out, "--force")
 
 
 def test_a_failed_save_keeps_the_old_checkpoint(source, out, refused, monkeypatch):
@@ -133,9 +139,17 @@ def test_bad_models(source, out, tmp_path, refused):
     rotate(tiny_model()).save_pretrained(tmp_path / "rotated")
     refused("already rotated", tmp_path / "rotated", out)
     tiny_model().model.save_pretrained(tmp_path / "headless")
+    refused("LlamaModel cannot be rotated", tmp_path / "headless", out)
+    tiny_model().config.save_pretrained(tmp_path / "headless")
     refused("lm_head.weight", tmp_path / "headless", out)
     (source / "model.safetensors").write_bytes(b"cut short")
     refused("cannot be loaded", source, out)
+
+
+def test_a_classifier_is_not_turned_into_a_language_model(out, tmp_path, refused):
+    config = tiny_model(tie_word_embeddings=True).config
+    transformers.LlamaForSequenceClassification(config).save_pretrained(tmp_path / "classifier")
+    refused("LlamaForSequenceClassification cannot be rotated", tmp_path / "classifier", out)
 
 
 def test_a_missing_extra_is_named(out):

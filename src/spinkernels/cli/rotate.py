@@ -59,6 +59,7 @@ def _rotate_into(folder: Path, arguments: argparse.Namespace, text: str | None) 
     source = arguments.model
     config = checkpoint.read_config(source)
     architectures.check_config(config)
+    architectures.check_saved_class(config)
     record = new_record(config, arguments.rotations, arguments.seed)
     architectures.check_activation(record)
     tokenizer = checkpoint.read_tokenizer(source)
@@ -66,7 +67,7 @@ def _rotate_into(folder: Path, arguments: argparse.Namespace, text: str | None) 
         raise ValueError(f"--report needs a tokenizer, and {source} has none")
     windows = [] if text is None else evaluation.token_windows(tokenizer, text, config)
 
-    model = checkpoint.read_model(source, config)
+    model = checkpoint.read_model(source)
     evaluator = evaluation.Evaluator(model, windows)
     before = evaluator.evaluate("Measuring before") if windows else None
     if arguments.dtype:

@@ -32,6 +32,13 @@ def check_config(config: Any) -> None:
         raise ValueError("the model is quantised; rotate the float model, and then quantise it")
 
 
+def check_saved_class(config: Any) -> None:
+    """transformers would load any checkpoint as a language model, and drop the head that it has."""
+    for name in config.architectures or ():
+        if not name.endswith("ForCausalLM"):
+            raise _unsupported(name)
+
+
 def check_activation(record: Record) -> None:
     name = record.activation
     if "R4" in record.blocks and (name not in ACT2FN or type(ACT2FN[name]) not in GATES):

@@ -35,10 +35,9 @@ def load(path: Source, **options: Any) -> Any:
     if record is None:
         raise ValueError(f"{path} is not a rotated checkpoint; load it with transformers")
     if "R4" not in record.blocks:
-        return read_model(path, config, **options)
+        return read_model(path, **options)
     check_activation(record)
-    config.hidden_act = record.activation
-    model = read_model(path, config, **options)
+    model = read_model(path, hidden_act=record.activation, **options)
     check_mlps(model)
     install_r4(model, record)
     return model
@@ -64,10 +63,12 @@ def read_config(source: Source, **options: Any) -> Any:
         return AutoConfig.from_pretrained(source, trust_remote_code=False, **options)
 
 
-def read_model(source: Source, config: Any, **options: Any) -> Any:
+def read_model(source: Source, **options: Any) -> Any:
+    # Given a config object, transformers would refuse the options that override its fields.
+    options = {"trust_remote_code": False, **options}
     with _reading(source):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            source, config=config, output_loading_info=True, **options
+            source, output_loading_info=True, **options
         )
     model, info = loaded
     # transformers only warns, and fills them with random numbers.

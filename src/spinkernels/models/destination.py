@@ -1,9 +1,20 @@
 """Writing a checkpoint folder so that it appears whole or not at all."""
 
+import json
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+
+
+def _holds_checkpoint(folder: Path) -> bool:
+    """Many programs keep a config.json, so that alone does not mark a folder as a model's."""
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError):
+        return False
+    has_weights = any(path.suffix in (".safetensors", ".bin") for path in folder.iterdir())
+    return has_weights and isinstance(config, dict) and "model_type" in config
 
 
 def _check(out: Path, force: bool, inputs: Sequence[Path]) -> None:
@@ -16,7 +27,7 @@ def _check(out: Path, force: bool, inputs: Sequence[Path]) -> None:
             raise ValueError(f"{out} holds {path}, which is in use; choose another folder")
     if not any(out.iterdir()):
         return
-    if not (out / "config.json").is_file():
+    if not _holds_checkpoint(out):
         raise FileExistsError(f"{out} holds files but no checkpoint; choose another folder")
     if not force:
         raise FileExistsError(f"{out} already holds a checkpoint; pass --force to replace it")
