@@ -56,6 +56,8 @@ def test_every_spelling_gives_the_same_matrix(name):
         ("x.csv", "\n1.234;5\n", "line 2: the mark in '1.234'", "--decimal comma", [[1234, 5]]),
         ("x.tsv", "1,234\t5\n", "line 1: the mark in '1,234'", "--decimal point", [[1234, 5]]),
         ("x.csv", "1,5\n2,05\n", "line 2: '2,05' is two", "--decimal comma", [[1.5], [2.05]]),
+        ("x.csv", "Wert\n0,5\n2,25\n", "line 2: '0,5' is two", "--decimal comma", [[0.5], [2.25]]),
+        ("x.csv", "Counts\n1,5\n", "line 2: '1,5' is two", "--delimiter comma", [[1, 5]]),
         ("x.txt", "1,5\n2,5\n", "line 1: '1,5' is two", "--delimiter comma", [[1, 5], [2, 5]]),
         ("x.csv", "0,1\n2.5,3\n", "line 1 may be data", "--skip-lines 1", [[2.5, 3]]),
         ("x.csv", "0,1\n2.5,3\n", "line 1 may be data", "--skip-lines 0", [[0, 1], [2.5, 3]]),

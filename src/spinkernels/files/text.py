@@ -118,8 +118,10 @@ def _find_delimiter(lines: Sequence[_Line], suffix: str, decimal: str | None) ->
         return " "
     if decimal is None and all(re.fullmatch(r"[-+]?\d+(,\d+([eE][-+]?\d+)?)?", t) for t in bare):
         # In a .csv file this is two columns of integers, unless something speaks against it.
+        above = [line.text for line in lines if line.number < numeric[0].number]
+        in_doubt = suffix != ".csv" or (bool(above) and "," not in above[-1])
         for line, text in zip(numeric, bare, strict=True):
-            if "," in text and (suffix != ".csv" or re.search(r",0\d|^-0,|[eE]", text)):
+            if "," in text and (in_doubt or re.search(r",0\d|^-0,|[eE]", text)):
                 raise ValueError(
                     f"line {line.number}: {text!r} is two numbers, or one with a decimal comma; "
                     "pass --delimiter comma or --decimal comma"
