@@ -1,4 +1,5 @@
 import shutil
+import signal
 
 import pytest
 import torch
@@ -129,6 +130,17 @@ def test_a_failed_save_keeps_the_old_checkpoint(source, out, refused, monkeypatc
     shutil.copytree(source, out)
     monkeypatch.setattr(checkpoint, "save", save_half)
     refused("No space left", source, out, "--force")
+
+
+def test_termination_leaves_no_partial_folder(source, out, monkeypatch):
+    def terminate(model, tokenizer, folder):
+        assert signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(checkpoint, "save", terminate)
+    with pytest.raises(SystemExit):
+        command(source, out)
+    assert list(out.parent.iterdir()) == [source]
 
 
 def test_bad_models(source, out, tmp_path, refused):

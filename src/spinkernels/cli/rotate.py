@@ -4,6 +4,8 @@ import argparse
 import re
 from pathlib import Path
 
+from .signals import unwinding_on_termination
+
 _PLOT_NAME = "outliers.png"
 
 
@@ -38,7 +40,10 @@ def run(arguments: argparse.Namespace) -> None:
     # Imported here, so that --help is instant and works without the extra.
     from ..models.destination import new_folder
 
-    with new_folder(arguments.out, force=arguments.force, inputs=inputs) as folder:
+    with (
+        unwinding_on_termination(),
+        new_folder(arguments.out, force=arguments.force, inputs=inputs) as folder,
+    ):
         summary = _rotate_into(folder, arguments, text)
     print(summary)
 

@@ -1,10 +1,8 @@
 """`spinkernels run`: apply an op, or a fused chain, to a file."""
 
 import argparse
-import signal
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +18,7 @@ from ..files.quantized import Scheme
 from ..files.tiles import Job
 from ..ops.fuse import fuse
 from .ops import CHAIN_HELP, Op, add_op_options, parse_ops, stages_of
+from .signals import unwinding_on_termination
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,23 +49,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--delimiter", choices=text.DELIMITERS)
     group.add_argument("--decimal", choices=text.DECIMALS)
     group.add_argument("--skip-lines", type=int, metavar="N", help="the data starts after line N")
-
-
-@contextmanager
-def _unwinding_on_termination() -> Iterator[None]:
-    """By default these signals end Python at once, which would leave the partial output."""
-
-    def stop(number: int, _frame: object) -> None:
-        raise SystemExit(128 + number)
-
-    with ExitStack() as restore:
-        if threading.current_thread() is threading.main_thread():
-            for name in ("SIGTERM", "SIGHUP", "SIGBREAK"):
-                number = getattr(signal, name, None)
-                # Under nohup, the signal is ignored and must stay so.
-                if number and signal.getsignal(number) == signal.SIG_DFL:
-                    restore.callback(signal.signal, number, signal.signal(number, stop))
-        yield
 
 
 def _dialect(arguments: argparse.Namespace) -> text.Dialect:
@@ -129,7 +111,7 @@ def _action(ops: Sequence[Op], up: str | None, files: ExitStack, scratch: Path) 
 def run(arguments: argparse.Namespace) -> None:
     ops, out = parse_ops(arguments.op, arguments), arguments.output
     scratch = formats.scratch_folder(out)
-    with _unwinding_on_termination(), ExitStack() as files:
+    with unwinding_on_termination(), ExitStack() as files:
         action = _action(ops, arguments.up, files, scratch)
         source = formats.open_source(arguments.input, files, _dialect(arguments), scratch)
         with blaming(source.path):
