@@ -1,4 +1,5 @@
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -128,6 +129,22 @@ def test_the_axis_does_not_change_a_bit(rng, dtype, length):
         assert_same_bits(out.checked().swapaxes(1, 2), along_rows)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16, np.complex64, np.int16])
+def test_a_few_long_columns_need_a_few_rows_of_scratch(rng, set_threads, dtype):
+    set_threads(2)
+    x = (9 * rng.standard_normal((2, 1 << 17, 3))).astype(dtype)
+    options = {"block": 1 << 16, "signs": rng.choice(np.float32([-1, 1]), 1 << 17)}
+    run = sk.hadamard_int16 if dtype == np.int16 else partial(sk.hadamard, **options)
+    expected = run(x.swapaxes(1, 2)).swapaxes(1, 2)
+    assert_same_bits(run(x, 1), expected)
+    tracemalloc.start()
+    run(x, 1, out=x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * 2 * 8 * len(x[0])
+    assert_same_bits(x, expected)
+
+
 def test_columns_beyond_the_caches(rng):
     x = rng.standard_normal((512, 13_003), np.float32)
     out = Poisoned(x.shape, x.dtype)
@@ -197,6 +214,7 @@ def test_empty_input(shape):
         (8, {"scale": float("nan")}, ValueError, "scale must be finite"),
         (8, {"scale": 0, "inverse": True}, ValueError, "not 0 for an inverse"),
         (8, {"scale": 1e-60}, ValueError, "out of range for float32"),
+        (8, {"scale": 1e308, "inverse": True}, ValueError, "out of range"),
         (8, {"scale": "1"}, TypeError, "scale must be a real number"),
         (8, {"inverse": "no"}, TypeError, "inverse must be True or False"),
         (8, {"signs": [1] * 4}, ValueError, "signs has length 4"),

@@ -68,6 +68,16 @@ def test_rows_that_cancel(rng):
         assert_norm_close(sk.layer_norm(x), reference.layer_norm(x))
 
 
+@pytest.mark.usefixtures("every_width")
+@pytest.mark.parametrize("length", [768, 4096])
+def test_rows_with_one_outlier(rng, length):
+    z = rng.standard_normal((600, length))
+    z[:, 20] = np.geomspace(10, 6000, 600)
+    x = ((z - z.mean(1, keepdims=True)) / z.std(1, keepdims=True)).astype(np.float32)
+    assert_norm_close(sk.layer_norm(x), reference.layer_norm(x))
+    assert_norm_close(sk.rms_norm(x), reference.rms_norm(x))
+
+
 def test_error_does_not_grow_with_the_row(rng):
     x = rng.standard_normal(1 << 23, np.float32) + 100
     assert_norm_close(sk.layer_norm(x), reference.layer_norm(x))

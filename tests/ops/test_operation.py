@@ -139,6 +139,18 @@ def test_a_call_allocates_little_beyond_its_result(rng, set_threads, name, layou
     assert peak < (2**20 if layout == "fortran" else 2**17)
 
 
+def test_interleaved_halves_are_not_copied_whole(rng, set_threads):
+    set_threads(2)
+    gate, up = np.split(rng.standard_normal((2048, 2048), np.float32), 2, axis=1)
+    expected = sk.swiglu(gate, up)
+    tracemalloc.start()
+    sk.swiglu(gate, up, out=gate)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**20
+    assert_same_bits(gate, expected)
+
+
 class Producer:
     """Speaks DLPack and nothing else."""
 
@@ -163,6 +175,7 @@ def test_kinds_of_input():
         (scipy.sparse.eye_array(2), TypeError, "sparse"),
         (Producer(torch.ones(2), device=2), TypeError, "another device"),
         (None, TypeError, "not NoneType"),
+        ([1, None], TypeError, "not NoneType None"),
         ("ab", TypeError, "x has dtype <U2"),
         (np.ones(2, object), TypeError, "x has dtype object"),
         ([[1, 2], [3]], ValueError, "not a regular array"),
@@ -206,6 +219,8 @@ def test_a_remembered_plan_serves_only_the_same_call():
     assert sk.rms_norm(x, None, 0).tolist() == [1] * 4
     assert sk.rms_norm(x, np.full(4, 3.0), 0).tolist() == [3] * 4
     assert sk.rms_norm(x.astype(np.int32), None, 0).dtype == np.float64
+    assert sk.t_copy(x.view(np.dtype("i4", metadata={"a": 1}))).dtype.metadata == {"a": 1}
+    assert sk.t_copy(x.view("i4")).dtype.metadata is None
     sk.swiglu(x, x)
     with pytest.raises(ValueError, match="must be equal"):
         sk.swiglu(x, 12345)

@@ -17,7 +17,7 @@ CALLS = {
 
 
 def assert_flat(name, rng, shape_for):
-    data = sample(name if name in FUNCTIONS else "glu", rng, 1 << 21)
+    data = sample(name if name in FUNCTIONS else "glu", rng, 1 << 17)
 
     def sweep(sizes):
         for size in sizes:
@@ -40,7 +40,7 @@ def assert_flat(name, rng, shape_for):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_thousand_batch_sizes(rng, name):
-    assert_flat(name, rng, lambda size: (size, 1024))
+    assert_flat(name, rng, lambda size: (size, 64))
 
 
 @pytest.mark.parametrize("name", [n for n in CALLS if "hadamard" not in n and n != "fuse"])

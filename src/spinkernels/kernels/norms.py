@@ -13,6 +13,8 @@ from .pipeline import Scope
 
 # Sums move into float64 after this many elements, so their error does not grow with the row.
 _BLOCK = 4096
+# Where one lane holds this share of a long block's squares, they are summed again in float64.
+_OUTLIER_SHARE, _SWALLOWING_LENGTH = 1 / 7, 512
 # The first guess of the mean averages this many elements.
 _SAMPLE = 16
 # A rescaling and two corrections of the shift are the most that a finite row needs.
@@ -115,17 +117,32 @@ class Norm:
 
     def _measure(self, x: Row, unit: Value, shift: Value) -> tuple[Value, Value]:
         """The mean and the variance of x·unit - shift."""
+
+        def deviation(row: Row, i: Span) -> Value:
+            return fma(row[i], unit, -shift) if self.centres else row[i] * unit
+
         total, total_of_squares = Variable(constant(0, F64)), Variable(constant(0, F64))
         for start in loop(0, x.length, _BLOCK):
             block = x.part(start, minimum(x.length - start, _BLOCK))
             sums, squares = (Accumulator(x.compute, operator.add) for _ in range(2))
             for i in vectors(block):
-                d = fma(block[i], unit, -shift) if self.centres else block[i] * unit
+                d = deviation(block, i)
                 sums.add(i, d)
                 squares.add_product(i, d, d)
             if self.centres:
                 total.value += sums.result().to(F64)
-            total_of_squares.value += squares.result().to(F64)
+            rough = squares.result()
+            block_squares = Variable(rough.to(F64))
+            if x.element == F32:
+                # An outlier's lane swallows the small squares that follow it.
+                is_long = as_value(block.length) >= _SWALLOWING_LENGTH
+                with when(is_long & squares.any_lane_above(rough * _OUTLIER_SHARE), likely=False):
+                    precise = Accumulator(F64, operator.add, unroll=1, lanes=x.lanes)
+                    for i in vectors(block, unroll=1):
+                        d = deviation(block, i).to(F64)
+                        precise.add_product(i, d, d)
+                    block_squares.value = precise.result()
+            total_of_squares.value += block_squares.value
         per_element = 1.0 / maximum(x.length, 1).to(F64)
         mean = total.value * per_element
         return mean, total_of_squares.value * per_element - mean * mean

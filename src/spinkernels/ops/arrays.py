@@ -1,6 +1,7 @@
 """From whatever a caller passes to NumPy arrays, without copying."""
 
 import ctypes
+import reprlib
 import sys
 from typing import Any, TypeAlias
 
@@ -29,9 +30,10 @@ def as_array(value: Any, name: str) -> Array:
     except ValueError as error:
         raise ValueError(f"{name} is not a regular array: {error}") from None
     if array.dtype == object and not isinstance(value, np.ndarray):
+        odd = next((item for item in array.flat if np.asarray(item).dtype == object), value)
         raise TypeError(
-            f"{name} must be an array, a tensor or nested lists of numbers, "
-            f"not {type(value).__name__}"
+            f"{name} must be an array, a tensor or nested lists of numbers that fit 64 bits, "
+            f"not {type(odd).__name__} {reprlib.repr(odd)}"
         )
     return array
 
@@ -118,7 +120,7 @@ def checked_output(out: object, spec: Spec, name: str) -> Array:
     _refuse_masked_or_sparse(out, name)
     if not isinstance(out, np.ndarray):
         raise TypeError(f"{name} must be a NumPy array, like the result, not {type(out).__name__}")
-    if spec.dtype not in (out.dtype, out.dtype.newbyteorder("=")):
+    if out.dtype != spec.dtype and (out.dtype.isnative or out.dtype.newbyteorder() != spec.dtype):
         raise TypeError(f"{name} has dtype {out.dtype}, but the result has dtype {spec.dtype}")
     if out.shape != spec.shape:
         raise ValueError(f"{name} has shape {out.shape}, but the result has shape {spec.shape}")
@@ -141,6 +143,14 @@ def _overlaps_itself(array: Array) -> bool:
             return True
         array = array[0, ...]
     return False
+
+
+def may_overlap(a: Array, b: Array) -> bool:
+    """Exact for ordinary views, such as the two halves of each row; else it errs towards True."""
+    try:
+        return bool(np.shares_memory(a, b, 10_000))  # type: ignore[arg-type, unused-ignore]
+    except np.exceptions.TooHardError:
+        return True
 
 
 def same_memory(a: Array, b: Array) -> bool:

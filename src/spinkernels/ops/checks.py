@@ -65,8 +65,9 @@ def requested_dtype(dtype: Any, name: str = "dtype") -> DType:
     """The float type that an option names, as a string, a NumPy type or a torch type."""
     spelling = str(dtype).removeprefix("torch.")
     try:
-        return FLOAT_DTYPES[spelling if spelling in FLOAT_DTYPES else np.dtype(dtype).name]
-    except (TypeError, ValueError, KeyError):
+        is_named = dtype is None or spelling in FLOAT_DTYPES
+        return FLOAT_DTYPES[spelling if is_named else np.dtype(dtype).name]
+    except (TypeError, ValueError, KeyError, SyntaxError):
         raise TypeError(f"{name} must be {_FLOAT_NAMES}, not {dtype!r}") from None
 
 

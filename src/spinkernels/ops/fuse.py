@@ -50,6 +50,11 @@ class Pipeline:
         _check_parameters([name for name, _ in named], self._parameters)
         optional = (f"{name}?" for name, _ in named)
         self._operation = Operation(partial(_plan, stages), *self._input_names, *optional)
+        # A parameter fixes the row length, so every other check can be made now too.
+        arrays = [p for p in self._parameters if p is not None]
+        if arrays and all(type(p) is np.ndarray for p in arrays):
+            length = len(arrays[0]) * (2 if isinstance(stages[0], GLU) else 1)
+            self._problem(*[Spec((length,), checks.FLOAT64)] * len(self._input_names))
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
         """The result, which is a `Quantized` after `Quantize`. `out` has the result's form."""

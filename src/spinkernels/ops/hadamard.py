@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from ..kernels.hadamard.columns import HadamardColumns, HadamardNarrowRows
+from ..kernels.hadamard.columns import HadamardColumns, HadamardLongColumns, HadamardNarrowRows
 from ..kernels.hadamard.rows import HadamardRows
 from ..kernels.hadamard.transform import Transform
 from ..kernels.pipeline import scoped
@@ -28,6 +28,8 @@ from .rows import Step, rows_problem
 LARGEST_MATRIX = 1 << 15
 # With a base matrix and a Sylvester factor below this, a row has too few columns for a vector.
 _NARROW_POWER = 8
+# A strip has at least 32 columns, which for a few long ones is many times the array.
+_FEW_COLUMNS, _LONG_COLUMN = 16, 1 << 16
 _INT16 = np.dtype(np.int16)
 _COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
 
@@ -178,7 +180,7 @@ class Settings(NamedTuple):
         scale = self.scale
         if scale is None:
             scale = conventions.default_scale(transform.length, transform.order, self.convention)
-        return 1 / (scale * transform.length) if self.inverse else scale
+        return 1 / scale / transform.length if self.inverse else scale
 
 
 def hadamard_step(
@@ -223,6 +225,10 @@ def _problem(step: Step, x: Spec, axis: int, element: Element) -> Problem:
         return problem
     scale = {scoped(0, "scale"): step.arguments["scale"]}
     transforms, compute = x.size // inner // transform.length, compute_type(element)
+    if 1 < inner <= _FEW_COLUMNS and transform.length >= _LONG_COLUMN:
+        arguments = {"length": length * parts, "inner": inner, "far": 0, **scale}
+        long_columns = HadamardLongColumns(step.stage, element, compute)
+        return replace(problem, kernel=long_columns, items=x.size // length, arguments=arguments)
     if inner > 1:
         columns = HadamardColumns(transform, element, compute)
         strip_bytes = min(columns.strip_width, inner * parts) * element.size
@@ -251,6 +257,8 @@ def _axis_length(x: Spec, axis: int) -> int:
 
 def _plan_hadamard(x: Spec, signs: Spec | None, axis: int, *options: Any) -> Problem:
     part_name = _COMPLEX_PARTS.get(x.dtype.name)
+    if x.dtype.kind == "c" and not part_name:
+        raise TypeError(f"x has dtype {x.dtype}; a complex type must be complex64 or complex128")
     x = Spec(x.shape, np.dtype(x.dtype.name) if part_name else checks.float_dtype(x.dtype, "x"))
     element = BY_NAME[part_name or x.dtype.name]
     axis = checks.axis_index(axis, len(x.shape))

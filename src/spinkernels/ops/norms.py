@@ -68,13 +68,17 @@ def checked_eps(eps: float) -> float:
     return eps
 
 
+def as_sizes(normalized_shape: Any) -> tuple[int, ...]:
+    is_sequence = isinstance(normalized_shape, Sequence) or np.ndim(normalized_shape) > 0
+    given = normalized_shape if is_sequence else [normalized_shape]
+    return tuple(checks.integer(size, "normalized_shape") for size in given)
+
+
 def normalized_sizes(normalized_shape: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The trailing sizes of `shape` that are normalised."""
     if normalized_shape is None:
         return (checks.last_axis(shape),)
-    is_sequence = isinstance(normalized_shape, Sequence) or np.ndim(normalized_shape) > 0
-    given = normalized_shape if is_sequence else [normalized_shape]
-    sizes = tuple(checks.integer(size, "normalized_shape") for size in given)
+    sizes = as_sizes(normalized_shape)
     if not sizes or shape[-len(sizes) :] != sizes:
         raise ValueError(
             f"normalized_shape is {sizes}; "

@@ -14,7 +14,16 @@ import numpy as np
 
 from ..runtime.plan import Plan, Problem, Spec
 from ..runtime.threads import get_num_threads
-from .arrays import Array, allocate, as_array, checked_output, is_small, same_memory, spec_of
+from .arrays import (
+    Array,
+    allocate,
+    as_array,
+    checked_output,
+    is_small,
+    may_overlap,
+    same_memory,
+    spec_of,
+)
 from .layout import copy_into
 from .plans import plan_cache, plan_for
 
@@ -29,7 +38,8 @@ class _Recent:
     __slots__ = ("allocators", "plan", "run")
 
     def __init__(self, *_: object) -> None:
-        self.run: Callable[..., bool] | None = None
+        self.run: Callable[..., bool] = lambda *operands: False
+        #: One for each output, or none before the first call.
         self.allocators: list[Callable[[], Array]] = []
 
     def remember(self, plan: Plan) -> None:
@@ -62,6 +72,9 @@ class Operation:
             hash(options)
         except TypeError:
             return self._new_plan(*specs, *options)
+        # Such dtypes can be equal without being the same, and a result takes its plan's.
+        if any(spec and (spec.dtype.metadata or spec.dtype.names) for spec in specs):
+            return self._new_plan(*specs, *options)
         return self._cached_plan(*specs, *options)
 
     def call(self, options: Options, out: Any, *inputs: Any) -> Any:
@@ -70,15 +83,18 @@ class Operation:
             recent = self._recent(inputs[0].shape, *options)
         except (AttributeError, TypeError):
             recent = _Recent()
-        if (run := recent.run) is not None:
-            if out is None:
-                if len(allocators := recent.allocators) == 1:
-                    if run(*inputs, result := allocators[0]()):
-                        return result
-                elif run(*inputs, *(results := tuple([make() for make in allocators]))):
-                    return results
-            elif run(*inputs, out) or (type(out) is tuple and len(out) > 1 and run(*inputs, *out)):
+        run, allocators = recent.run, recent.allocators
+        if out is None and len(allocators) == 1:
+            result = allocators[0]()
+            if run(*inputs, result):
+                return result
+        elif len(allocators) == 1:
+            if run(*inputs, out):
                 return out
+        elif allocators:
+            results = tuple([allocate() for allocate in allocators]) if out is None else out
+            if type(results) is tuple and run(*inputs, *results):
+                return results
         return self._checked_call(options, out, inputs, recent)
 
     def _checked_call(
@@ -109,7 +125,7 @@ class Operation:
         for (name, spec), x in zip(problem.inputs.items(), inputs, strict=True):
             if x is not None and spec is not None:
                 batched = name in problem.batched
-                overlapped = [y for y in outputs if np.may_share_memory(x, y)]
+                overlapped = [y for y in outputs if may_overlap(x, y)]
                 if not all(batched and same_memory(x, y) for y in overlapped):
                     x = _contiguous_copy(x, spec)
                 elif not batched:

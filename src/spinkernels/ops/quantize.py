@@ -37,7 +37,7 @@ def quantize(x: Any, bits: int = 8, *, group: int | None = None) -> Quantized:
         quantized: Quantized = backend.quantize(x, bits, group=group)
         return quantized
     values, scales = QUANTIZE.call((bits, group), None, x)
-    return Quantized(values, scales, bits, group)
+    return Quantized(values, scales, int(bits), None if group is None else int(group))
 
 
 def dequantize(q: Quantized, dtype: Any = "float32") -> Any:

@@ -10,7 +10,7 @@ from . import checks
 from .arrays import as_array
 from .gates import GLU_STEP, SWIGLU_STEP, geglu_step
 from .hadamard import Settings, checked_base, checked_signs, hadamard_step
-from .norms import checked_eps, norm_step, normalized_sizes
+from .norms import as_sizes, checked_eps, norm_step, normalized_sizes
 from .quantize import checked_format, quantize_step
 from .rows import Step
 
@@ -93,7 +93,7 @@ class LayerNorm(Stage):
 
     def __post_init__(self) -> None:
         checked_eps(self.eps)
-        if isinstance(self.normalized_shape, Sequence) and len(self.normalized_shape) != 1:
+        if self.normalized_shape is not None and len(as_sizes(self.normalized_shape)) != 1:
             raise ValueError(
                 f"normalized_shape is {self.normalized_shape}; a pipeline works along one axis"
             )

@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 from numpy import ndarray
 
 from ..runtime.plan import Plan, Problem, Spec
 from . import checks
-from .arrays import Array
+from .arrays import Array, may_overlap
 from .backends import backend_for
 from .layout import ITEM_SIZES, contiguous_strides, copy_into, copy_problem
 from .operation import Operation, Options
@@ -80,7 +79,7 @@ class _Permutation(Operation):
     ) -> None:
         (x,), (out,) = inputs, outputs
         assert x is not None
-        if np.may_share_memory(x, out):
+        if may_overlap(x, out):
             x = x.copy(order="K")
         copy_into(out, x.transpose(self._axes_for(x.ndim, *options)))
 

@@ -1,6 +1,6 @@
 """How many threads a job gets, and whose."""
 
-import operator
+import numbers
 import struct
 from collections.abc import Callable
 from time import perf_counter
@@ -31,13 +31,11 @@ def get_num_threads() -> int:
 def set_num_threads(n: int) -> None:
     """Set the most threads that one call uses. Results do not depend on it."""
     global _threads
-    try:
-        n = operator.index(n)
-    except TypeError:
-        raise TypeError(f"n must be an integer, not {type(n).__name__}") from None
+    if isinstance(n, bool) or not isinstance(n, numbers.Integral):
+        raise TypeError(f"n must be an integer, not {n!r}")
     if not 1 <= n <= pool.MAX_THREADS:
         raise ValueError(f"n must be from 1 to {pool.MAX_THREADS} threads, not {n}")
-    _threads = n
+    _threads = int(n)
 
 
 def run_large(

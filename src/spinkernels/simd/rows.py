@@ -11,7 +11,7 @@ from .control import Variable, loop, when
 from .convert import convert, join_pairs, split_pairs
 from .elements import BF16, F32, I32, I64, Element
 from .program import target
-from .values import Index, Value, as_value, constant, fma, fold, reduce, where
+from .values import Index, Value, any_lane, as_value, constant, fma, fold, maximum, reduce, where
 
 _LONG_ROW = 1024
 
@@ -114,10 +114,14 @@ class Accumulator:
     """A running sum or maximum over the spans of `vectors`, kept apart for each lane."""
 
     def __init__(
-        self, element: Element, combine: Callable[[Value, Value], Value], unroll: int = 4
+        self,
+        element: Element,
+        combine: Callable[[Value, Value], Value],
+        unroll: int = 4,
+        lanes: int | None = None,
     ) -> None:
         self._combine = combine
-        self._lanes = target().lanes(element)
+        self._lanes = lanes or target().lanes(element)
         self._totals = {
             width: Variable(constant(0, element, width))
             for width in dict.fromkeys([unroll * self._lanes, self._lanes])
@@ -133,6 +137,11 @@ class Accumulator:
 
     def add_product(self, span: Span, a: Value, b: Value) -> None:
         self._update(span, lambda total: fma(a, b, total))
+
+    def any_lane_above(self, limit: Value) -> Value:
+        """Among the lanes of the unrolled spans."""
+        widest = self._totals[max(self._totals)].value
+        return any_lane(fold(widest, maximum, self._lanes) > limit)
 
     def result(self) -> Value:
         vector, *others = (fold(t.value, self._combine, self._lanes) for t in self._totals.values())

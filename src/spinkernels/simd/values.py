@@ -245,6 +245,11 @@ def clamp(value: Value, low: float, high: float) -> Value:
     return minimum(maximum(value, low), high)
 
 
+def any_lane(mask: Value) -> Value:
+    packed = Element("lanes", "uint", mask.width)
+    return Value(builder().bitcast(mask.ir, packed.llvm), packed) != 0
+
+
 def concatenate(vectors: Sequence[Value]) -> Value:
     """Join a power of two of equally wide vectors."""
     if len(vectors) == 1:

@@ -4,8 +4,8 @@ A strip of columns is gathered into scratch, transformed there, and scattered to
 serves an axis that is not the last, and rows whose Sylvester factor is narrower than a vector.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from ...simd import memory
 from ...simd.control import loop, when
@@ -17,7 +17,8 @@ from ...simd.shuffles import transpose_squares
 from ...simd.streaming import stream
 from ...simd.target import CACHE_LINE
 from ...simd.values import Index, Value, as_value, concatenate, maximum, minimum, where
-from ..pipeline import scoped
+from ..pipeline import Scope, scoped
+from .rows import HadamardRows
 from .transform import Butterflies, Pass, Transform, base_pass, radices, widest_radix
 
 # A strip should fit the second-level cache, yet read several cache lines from each row.
@@ -168,6 +169,35 @@ class HadamardColumns:
                 stream(staged, destination, used_bytes)
 
         strip.run(used, gather, scatter)
+
+
+@dataclass(frozen=True)
+class HadamardLongColumns:
+    """A few columns, so long that a strip would dwarf the array. Each becomes a row in scratch.
+
+    An item is a column. Arguments: the axis's "length" in elements, "inner" columns, and "scale".
+    """
+
+    stage: HadamardRows
+    element: Element
+    compute: Element
+
+    def emit(self, call: Call) -> None:
+        length, inner, parts = call.integer("length"), call.integer("inner"), self.stage.parts
+        row = replace(call.scratch(self.element, length), compute=self.compute)
+
+        def places(name: str, item: Value) -> Iterator[tuple[Value, Value]]:
+            first = item // inner * inner * length + item % inner * parts
+            for index in loop(0, length, parts):
+                yield call.address(name).advance(first + index * inner, self.element), row.at(index)
+
+        for item in map(as_value, loop(call.begin, call.end)):
+            for far, near in places("x", item):
+                memory.store(near, memory.load(far, self.element, parts))
+            scope = Scope(call, 0, item, self.compute, [], [], writes_scratch=True)
+            self.stage.emit(scope, [row], row)
+            for far, near in places("out", item):
+                memory.store(far, memory.load(near, self.element, parts))
 
 
 @dataclass(frozen=True)
