@@ -21,7 +21,7 @@ def _glu(values: Row, gates: Row, i: Span, precision: Element) -> Value:
 
 def _swiglu(gate: Row, up: Row, i: Span, precision: Element) -> Value:
     divisor = one_over_sigmoid(gate[i], precision)
-    if gate.element == gate.compute and target().spills_cheaply:
+    if gate.element == gate.compute:
         # Loading the gate again is cheaper than spilling it while the polynomial runs.
         memory.forget_loads()
     return gate[i] / divisor * up[i]
