@@ -59,15 +59,16 @@ def _draw_chart(results, path):
     figure = Figure(figsize=(9, 0.25 * len(results) + 1), layout="constrained")
     axes = figure.subplots()
     labels, ratios = [result.label for result in results], [result.ratio for result in results]
-    bars = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color="#2b6cb0")
+    axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color="#2b6cb0")
     rivals = [min(result.peers, key=result.peers.get) for result in results]
     notes = [f"{ratio:.1f}× {rival}" for ratio, rival in zip(ratios, rivals, strict=True)]
-    axes.bar_label(bars, notes, padding=3, fontsize=8)
+    for row, (ratio, note) in enumerate(zip(ratios, notes, strict=True)):
+        axes.text(1.03 * max(ratio, 1), row, note, fontsize=8, verticalalignment="center")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log")
     ticks = [1, 2, 5, 10, 20, 50, 100, 200]
     axes.set_xticks(ticks, [f"{tick}×" for tick in ticks])
-    axes.set(xlim=(min(0.9, *ratios), 4 * max(ratios)), ylim=(len(results) - 0.4, -0.6))
+    axes.set(xlim=(0.95 * min(0.9, *ratios), 4 * max(ratios)), ylim=(len(results) - 0.4, -0.6))
     axes.set_xlabel("Speed over the fastest peer, one thread (log scale)")
     axes.tick_params(axis="y", labelsize=8, length=0)
     axes.spines[["top", "right", "left"]].set_visible(False)

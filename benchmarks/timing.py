@@ -1,6 +1,7 @@
 """Timing contenders against each other on a noisy machine."""
 
 import math
+import random
 import time
 import timeit
 
@@ -17,8 +18,10 @@ def best_times(contenders, rounds=ROUNDS):
         function()
         repeats[name] = math.ceil(_ROUND_SECONDS / (time.perf_counter() - start))
     best = dict.fromkeys(contenders, math.inf)
+    order = random.Random(0)
     for _ in range(rounds):
-        for name, function in contenders.items():
+        # In a new order each round, since what ran before decides what is in the caches.
+        for name, function in order.sample(list(contenders.items()), len(contenders)):
             # One call first, so that nobody pays for the cache that the last contender left.
             function()
             best[name] = min(

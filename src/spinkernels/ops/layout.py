@@ -18,7 +18,6 @@ _TILE_BYTES = 16 * 1024
 # Beyond the caches, a tile reads a page from each source row and writes a few lines to each other.
 _STREAMED_TILE_BYTES = 4096, 256
 _BUFFERED_TILE = 64, 128
-_DIRECT_TILE_WIDTH = 256
 # An inner loop below this length gives way to the longest axis.
 _SHORT_LOOP = 8
 
@@ -77,7 +76,7 @@ def _square_tile(rows: _Axis, columns: _Axis, item_bytes: int) -> tuple[int, int
 
 
 def _in_lines(plane: _Plane, size: int, moved_bytes: int) -> _Plane:
-    """Choose the tile of a true transpose, and whether it goes through a buffer."""
+    """Send a true transpose through a buffer, where the caches need that."""
     rows, columns = plane.rows, plane.columns
     if moved_bytes > STREAMING_BYTES and rows.out_stride > _STREAMED_TILE_BYTES[1]:
         height, width = (span // size for span in _STREAMED_TILE_BYTES)
@@ -86,7 +85,7 @@ def _in_lines(plane: _Plane, size: int, moved_bytes: int) -> _Plane:
     strides = (rows.out_stride, columns.source_stride)
     if size < 8 and any(stride % (size * CONFLICTING_STRIDE) == 0 for stride in strides):
         return plane._replace(tile=_BUFFERED_TILE, buffered=True)
-    return plane._replace(tile=_tile(rows, columns, 2 * CACHE_LINE // size, _DIRECT_TILE_WIDTH))
+    return plane
 
 
 def _transposing_method(rows: _Axis, columns: _Axis, size: int) -> Method | None:
