@@ -6,6 +6,7 @@ import tracemalloc
 import pytest
 
 import spinkernels as sk
+from spinkernels.ops.plans import current_target, using_target
 from spinkernels.runtime.compiler import compilation_count
 from tests.functions import FUNCTIONS, sample
 
@@ -31,7 +32,9 @@ def assert_flat(name, rng, shape_for):
     tracemalloc.start()
     try:
         # Plans are remembered up to a bound, which the first sweep reaches.
-        before, after = sweep(range(1, 700)), sweep(range(700, 1700))
+        # The caches start empty, so that all they hold is traced.
+        with using_target(current_target()):
+            before, after = sweep(range(1, 700)), sweep(range(700, 1700))
     finally:
         tracemalloc.stop()
     assert compilation_count() == compiled
