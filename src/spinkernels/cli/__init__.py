@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import re
 import sys
 from collections.abc import Sequence
 
@@ -29,6 +30,8 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
         if name == chosen:
             module = importlib.import_module(f"{__name__}.{name}")
             module.add_arguments(command)
+            # argparse would take values such as -1e-3 and -1,0 for unknown options.
+            command._negative_number_matcher = re.compile(r"-\.?\d")
             command.set_defaults(run=module.run)
     return parser
 
