@@ -88,6 +88,9 @@ def write(
 ) -> None:
     """At every moment, the index names a whole checkpoint: the old one or the new."""
     folder = index_path.parent
+    single = folder / index_path.name.removesuffix(".index.json")
+    if single != index_path and single.name not in drafts and single.exists():
+        raise ValueError(f"{single}: loaders would read it and not the shards; move it away first")
     for name in (index_path.name, *drafts):
         with blaming(name):
             atomic.check_replaceable(folder / name, force=force)
