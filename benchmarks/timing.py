@@ -5,7 +5,7 @@ import random
 import time
 import timeit
 
-ROUNDS = 25
+ROUNDS = 60
 _ROUND_SECONDS = 0.004
 
 
