@@ -176,7 +176,9 @@ def test_copies_checkpoints_and_compilation(tmp_path):
     ],
 )
 @torch.no_grad()
-def test_real_models(name, swaps):
+def test_real_models(name, swaps, monkeypatch):
+    # So that the kernels run on a text this short.
+    monkeypatch.setattr(modules, "SINGLE_OP_ELEMENTS", 0)
     model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
     tokens = transformers.AutoTokenizer.from_pretrained(name)(
         "A rotation spreads each outlier over the whole row. " * 16, return_tensors="pt"

@@ -69,7 +69,7 @@ def test_rows_that_cancel(rng):
 
 
 @pytest.mark.usefixtures("every_width")
-@pytest.mark.parametrize("length", [768, 4096])
+@pytest.mark.parametrize("length", [500, 768, 1000, 4096])
 def test_rows_with_one_outlier(rng, length):
     z = rng.standard_normal((600, length))
     z[:, 20] = np.geomspace(10, 6000, 600)

@@ -14,7 +14,7 @@ from .pipeline import Scope
 # Sums move into float64 after this many elements, so their error does not grow with the row.
 _BLOCK = 4096
 # Where one lane holds this share of a long block's squares, they are summed again in float64.
-_OUTLIER_SHARE, _SWALLOWING_LENGTH = 1 / 7, 512
+_OUTLIER_SHARE = 1 / 7
 # The first guess of the mean averages this many elements.
 _SAMPLE = 16
 # A rescaling and two corrections of the shift are the most that a finite row needs.
@@ -134,8 +134,8 @@ class Norm:
             rough = squares.result()
             block_squares = Variable(rough.to(F64))
             if x.element == F32:
-                # An outlier's lane swallows the small squares that follow it.
-                is_long = as_value(block.length) >= _SWALLOWING_LENGTH
+                # An outlier's lane swallows the small squares that follow it. Under 32 do no harm.
+                is_long = as_value(block.length) >= min(128 * x.lanes, 1024)
                 with when(is_long & squares.any_lane_above(rough * _OUTLIER_SHARE), likely=False):
                     precise = Accumulator(F64, operator.add, unroll=1, lanes=x.lanes)
                     for i in vectors(block, unroll=1):

@@ -24,8 +24,9 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP, Qwen3RMSNorm
 from .. import GeGLU, Pipeline, SwiGLU, fuse, glu, layer_norm, rms_norm
 from ..torch.eager import is_observed
 
-#: Where PyTorch needs just one op, fewer elements than this do not repay planning a new shape.
-SINGLE_OP_ELEMENTS = 1 << 15
+#: Where PyTorch needs just one op, fewer elements than this do not repay our call, which takes
+#: tens of microseconds after a matrix product has emptied the caches.
+SINGLE_OP_ELEMENTS = 1 << 20
 
 _SWIGLU = fuse(SwiGLU())
 #: The gate that each activation class makes.
