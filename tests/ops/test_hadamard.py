@@ -10,6 +10,7 @@ from spinkernels import reference
 from spinkernels.matrices.conventions import require_base
 from tests.support import (
     FLOATS,
+    HALVES,
     Poisoned,
     assert_hadamard_close,
     assert_same_bits,
@@ -117,9 +118,31 @@ def test_complex_input(rng, dtype, length):
     check(rng.standard_normal((5, 2 * length)).view(np.complex128).astype(dtype))
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.complex64])
+@pytest.mark.parametrize("length", [1024, 8192, 1 << 17])
+def test_the_alignment_of_out_does_not_change_a_bit(rng, dtype, length):
+    x = rng.standard_normal((2, length)).astype(dtype)
+    options = {"signs": rng.choice([-1, 1], length), "inverse": True}
+    expected = sk.hadamard(x, **options)
+    assert_hadamard_close(expected, reference.hadamard(x, **options))
+    for offset in range(64 // x.itemsize):
+        room = Poisoned((offset + x.size,), dtype)
+        out = room.array[offset:].reshape(x.shape)
+        sk.hadamard(x, out=out, **options)
+        assert_same_bits(out, expected)
+        assert np.isnan(room.checked()[:offset]).all()
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("length", [16, 128, 2048])
+def test_a_half_result_is_the_float32_one_rounded(rng, dtype, length):
+    x = rng.standard_normal((50, length)).astype(dtype)
+    assert_same_bits(sk.hadamard(x), sk.hadamard(x.astype(np.float32)).astype(dtype))
+
+
 @pytest.mark.usefixtures("every_width")
 @pytest.mark.parametrize("dtype", [np.float32, bfloat16])
-@pytest.mark.parametrize("length", [24, 512, 608])
+@pytest.mark.parametrize("length", [16, 24, 128, 512, 608, 2048])
 def test_the_axis_does_not_change_a_bit(rng, dtype, length):
     for inner in (2, 17, 300):
         x = rng.standard_normal((2, length, inner)).astype(dtype)

@@ -33,7 +33,9 @@ def test_each_kind_of_pass(rng, convention):
 
 
 @pytest.mark.parametrize("convention", ["default", "executorch"])
-@pytest.mark.parametrize("length", [4, 28, 64, 448, 512, 1024, 4096, 1 << 15, 1 << 16, 28 << 12])
+@pytest.mark.parametrize(
+    "length", [4, 16, 28, 64, 128, 448, 512, 1024, 4096, 1 << 15, 1 << 16, 28 << 12]
+)
 def test_lengths_around_each_change_of_arithmetic(rng, convention, length):
     check(rows_of_every_loudness(rng, length), convention)
 

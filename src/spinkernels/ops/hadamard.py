@@ -15,7 +15,7 @@ from ..kernels.pipeline import scoped
 from ..matrices import conventions
 from ..matrices.constructions import Construction, Matrix, sylvester
 from ..runtime.plan import Problem, Spec
-from ..simd.elements import BY_NAME, Element, compute_type
+from ..simd.elements import BY_NAME, F32, Element, compute_type
 from ..simd.target import CACHE_LINE, STREAMING_BYTES
 from . import checks
 from .arrays import Array, as_array
@@ -191,6 +191,7 @@ def hadamard_step(
     if signs is not None and signs.shape != (length,):
         raise ValueError(f"signs has length {signs.shape[0]}, but the axis has length {length}")
     transform = settings.transform(length) if length else Transform(1, b"")
+    transform = replace(transform, is_real_float32=compute == F32 and parts == 1)
     if signs is not None:
         transform = replace(transform, signs="output" if settings.inverse else "input")
     scale, limits = settings.applied_scale(transform), np.finfo(dtype)

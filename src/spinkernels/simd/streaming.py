@@ -1,6 +1,7 @@
 """Moving bytes: plain copies, copies past the caches, and prefetching."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from . import memory
 from .control import Variable, loop, when
@@ -49,14 +50,14 @@ class Prefetcher:
     """Fetches rows from front to back, a little at each step of a loop that works on others."""
 
     def __init__(self, rows: Sequence[Row], enabled: Value | None = None) -> None:
-        """Where it is not `enabled`, it stays in place, which costs next to nothing."""
-        self._pace: Index = 1 if enabled is None else enabled.to(I64)
+        self._enabled = enabled
         self._cursors = [(Variable(row.address), row.element.size) for row in rows]
 
     def advance(self, elements: int) -> None:
-        for cursor, size in self._cursors:
-            address = cursor.value
-            lines = range(0, elements * size, CACHE_LINE)
-            for offset in lines if len(lines) <= 16 else loop(0, lines.stop, CACHE_LINE):
-                memory.prefetch(address.advance(offset), cache_level=2)
-            cursor.value = address.advance(elements * size * self._pace)
+        with nullcontext() if self._enabled is None else when(self._enabled, likely=False):
+            for cursor, size in self._cursors:
+                address = cursor.value
+                lines = range(0, elements * size, CACHE_LINE)
+                for offset in lines if len(lines) <= 16 else loop(0, lines.stop, CACHE_LINE):
+                    memory.prefetch(address.advance(offset), cache_level=2)
+                cursor.value = address.advance(elements * size)

@@ -27,6 +27,9 @@ class Target:
     #: To swap a vector's halves LLVM picks vpermpd, which is two operations on AMD cores. Given
     #: two sources it picks vperm2f128, which is one.
     swaps_halves_from_two: bool = False
+    #: On AMD cores multiply-adds compete with both shuffles and stores, but hardly with additions.
+    #: So each pass of a Hadamard transform takes one stage between lanes, not the first all three.
+    spreads_shuffles: bool = False
     #: A float minimum takes a turn on the multiply-add pipes. An integer one can run elsewhere.
     has_spare_integer_pipes: bool = False
     #: A store that straddles cache lines costs two, and with wide vectors every other one does.
@@ -44,6 +47,8 @@ class Target:
     min_max_keep_nan: bool = False
     #: Whether the high half of a 32-bit product is one vector instruction.
     multiplies_high: bool = False
+    #: Whether one instruction multiplies 16 int16 lanes and adds the products in pairs.
+    multiplies_pairs: bool = False
 
     def lanes(self, element: Element) -> int:
         return self.vector_bytes // element.size
@@ -61,6 +66,8 @@ AVX2 = Target(
     converts_float16=True,
     aligns_stores=True,
     swaps_halves_from_two=True,
+    spreads_shuffles=True,
+    multiplies_pairs=True,
     converts_in_registers=True,
     has_spare_integer_pipes=True,
     streams_stores=True,

@@ -1,37 +1,91 @@
 """Sylvester's H on values that are in registers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from ...simd import memory
+from ...simd.elements import I16, I32
 from ...simd.program import target
-from ...simd.values import Value, constant, fma
+from ...simd.values import Value, constant, fma, multiply_pairs
 
 _HALF_OF_AVX2 = 16
+
+
+def powers_of_two(start: int, stop: int) -> list[int]:
+    return [1 << bit for bit in range(start.bit_length() - 1, stop.bit_length() - 1)]
 
 
 def sum_and_difference(a: Value, b: Value) -> tuple[Value, Value]:
     return a + b, a - b
 
 
-def within_vector(vector: Value, distance: int) -> Value:
-    """Butterflies between lanes `distance` apart: one shuffle and one multiply-add by ±1."""
-    lanes, twin = range(vector.width), vector
+def _partners(vector: Value, distance: int) -> Value:
+    twin = vector
     if target().swaps_halves_from_two and distance * vector.element.size == _HALF_OF_AVX2:
         twin = memory.opaque(vector)
-    partners = [(lane ^ distance) + bool(lane & distance) * vector.width for lane in lanes]
-    signs = constant([-1 if lane & distance else 1 for lane in lanes], vector.element)
-    return fma(vector, signs, vector.shuffle(partners, twin))
+    lanes = range(vector.width)
+    return vector.shuffle([(i ^ distance) + bool(i & distance) * vector.width for i in lanes], twin)
 
 
-def across_vectors(vectors: Sequence[Value], nearest: int = 1) -> list[Value]:
-    """Butterflies between a power of two of vectors, lane by lane, from `nearest` apart upwards."""
+def _within_vector(vector: Value, partners: Value, distance: int) -> Value:
+    signs = [-1 if lane & distance else 1 for lane in range(vector.width)]
+    return fma(vector, constant(signs, vector.element), partners)
+
+
+def _across_vectors(vectors: Sequence[Value], distance: int) -> list[Value]:
     results = list(vectors)
-    for distance in powers_of_two(nearest, len(results)):
-        for low in (index for index in range(len(results)) if not index & distance):
-            high = low + distance
-            results[low], results[high] = sum_and_difference(results[low], results[high])
+    for low in (index for index in range(len(results)) if not index & distance):
+        high = low + distance
+        results[low], results[high] = sum_and_difference(results[low], results[high])
     return results
 
 
-def powers_of_two(start: int, stop: int) -> list[int]:
-    return [1 << bit for bit in range(start.bit_length() - 1, stop.bit_length() - 1)]
+def eight_integers(address: Value) -> Value:
+    """H of the eight int16 at `address`, in int32, as a product with the matrix itself.
+
+    Each pair is broadcast as it is loaded, so this takes no shuffle and no conversion.
+    """
+
+    def term(first: int) -> Value:
+        pair = memory.load(address.advance(first, I16), I32).splat(8).view(I16)
+        entries = [
+            (-1) ** (row & column).bit_count() for row in range(8) for column in (first, first + 1)
+        ]
+        return multiply_pairs(pair, constant(entries, I16))
+
+    return (term(0) + term(2)) + (term(4) + term(6))
+
+
+@dataclass(frozen=True)
+class Butterflies:
+    """Some of H's stages, on vectors that are in registers together.
+
+    A stage is named by its distance: how far apart in the row the elements are that it combines.
+    Between vectors it is one addition for each; between lanes, a shuffle and a multiply-add by ±1.
+    """
+
+    stages: Sequence[int]
+    #: The distance that each bit of a lane's index stands for, and each bit of a vector's.
+    lanes: Sequence[int]
+    vectors: Sequence[int]
+
+    def __call__(self, vectors: Sequence[Value]) -> list[Value]:
+        # Stage by stage, so that neighbouring instructions do not wait for each other.
+        for stage in self.stages:
+            if stage in self.lanes:
+                apart = 1 << self.lanes.index(stage)
+                vectors = [_within_vector(v, _partners(v, apart), apart) for v in vectors]
+            else:
+                vectors = _across_vectors(vectors, 1 << self.vectors.index(stage))
+        return list(vectors)
+
+    def from_memory(self, load: Callable[[int], Value]) -> list[Value]:
+        indices = range(1 << len(self.vectors))
+        if not (self.stages[0] in self.lanes and target().spills_cheaply):
+            return self([load(index) for index in indices])
+        # Loaded twice, each vector is an operand in memory, and takes no instruction of its own.
+        apart = 1 << self.lanes.index(self.stages[0])
+        partners = [_partners(load(index), apart) for index in indices]
+        memory.forget_loads()
+        rest = replace(self, stages=self.stages[1:])
+        return rest([_within_vector(load(i), partners[i], apart) for i in indices])

@@ -4,6 +4,7 @@ A strip of columns is gathered into scratch, transformed there, and scattered to
 serves an axis that is not the last, and rows whose Sylvester factor is narrower than a vector.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -18,8 +19,9 @@ from ...simd.streaming import stream
 from ...simd.target import CACHE_LINE
 from ...simd.values import Index, Value, as_value, concatenate, maximum, minimum, where
 from ..pipeline import Scope, scoped
+from .butterflies import Butterflies, powers_of_two
 from .rows import HadamardRows
-from .transform import Butterflies, Pass, Transform, base_pass, radices, widest_radix
+from .transform import ButterflyPass, Pass, Transform, base_pass, radices, widest_radix
 
 # A strip should fit the second-level cache, yet read several cache lines from each row.
 _STRIP_BYTES = 1024 * 1024
@@ -35,8 +37,9 @@ class _Strip:
         self.transform, self.compute = transform, compute
         element = transform.work_type(compute)
         lanes = target().lanes(element)
+        stages = (powers_of_two(1, radix) for radix in radices(transform.power, widest_radix()))
         self._passes: list[Pass] = [
-            *(Butterflies(radix, lanes) for radix in radices(transform.power, widest_radix())),
+            *(ButterflyPass(Butterflies(each, [], each), lanes) for each in stages),
             *base_pass(call, transform, element, columns),
         ]
         self.columns = columns
@@ -44,19 +47,32 @@ class _Strip:
         self._scale = transform.entry_scale(call.real(scoped(0, "scale")), compute)
         self._signs = call.address(scoped(0, "signs")) if transform.signs else None
 
+    def index_in(self, slot: Index) -> Index:
+        """The element that a slot holds.
+
+        The passes take a slot's bits from low to high, so the nth bit stands for the nth stage.
+        """
+        moves: dict[int, int] = defaultdict(int)
+        for bit, stage in enumerate(self.transform.stages):
+            moves[stage.bit_length() - 1 - bit] |= 1 << bit
+        index = slot & (moves.pop(0, 0) | -self.transform.power)
+        for shift, mask in moves.items():
+            index += (slot & mask) << shift if shift > 0 else (slot & mask) >> -shift
+        return index
+
     def _signed(self, value: Value, side: str, position: Index) -> Value:
         if self._signs is None or self.transform.signs != side:
             return value
         return value * memory.load(self._signs.advance(position, self.compute), self.compute)
 
-    def put(self, index: Index, column: Index, value: Value, position: Index) -> None:
-        """Set element `index` of some columns. `position` is its place on the whole axis."""
+    def put(self, slot: Index, column: Index, value: Value, position: Index) -> None:
+        """Fill a slot of some columns. `position` is its element's place on the whole axis."""
         value = self._signed(value, "input", position)
         value = value if self._scale is None else value * self._scale
-        self._work[Span(index * self.columns + column, value.width)] = value.to(self._work.element)
+        self._work[Span(slot * self.columns + column, value.width)] = value.to(self._work.element)
 
-    def get(self, index: Index, column: Index, width: int, position: Index) -> Value:
-        total = self._work[Span(index * self.columns + column, width)]
+    def get(self, slot: Index, column: Index, width: int, position: Index) -> Value:
+        total = self._work[Span(slot * self.columns + column, width)]
         return self._signed(self.transform.finish(total), "output", position)
 
     def run(
@@ -65,7 +81,7 @@ class _Strip:
         gather: Callable[[Index], None] | None = None,
         scatter: Callable[[Index], None] | None = None,
     ) -> None:
-        """Transform the first `used` columns, moving each index in and out while it is hot."""
+        """Transform the first `used` columns, moving each slot in and out while it is hot."""
 
         def finish_block(passes: Sequence[Pass], start: Index, size: int) -> None:
             if not passes:
@@ -152,19 +168,21 @@ class HadamardColumns:
             for offset in loop(-(start.to(I64) & CACHE_LINE - 1), used_bytes, CACHE_LINE):
                 memory.prefetch(start.advance(offset), cache_level=2)
 
-        def gather(index: Index) -> None:
-            prefetch(address("x", index + _INPUT_ROWS_AHEAD))
+        def gather(slot: Index) -> None:
+            prefetch(address("x", strip.index_in(slot + _INPUT_ROWS_AHEAD)))
+            index = strip.index_in(slot)
             x = Row(address("x", index), self.element, used, loaded_type)
             for i in vectors(x, unroll=2, in_order=True):
-                strip.put(index, i.start, x[i], first_position + index)
+                strip.put(slot, i.start, x[i], first_position + index)
 
-        def scatter(index: Index) -> None:
+        def scatter(slot: Index) -> None:
             with when(~streams):
-                prefetch(address("out", index + _OUTPUT_ROWS_AHEAD))
+                prefetch(address("out", strip.index_in(slot + _OUTPUT_ROWS_AHEAD)))
+            index = strip.index_in(slot)
             destination = address("out", index)
             out = Row(where(streams, staged, destination), self.element, used, loaded_type)
             for i in vectors(out, unroll=2, in_order=True):
-                out[i] = strip.get(index, i.start, i.width, first_position + index)
+                out[i] = strip.get(slot, i.start, i.width, first_position + index)
             with when(streams):
                 stream(staged, destination, used_bytes)
 
@@ -216,6 +234,7 @@ class HadamardNarrowRows:
         for first in loop(call.begin, call.end, batch):
             # A last, short batch repeats its final row.
             starts = [minimum(first + row, call.end - 1) * length for row in range(batch)]
+            # With so few stages none waits, and every element is in the slot of its own index.
             for index in loop(0, length, 4):
                 quads = [x[Span(start + index, 4)] for start in starts]
                 rows = [concatenate(quads[row::4]) for row in range(4)]

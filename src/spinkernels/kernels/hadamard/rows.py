@@ -14,10 +14,10 @@ from ...simd.program import target
 from ...simd.rows import Row, Span, vectors
 from ...simd.streaming import Prefetcher
 from ...simd.target import CACHE_LINE, CONFLICTING_STRIDE
-from ...simd.values import Index, Value, concatenate, maximum, minimum
+from ...simd.values import Index, Value, concatenate, where
 from ..pipeline import Scope
-from .butterflies import across_vectors, powers_of_two, within_vector
-from .transform import Butterflies, Pass, Transform, base_pass, radices, widest_radix
+from .butterflies import Butterflies, eight_integers, powers_of_two
+from .transform import ButterflyPass, Pass, Transform, base_pass, radices, widest_radix
 
 # A longer row is transformed in its own output: scratch would only push it out of the cache.
 _LARGEST_SCRATCH_BYTES = 256 * 1024
@@ -25,6 +25,8 @@ _LARGEST_SCRATCH_BYTES = 256 * 1024
 _FIRST_CACHE_BYTES = 32 * 1024
 # Aligning the last pass's stores costs one more step, which a run of this many repays.
 _STEPS_WORTH_ALIGNING = 16
+# The ends of an aligned run take steps this wide. It is NumPy's alignment, and holds a late stage.
+_NARROW_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,27 @@ class _Block:
     combine: Pass | None = None
 
 
+class _StageQueue:
+    """Hands the transform's stages to the passes, in order."""
+
+    def __init__(self, transform: Transform, parts: int, lanes: int, paired: bool) -> None:
+        self._waiting = [stage * parts for stage in transform.stages]
+        self._points = transform.power * parts
+        # The lowest index bit tells the vectors of a pair apart, and the next ones their lanes.
+        self._lanes = powers_of_two(1 << paired, lanes << paired)
+
+    def take(self, nearest: int, points: int) -> Butterflies:
+        """For a pass that finishes `points`, from blocks of `nearest`.
+
+        Stages between lanes fit any pass, so each is left for the next one where the order allows.
+        """
+        vectors = [stage for stage in powers_of_two(nearest, points) if stage not in self._lanes]
+        needed = vectors if points < self._points else self._waiting
+        count = max((i + 1 for i, stage in enumerate(self._waiting) if stage in needed), default=0)
+        taken, self._waiting = self._waiting[:count], self._waiting[count:]
+        return Butterflies(taken, self._lanes, vectors)
+
+
 class _RowWriter:
     def __init__(self, stage: HadamardRows, scope: Scope, x: Row, out: Row) -> None:
         transform = self.transform = stage.transform
@@ -61,31 +84,34 @@ class _RowWriter:
         self.signs = scope.parameter("signs", scope.compute if transform.signs else None, x.length)
         self.size, inner = transform.length * stage.parts, transform.power * stage.parts
         self.lanes = min(self.x.lanes, inner)
+        self.narrow = _NARROW_BYTES // self.work_type.size
+        self.multiplies_pairs = x.element == I16 and target().multiplies_pairs and self.lanes == 8
         # Pairing needs a last pass that is two vectors wide.
-        is_short_type = x.element == out.element and x.element in (BF16, I16)
+        pairable = (BF16,) if self.multiplies_pairs else (BF16, I16)
+        is_short_type = x.element == out.element and x.element in pairable
         self.paired = is_short_type and inner >= 2 * self.x.lanes and not transform.base
         is_long = self.size * self.work_type.size > _LARGEST_SCRATCH_BYTES
         in_scratch = scope.writes_scratch and not transform.base
         self.works_in_output = (is_long or in_scratch) and out.element == self.work_type
 
         self.first_points = min(inner, widest_radix() * self.lanes)
-        # A few spills cost less than a trip through scratch.
-        if target().spills_cheaply and self.size == inner == 2 * self.first_points:
-            self.first_points = inner
-        self.passes = self._later_passes(inner)
+        stages = _StageQueue(transform, stage.parts, self.lanes, self.paired)
+        self.first = stages.take(1, self.first_points)
+        self.passes = self._later_passes(stages, inner)
         prefetches = self.passes and not is_long and not scope.writes_scratch
         self.next_inputs = scope.input_prefetcher() if prefetches else Prefetcher([])
         has_room = self.size * self.work_type.size <= _FIRST_CACHE_BYTES // 2
         self.next_outputs = Prefetcher(scope.upcoming_outputs if prefetches and has_room else [])
 
-    def _later_passes(self, inner: int) -> list[Pass]:
-        # Eight vectors in flight hide the loop's own instructions.
-        passes: list[Pass] = [
-            Butterflies(radix, self.lanes * max(1, 8 // radix))
-            for radix in radices(inner // self.first_points, widest_radix())
-        ]
-        if self.paired and passes:
-            passes[-1] = Butterflies(passes[-1].radix, 2 * self.lanes)
+    def _later_passes(self, stages: _StageQueue, inner: int) -> list[Pass]:
+        passes: list[Pass] = []
+        points = self.first_points
+        for radix in radices(inner // points, widest_radix()):
+            butterflies = stages.take(points, points * radix)
+            points *= radix
+            # Eight vectors in flight hide the loop's own instructions.
+            side_by_side = 2 if self.paired and points == inner else max(1, 8 // radix)
+            passes.append(ButterflyPass(butterflies, side_by_side * self.lanes))
         return passes + base_pass(self.scope.call, self.transform, self.work_type, inner)
 
     def _block(self, points: int, extent: int, part: _Block | None, combine: Pass | None) -> _Block:
@@ -98,7 +124,7 @@ class _RowWriter:
             # One vector holds one or more whole transforms.
             for i in vectors(self.x, in_order=True):
                 loaded = self._load(i).split(self.x.lanes)
-                self._store(i, concatenate(self._in_lanes(loaded, self.size)))
+                self._store(i, concatenate(self.first(loaded)))
             return
         whole = self._block(self.first_points, self.first_points, None, None)
         for step in self.passes:
@@ -122,28 +148,16 @@ class _RowWriter:
             return value * self.signs[span]
         return value * self.signs[span.halved()].shuffle(i // 2 for i in range(span.width))
 
-    def _in_lanes(self, loaded: list[Value], points: int) -> list[Value]:
-        # Stage by stage, so that neighbouring instructions do not wait for each other.
-        for distance in powers_of_two(self.parts, points):
-            loaded = [within_vector(vector, distance) for vector in loaded]
-        return loaded
-
     def _first_pass(self, start: Index) -> list[Value]:
-        width = 2 * self.lanes if self.paired else self.lanes
-        results: list[Value] = []
-        # No more at once than the registers hold.
-        step = min(self.first_points, widest_radix() * self.lanes)
-        for first in range(0, self.first_points, step):
-            spans = (
-                Span(start + at, width, paired=self.paired)
-                for at in range(first, first + step, width)
-            )
-            # The lowest index bit tells the vectors of a pair apart, and the next ones their lanes.
-            loaded = [
-                v for span in spans for v in across_vectors(self._load(span).split(self.lanes))
-            ]
-            results += across_vectors(self._in_lanes(loaded, self.lanes), width // self.lanes)
-        return across_vectors(results, step // self.lanes)
+        if self.multiplies_pairs:
+            starts = range(0, self.first_points, self.lanes)
+            rest = replace(self.first, stages=self.first.vectors)
+            return rest([eight_integers(self.x.at(start + at)) for at in starts])
+        width = self.lanes << self.paired
+        spans = (
+            Span(start + at, width, paired=self.paired) for at in range(0, self.first_points, width)
+        )
+        return self.first([v for span in spans for v in self._load(span).split(self.lanes)])
 
     def _finish(self, block: _Block, start: Index, work: Row, *, is_whole: bool = False) -> None:
         """Finish the block that begins at `start`: in `work`, or in the output if it is whole."""
@@ -168,36 +182,46 @@ class _RowWriter:
                 put(index * value.width, index * value.width, value)
             return
 
-        def combine(offset: Index, slot: Index) -> None:
-            self.next_inputs.advance(step.radix * step.width // len(self.passes))
-            prefetch_output(step.radix * step.width)
+        for number in loop(0, step.radix):
+            room = work.part(number * part.pitch, part.pitch)
+            self._finish(part, start + number * part.points, room)
+
+        def combine(step: Pass, offset: Index, slot: Index) -> None:
             step.apply(
                 lambda index: work[Span(slot + index * part.pitch, step.width)],
                 lambda index, y: put(offset + index * part.points, slot + index * part.pitch, y),
             )
 
-        for number in loop(0, step.radix):
-            room = work.part(number * part.pitch, part.pitch)
-            self._finish(part, start + number * part.points, room)
-        # Steps that are repeated must not have overwritten their input, or split a pair.
-        repeatable = not self.works_in_output and not self.paired and self.parts == 1
-        aligns = is_whole and repeatable and target().aligns_stores
-        for offset, slot in self._columns(part, step.width, aligns=aligns):
-            combine(offset, slot)
+        for offset, slot, length in _runs(part):
+            aligns = is_whole and self._is_worth_aligning(step, length)
+            head = self._unaligned_head() if aligns else 0
+            for at in loop(head, length - step.width + 1, step.width):
+                self.next_inputs.advance(step.radix * step.width // len(self.passes))
+                prefetch_output(step.radix * step.width)
+                combine(step, offset + at, slot + at)
+            if isinstance(head, Value):
+                assert isinstance(step, ButterflyPass)
+                # What is left at the two ends makes one step together.
+                for done in loop(0, where(head == 0, 0, step.width), self.narrow):
+                    at = where(head > done, done, done + (length - step.width))
+                    combine(replace(step, width=self.narrow), offset + at, slot + at)
 
-    def _columns(self, block: _Block, width: int, *, aligns: bool) -> Iterator[tuple[Index, Index]]:
-        """The offset of each vector in a finished block, and its slot in the work row."""
-        part = block.part
-        if part is not None and block.extent != block.points:
-            for index in loop(0, block.points // part.points):
-                for offset, slot in self._columns(part, width, aligns=aligns):
-                    yield index * part.points + offset, index * part.pitch + slot
-        elif aligns and block.points >= _STEPS_WORTH_ALIGNING * width:
-            # The steps follow the output's alignment, so the outer two overlap their neighbours.
-            lead = self.out.address.to(I64) // self.out.element.size & width - 1
-            for aligned in loop(-lead, block.points, width):
-                offset = minimum(maximum(aligned, 0), block.points - width)
-                yield offset, offset
-        else:
-            for offset in loop(0, block.points, width):
-                yield offset, offset
+    def _is_worth_aligning(self, step: Pass, length: int) -> bool:
+        can_narrow = isinstance(step, ButterflyPass) and not self.paired
+        return (
+            target().aligns_stores and can_narrow and length >= _STEPS_WORTH_ALIGNING * step.width
+        )
+
+    def _unaligned_head(self) -> Value:
+        """The elements before the output's first aligned vector, in whole narrow steps."""
+        return -self.out.address.to(I64) // self.out.element.size & self.lanes - 1 & -self.narrow
+
+
+def _runs(block: _Block) -> Iterator[tuple[Index, Index, int]]:
+    """The offset, the slot in the work row and the length of each part without padding."""
+    if block.part is None or block.extent == block.points:
+        yield 0, 0, block.points
+        return
+    for index in loop(0, block.points // block.part.points):
+        for offset, slot, length in _runs(block.part):
+            yield index * block.part.points + offset, index * block.part.pitch + slot, length

@@ -13,12 +13,13 @@ from ...simd.kernel import Call
 from ...simd.program import target
 from ...simd.values import Value, clamp, constant, fma, maximum
 from .base import BasePass, Load, Store
-from .butterflies import across_vectors
+from .butterflies import Butterflies, powers_of_two
 
 _INT16_LIMIT = 32767
 # Sums of this many int16 values are exact in float32, and in int32.
 _EXACT_IN_FLOAT32 = 1 << 9
 _EXACT_IN_INT32 = (1 << 16) - 1
+_WAITS_UNTIL_AFTER = {1: 32, 2: 256}
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Transform:
     arithmetic: Literal["float", "nearest", "executorch"] = "float"
     #: Whether the operand "signs" multiplies the input or the result.
     signs: Literal["input", "output"] | None = None
+    #: Whether the numbers are real, and computed in float32. See `stages`.
+    is_real_float32: bool = False
 
     @property
     def order(self) -> int:
@@ -43,6 +46,18 @@ class Transform:
     @property
     def matrix(self) -> NDArray[np.int8]:
         return np.frombuffer(self.base, np.int8).reshape(self.order, self.order)
+
+    @property
+    def stages(self) -> list[int]:
+        """The distances of H's butterflies, in the order in which every form applies them.
+
+        Where the target spreads shuffles, two of the three stages between lanes wait for the second
+        and third passes.
+        """
+        stages = powers_of_two(1, self.power)
+        if not (self.is_real_float32 and target().spreads_shuffles):
+            return stages
+        return sorted(stages, key=lambda stage: _WAITS_UNTIL_AFTER.get(stage, stage - 1))
 
     @property
     def headroom(self) -> int:
@@ -115,19 +130,23 @@ def widest_radix() -> int:
     return target().registers // 2
 
 
-class Butterflies:
+@dataclass(frozen=True)
+class ButterflyPass:
     """A pass of radix 2, 4, 8 or 16, with the interface of `BasePass`."""
 
-    def __init__(self, radix: int, width: int) -> None:
-        self.radix = radix
-        self.width = width
+    butterflies: Butterflies
+    width: int
+
+    @property
+    def radix(self) -> int:
+        return 1 << len(self.butterflies.vectors)
 
     def apply(self, load: Load, store: Store) -> None:
-        for index, value in enumerate(across_vectors([load(i) for i in range(self.radix)])):
+        for index, value in enumerate(self.butterflies.from_memory(load)):
             store(index, value)
 
 
-Pass = Butterflies | BasePass
+Pass = ButterflyPass | BasePass
 
 
 def base_pass(call: Call, transform: Transform, element: Element, columns: int) -> list[Pass]:
