@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ..simd import avx2
 from ..simd.control import loop, when
 from ..simd.convert import convert
 from ..simd.elements import F32, I8, I16, I32, SIGNED, U8, U16, Element
@@ -47,6 +48,9 @@ class Quantize:
                     self._store(out, i.shifted(group * size), ratio)
 
     def _store(self, out: Row, span: Span, ratio: Value) -> None:
+        if target().has_avx2_integers and (self.bits, ratio.element, ratio.width) == (8, F32, 32):
+            out[span] = avx2.round_to_int8(ratio)
+            return
         # The integer is in the low bits of the sum.
         rounded = (ratio + rounding_constant(ratio.element)).signed_bits
         if self.bits != 4:

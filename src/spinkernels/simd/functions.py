@@ -7,8 +7,9 @@ import math
 from collections.abc import Sequence
 
 from .elements import BF16, F16, F32, F64, Element
+from .memory import side_by_side
 from .program import target
-from .values import Value, constant, fma, minimum, where
+from .values import Value, clamp, fma, where
 
 # exp on ±ln(2)/2, lowest power first, with the least degree that each result type cannot tell
 # from the exact function. Relative errors: 2e-4, 8e-6, 6e-9 and 9e-18.
@@ -47,14 +48,19 @@ _NORMAL_TAIL = {
 }
 # fmt: on
 
+_LN2 = math.log(2)
 # ln 2 as a short head, whose product with any exponent is exact, and the rest.
 _LN2_HEAD = 0.693145751953125
 _LN2_REST = 1.4286068203094172321e-06
+# By luck, ln 2 in float32 is too large by 1.02 times this power of two. So an exponent that is
+# counted in it is its own correction, and a subtraction spares a multiply-add.
+_LN2_EXCESS = 2.0**-29
 _MANTISSA_BITS = {F32: 23, F64: 52}
 _EXPONENT_BIAS = {F32: 127, F64: 1023}
 
 
-def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float], rough: Value | None = None) -> Value:
+    """`rough` is nearly `x` and is ready sooner. That is enough for the highest power."""
     if target().fma_overwrites_addend and len(coefficients) > 5:
         # Taking the terms in pairs halves the copies of constants. The last step is Horner's,
         # since it decides the rounding error.
@@ -65,9 +71,9 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
         for term in reversed(terms[:-1]):
             total = fma(total, square, term)
         return fma(total, x, constant_term)
-    total = fma(x, coefficients[-1], coefficients[-2])
+    total = side_by_side(fma(x if rough is None else rough, coefficients[-1], coefficients[-2]))
     for coefficient in reversed(coefficients[:-2]):
-        total = fma(total, x, coefficient)
+        total = side_by_side(fma(total, x, coefficient))
     return total
 
 
@@ -78,23 +84,21 @@ def rounding_constant(element: Element) -> float:
 
 def _exp_of_negated(x: Value, precision: Element) -> tuple[Value, Value]:
     """exp(-x) as a factor near 1 and a power of two, which is 0 or infinity out of range."""
-    bias, ln2 = _EXPONENT_BIAS[x.element], math.log(2)
-    x = minimum(x, bias * ln2)
-    shift = rounding_constant(x.element) + bias
-    # On this side only the exponent is limited. The polynomial then grows, and stays positive.
-    biased, infinite = fma(x, -1 / ln2, shift), shift + bias + 1
-    if target().has_spare_integer_pipes and x.element == F32:
-        biased = minimum(biased.signed_bits, constant(infinite, F32).signed_bits).view(F32)
+    bias = _EXPONENT_BIAS[x.element]
+    x = side_by_side(clamp(x, -(bias + 1) * _LN2, bias * _LN2))
+    # The exponent is counted in this unit. Its bits are the same in any.
+    unit = _LN2_EXCESS if x.element == F32 else 1
+    shift = (rounding_constant(x.element) + bias) * unit
+    biased = fma(x, -unit / _LN2, shift)
+    exponent = side_by_side(biased - shift)
+    power = side_by_side((biased.bits << _MANTISSA_BITS[x.element]).view(x.element))
+    if x.element == F32 and target().has_fma:
+        rough = side_by_side(fma(exponent, _LN2 / unit, x))
+        remainder = side_by_side(rough - exponent) if precision == F32 else rough
     else:
-        biased = minimum(biased, infinite)
-    exponent = biased - shift
-    if precision.kind == "half" and target().has_fma:
-        remainder = fma(exponent, ln2, x)
-    else:
-        remainder = fma(exponent, _LN2_REST, fma(exponent, _LN2_HEAD, x))
-    power = (biased.bits << _MANTISSA_BITS[x.element]).view(x.element)
+        rough = remainder = fma(exponent, _LN2_REST / unit, fma(exponent, _LN2_HEAD / unit, x))
     alternating = [c * (-1) ** degree for degree, c in enumerate(_EXP[precision])]
-    return polynomial(remainder, alternating), power
+    return polynomial(remainder, alternating, rough), power
 
 
 def one_over_sigmoid(x: Value, precision: Element) -> Value:

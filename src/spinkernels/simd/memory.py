@@ -5,7 +5,8 @@ from llvmlite import ir
 from .control import allocate
 from .elements import BOOL, I32, POINTER, U8, Element
 from .program import builder, program
-from .values import Value, constant, llvm_type, type_suffix
+from .target import AVX2
+from .values import Value, concatenate, constant, llvm_type, type_suffix
 
 
 def load(
@@ -90,8 +91,24 @@ def in_order(value: Value) -> Value:
     """
     if program().target.spills_cheaply or value.width * value.element.size != 16:
         return value
+    return _pinned(value, "w")
+
+
+def side_by_side(value: Value) -> Value:
+    """`value`, with all its registers computed before any of a later `side_by_side`.
+
+    That keeps the independent chains of an unrolled loop in step. It emits no instruction.
+    """
+    lanes = AVX2.lanes(value.element)
+    if not program().target.interleaves_chains or value.width <= lanes:
+        return value
+    return concatenate([_pinned(part, "x") for part in value.split(lanes)])
+
+
+def _pinned(value: Value, register_class: str) -> Value:
     signature = ir.FunctionType(value.ir.type, [value.ir.type])
-    return value.like(builder().asm(signature, "", "=w,0", [value.ir], side_effect=True))
+    constraints = f"={register_class},0"
+    return value.like(builder().asm(signature, "", constraints, [value.ir], side_effect=True))
 
 
 def _call(name: str, result: ir.Type, operands: list[ir.Value]) -> ir.Value:

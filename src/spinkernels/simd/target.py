@@ -30,8 +30,9 @@ class Target:
     #: On AMD cores multiply-adds compete with both shuffles and stores, but hardly with additions.
     #: So each pass of a Hadamard transform takes one stage between lanes, not the first all three.
     spreads_shuffles: bool = False
-    #: A float minimum takes a turn on the multiply-add pipes. An integer one can run elsewhere.
-    has_spare_integer_pipes: bool = False
+    #: LLVM lets some chains of an unrolled polynomial run ahead, and AMD's scheduler, which looks
+    #: at fewer instructions than LLVM assumes, then finds too little to do.
+    interleaves_chains: bool = False
     #: A store that straddles cache lines costs two, and with wide vectors every other one does.
     aligns_stores: bool = False
     #: On AMD cores, narrowing to float16 straight into memory takes twice as long as in two steps.
@@ -47,8 +48,8 @@ class Target:
     min_max_keep_nan: bool = False
     #: Whether the high half of a 32-bit product is one vector instruction.
     multiplies_high: bool = False
-    #: Whether one instruction multiplies 16 int16 lanes and adds the products in pairs.
-    multiplies_pairs: bool = False
+    #: Whether the instructions in `avx2.py` are there, and the best choice.
+    has_avx2_integers: bool = False
 
     def lanes(self, element: Element) -> int:
         return self.vector_bytes // element.size
@@ -67,9 +68,9 @@ AVX2 = Target(
     aligns_stores=True,
     swaps_halves_from_two=True,
     spreads_shuffles=True,
-    multiplies_pairs=True,
+    has_avx2_integers=True,
     converts_in_registers=True,
-    has_spare_integer_pipes=True,
+    interleaves_chains=True,
     streams_stores=True,
 )
 AVX512 = Target(

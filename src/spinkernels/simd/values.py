@@ -214,12 +214,6 @@ def fma(a: Operand, b: Operand, c: Operand) -> Value:
     return intrinsic("fmuladd", a, b, c)
 
 
-def multiply_pairs(a: Value, b: Value) -> Value:
-    """Each int32 lane is the sum of two int16 products. See `Target.multiplies_pairs`."""
-    function = program().declare("llvm.x86.avx2.pmadd.wd", llvm_type(I32, 8), [a.ir.type] * 2)
-    return Value(builder().call(function, [a.ir, b.ir]), I32, 8)
-
-
 def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
     yes, no = _match(if_true, if_false, lanes=condition.lanes)
     return yes.like(builder().select(condition.ir, yes.ir, no.ir))

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ...simd import memory
+from ...simd import avx2, memory
 from ...simd.elements import I16, I32
 from ...simd.program import target
-from ...simd.values import Value, constant, fma, multiply_pairs
+from ...simd.values import Value, constant, fma
 
 _HALF_OF_AVX2 = 16
 
@@ -51,7 +51,7 @@ def eight_integers(address: Value) -> Value:
         entries = [
             (-1) ** (row & column).bit_count() for row in range(8) for column in (first, first + 1)
         ]
-        return multiply_pairs(pair, constant(entries, I16))
+        return avx2.multiply_pairs(pair, constant(entries, I16))
 
     return (term(0) + term(2)) + (term(4) + term(6))
 

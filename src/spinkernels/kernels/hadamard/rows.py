@@ -85,7 +85,7 @@ class _RowWriter:
         self.size, inner = transform.length * stage.parts, transform.power * stage.parts
         self.lanes = min(self.x.lanes, inner)
         self.narrow = _NARROW_BYTES // self.work_type.size
-        self.multiplies_pairs = x.element == I16 and target().multiplies_pairs and self.lanes == 8
+        self.multiplies_pairs = x.element == I16 and target().has_avx2_integers and self.lanes == 8
         # Pairing needs a last pass that is two vectors wide.
         pairable = (BF16,) if self.multiplies_pairs else (BF16, I16)
         is_short_type = x.element == out.element and x.element in pairable
