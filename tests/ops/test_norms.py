@@ -1,3 +1,5 @@
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -118,6 +120,27 @@ def test_a_bad_value_spoils_its_own_row_only(rng, bad, dtype):
     y = sk.layer_norm(x)
     assert np.isnan(wide(y[1])).all()
     assert_same_bits(y[::2], clean[::2])
+
+
+@pytest.mark.usefixtures("every_width")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("length", [3, 77, 4096 + 45])
+def test_a_row_has_the_same_bits_after_any_other_row(rng, dtype, length):
+    """A row is measured while the one before it is written, but the first row is not."""
+    plain, large = rng.standard_normal(length), np.finfo(dtype).max / 8
+    cancelling, outlier = plain + 1e4 * (np.arange(length) >= 16), np.append(plain[1:], 1e4)
+    kinds = [plain, plain * large, plain / large, cancelling, outlier, plain * np.nan]
+    x = np.array([row for pair in itertools.product(kinds, kinds) for row in pair], dtype)
+    weight, bias = rng.standard_normal((2, length)).astype(dtype)
+    norms = {
+        sk.layer_norm: {"weight": weight, "bias": bias, "eps": 0},
+        sk.rms_norm: {"weight": weight, "eps": 0},
+    }
+    for norm, options in norms.items():
+        expected = np.stack([norm(row, **options) for row in x])
+        np.testing.assert_array_equal(norm(x, **options), expected)
+        in_place = x.copy()
+        np.testing.assert_array_equal(norm(in_place, out=in_place, **options), expected)
 
 
 def test_known_answers():

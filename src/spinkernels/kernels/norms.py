@@ -1,12 +1,17 @@
-"""Layer norm and RMS norm: one pass for the statistics, and one for the result."""
+"""Layer norm and RMS norm: one pass for the statistics, and one for the result.
+
+Where it can, a row's second pass shares a loop with the next row's first, so that reading from
+memory and writing to it overlap. The statistics have the same bits either way.
+"""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..simd import memory
 from ..simd.control import Repeat, Variable, loop, when
-from ..simd.elements import F32, F64, Element
+from ..simd.elements import BOOL, F32, F64, Element
 from ..simd.rows import Accumulator, Row, Span, vectors, vectors_aligned_to
 from ..simd.values import Value, as_value, constant, fma, intrinsic, maximum, minimum, reduce, where
 from .pipeline import Scope
@@ -50,6 +55,15 @@ class _Moments(NamedTuple):
     variance: Value
 
 
+class _Measurement:
+    """One attempt at `_Moments`. It lasts from row to row, so that it can be made a row early."""
+
+    def __init__(self, compute: Element) -> None:
+        self.is_ready, self.shift, self.residual, self.variance = (
+            Variable(constant(0, element), lasting=True) for element in (BOOL, compute, F64, F64)
+        )
+
+
 @dataclass(frozen=True)
 class Norm:
     #: Layer norm subtracts the mean; RMS norm does not.
@@ -64,22 +78,31 @@ class Norm:
         weight = scope.parameter("weight", self.weight, x.length)
         bias = scope.parameter("bias", self.bias, x.length)
         eps = scope.real("eps")
-        unit, shift, residual, variance = self._moments(x, eps)
+        measured = _Measurement(x.compute)
+        unit, shift, residual, variance = self._moments(x, eps, measured)
         wide_unit = unit.to(F64)
         rstd = 1.0 / intrinsic("sqrt", variance + eps * wide_unit * wide_unit)
         # A finite factor, so that a constant row gives exactly the bias whatever eps is.
         factor = minimum(rstd, _RANGES[x.compute].largest)
         gain, offset = factor.to(x.compute), (-residual * factor).to(x.compute)
 
-        upcoming = scope.input_prefetcher()
-        for i in vectors_aligned_to(out, x, weight, bias):
-            upcoming.advance(i.width)
+        def write(i: Span) -> None:
             y = fma(fma(x[i], unit, -shift), gain, offset) if self.centres else x[i] * unit * gain
             if weight is not None:
                 y = y * weight[i] if bias is None else fma(y, weight[i], bias[i])
             elif bias is not None:
                 y = y + bias[i]
             out[i] = y
+
+        # Half types are bound by arithmetic, and far rows do better with the prefetcher.
+        if scope.position == 0 and x.element == x.compute:
+            with when(scope.has_next_row & ~scope.is_far):
+                self._measure_ahead(scope.upcoming_inputs[0], measured, write)
+        with when(~measured.is_ready.value):
+            upcoming = scope.input_prefetcher()
+            for i in vectors_aligned_to(out, x, weight, bias):
+                upcoming.advance(i.width)
+                write(i)
 
         if self.statistics is not None:
             scope.side_output("mean", self.statistics, 1)[0] = (
@@ -90,14 +113,36 @@ class Norm:
             rstd = where(as_value(x.length) == 0, float("nan"), rstd)
             scope.side_output("rstd", self.statistics, 1)[0] = rstd
 
-    def _moments(self, x: Row, eps: Value) -> _Moments:
+    def _measure_ahead(
+        self, following: Row, measured: _Measurement, write: Callable[[Span], None]
+    ) -> None:
+        """Make the next row's first attempt, and `write` each span of this one meanwhile."""
+
+        def write_singly(span: Span) -> None:
+            # The accumulators leave registers for only one vector at a time.
+            for at in range(0, span.width, following.lanes):
+                memory.forget_loads()
+                write(span.shifted(at)._replace(width=following.lanes))
+
+        measured.shift.value = self._first_shift(following)
+        self._measure(following, constant(1, following.compute), measured, write_singly)
+        measured.is_ready.value = constant(True, BOOL)
+
+    def _first_shift(self, x: Row) -> Value:
+        return _guess_mean(x) if self.centres else constant(0, x.compute)
+
+    def _moments(self, x: Row, eps: Value, measured: _Measurement) -> _Moments:
         """Nearly every row takes one attempt. The rest try again with a better unit or shift."""
         limits = _RANGES[x.compute]
-        unit = Variable(constant(1, x.compute))
-        shift = Variable(_guess_mean(x) if self.centres else constant(0, x.compute))
+        unit, shift = Variable(constant(1, x.compute)), measured.shift
+        with when(~measured.is_ready.value):
+            shift.value = self._first_shift(x)
         attempts = Variable(as_value(0))
         with Repeat() as attempt:
-            residual, variance = self._measure(x, unit.value, shift.value)
+            with when(~measured.is_ready.value):
+                self._measure(x, unit.value, measured)
+            measured.is_ready.value = constant(False, BOOL)
+            residual, variance = measured.residual.value, measured.variance.value
             unscaled = unit.value == 1
             overflowed = unscaled & ~(variance < float("inf"))
             underflowed = unscaled & (variance + abs(eps) < limits.tiny_variance)
@@ -115,8 +160,15 @@ class Norm:
             shift.value = shift.value * rescale + correction
         return _Moments(unit.value, shift.value, residual, where(variance < 0, 0.0, variance))
 
-    def _measure(self, x: Row, unit: Value, shift: Value) -> tuple[Value, Value]:
-        """The mean and the variance of x·unit - shift."""
+    def _measure(
+        self,
+        x: Row,
+        unit: Value,
+        measured: _Measurement,
+        meanwhile: Callable[[Span], None] = lambda _: None,
+    ) -> None:
+        """Find the mean and the variance of x·unit - shift."""
+        shift = measured.shift.value
 
         def deviation(row: Row, i: Span) -> Value:
             return fma(row[i], unit, -shift) if self.centres else row[i] * unit
@@ -129,6 +181,7 @@ class Norm:
                 d = deviation(block, i)
                 sums.add(i, d)
                 squares.add_product(i, d, d)
+                meanwhile(i.shifted(start))
             if self.centres:
                 total.value += sums.result().to(F64)
             rough = squares.result()
@@ -144,8 +197,8 @@ class Norm:
                     block_squares.value = precise.result()
             total_of_squares.value += block_squares.value
         per_element = 1.0 / maximum(x.length, 1).to(F64)
-        mean = total.value * per_element
-        return mean, total_of_squares.value * per_element - mean * mean
+        mean = measured.residual.value = total.value * per_element
+        measured.variance.value = total_of_squares.value * per_element - mean * mean
 
 
 def _guess_mean(x: Row) -> Value:

@@ -35,9 +35,19 @@ class Scope:
     #: Whether the stage writes to the aligned row between stages, and not to the result.
     writes_scratch: bool
 
+    @property
+    def has_next_row(self) -> Value:
+        """Whether this call also does the row of `upcoming_inputs`, so that it may be read."""
+        return self.call.end > self.row + 1
+
+    @property
+    def is_far(self) -> Value:
+        """Whether the inputs are too large to be in a nearby cache."""
+        return self.call.integer("far") != 0
+
     def input_prefetcher(self) -> Prefetcher:
-        """For the next row's inputs. It rests unless they are too "far" to be in a nearby cache."""
-        return Prefetcher(self.upcoming_inputs, self.call.integer("far") != 0)
+        """For the next row's inputs. It rests unless they are far."""
+        return Prefetcher(self.upcoming_inputs, self.is_far)
 
     def integer(self, name: str) -> Value:
         return self.call.integer(scoped(self.position, name))

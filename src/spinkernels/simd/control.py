@@ -4,7 +4,7 @@ The body of `for i in loop(...)` runs once in Python, and what it emits runs man
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from llvmlite import ir
 
@@ -62,12 +62,16 @@ class Repeat:
 
 
 class Variable:
-    """A value that changes inside a loop or a branch. LLVM keeps it in a register."""
+    """A value that changes inside a loop or a branch. LLVM keeps it in a register.
 
-    def __init__(self, initial: Value) -> None:
+    A `lasting` one is given its constant once, as the function starts, and outlives any loop.
+    """
+
+    def __init__(self, initial: Value, *, lasting: bool = False) -> None:
         self._initial = initial
         self._slot = allocate(initial.ir.type)
-        self.value = initial
+        with builder().goto_entry_block() if lasting else nullcontext():
+            self.value = initial
 
     @property
     def value(self) -> Value:
