@@ -21,6 +21,8 @@ from ..simd.values import Index, Value, as_value, concatenate, maximum, minimum,
 
 #: The width of the squares that are transposed in registers.
 SQUARE_BYTES = 16
+# A block of large elements spans several vectors, so that it too fills cache lines of the result.
+_FEWEST_COLUMNS = 8
 
 
 class Method(IntEnum):
@@ -44,7 +46,7 @@ def block_shape(size: int, method: Method) -> tuple[int, int]:
     side = SQUARE_BYTES // size
     return {
         Method.SQUARES: (side, side),
-        Method.LINES: (CACHE_LINE // size, 2 * side),
+        Method.LINES: (CACHE_LINE // size, max(2 * side, _FEWEST_COLUMNS)),
         Method.MIX: (2 * side, 1),
         Method.SEPARATE: (1, 2 * side),
     }[method]
@@ -135,8 +137,9 @@ def _tiles(call: Call, size: int) -> Iterator[_Tile]:
 class Copy:
     """The argument "method" is chosen at run time, so that no shape costs a compilation.
 
-    Where "buffer_pitch" is not 0, `Method.LINES` transposes into spare scratch with rows that far
-    apart, and then writes whole rows of the tile; with "streams", past the caches.
+    `Method.LINES` follows the result's rows, or with "follows_source" the source's. It can then
+    transpose into spare scratch, with rows "buffer_pitch" apart, and afterwards write whole rows of
+    the tile; with "streams", past the caches.
     """
 
     size: int
@@ -156,11 +159,11 @@ class Copy:
             if self.size < SQUARE_BYTES:
                 with when(method == Method.SQUARES):
                     self._transpose(tile, Method.SQUARES)
-                buffered = call.integer("buffer_pitch") != 0
-                with when((method == Method.LINES) & ~buffered):
+                follows_source = call.integer("follows_source") != 0
+                with when((method == Method.LINES) & ~follows_source):
                     self._transpose(tile, Method.LINES)
-                with when((method == Method.LINES) & buffered):
-                    self._transpose_through_buffer(call, tile)
+                with when((method == Method.LINES) & follows_source):
+                    self._transpose_along_source(call, tile)
             pixels = 2 * SQUARE_BYTES // self.size
             for channels in channel_counts(self.size):
                 with when((method == Method.MIX) & (call.integer("columns") == channels)):
@@ -179,20 +182,23 @@ class Copy:
             for column in tile.columns.at_least(columns).steps(columns):
                 self._transpose_block(tile, row, column, rows, columns)
 
-    def _transpose_through_buffer(self, call: Call, tile: _Tile) -> None:
-        """Along the source's rows into the buffer, and from there along the result's."""
+    def _transpose_along_source(self, call: Call, tile: _Tile) -> None:
         height, width = self._step(Method.LINES)
         rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
         pitch, first_byte = call.integer("buffer_pitch"), columns.start * self.size
         # Where the buffer would have the plane's first element, if it were that large.
         origin = call.spare.advance(-(rows.start * pitch + first_byte))
-        buffered = _Tile(tile.source, origin, rows._replace(out_stride=pitch), columns)
+        buffers = pitch != 0
+        stride = where(buffers, pitch, rows.out_stride)
+        into = _Tile(
+            tile.source, where(buffers, origin, tile.out), rows._replace(out_stride=stride), columns
+        )
         for column in columns.steps(width):
             for row in rows.steps(height):
-                self._transpose_block(buffered, row, column, height, width)
+                self._transpose_block(into, row, column, height, width)
         streams = (call.integer("streams") != 0) & target().streams_stores
         for move, chosen in ((copy, ~streams), (stream, streams)):
-            with when(chosen):
+            with when(buffers & chosen):
                 for line in loop(rows.start, rows.stop):
                     move(
                         origin.advance(line * pitch + first_byte),
@@ -202,15 +208,16 @@ class Copy:
 
     def _step(self, method: Method) -> tuple[int, int]:
         rows, columns = block_shape(self.size, method)
-        return rows, min(columns, target().vector_bytes // self.size)
+        return rows, min(columns, max(target().vector_bytes // self.size, _FEWEST_COLUMNS))
 
     def _transpose_block(
         self, tile: _Tile, row: Value, column: Value, rows: int, width: int
     ) -> None:
-        side = SQUARE_BYTES // self.size
+        side, lanes = SQUARE_BYTES // self.size, min(width, target().vector_bytes // self.size)
         # Unrolled where a square has few rows, since the loop would then cost as much.
         for offset in range(0, rows, side) if side <= 4 else loop(0, rows, side):
-            self._transpose_squares(tile, row + offset, column, side, width)
+            for first in range(0, width, lanes):
+                self._transpose_squares(tile, row + offset, column + first, side, lanes)
 
     def _transpose_squares(
         self, tile: _Tile, row: Index, column: Index, side: int, width: int

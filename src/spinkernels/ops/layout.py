@@ -18,6 +18,10 @@ _TILE_BYTES = 16 * 1024
 # Beyond the caches, a tile reads a page from each source row and writes a few lines to each other.
 _STREAMED_TILE_BYTES = 4096, 256
 _BUFFERED_TILE = 64, 128
+# Result rows shorter than this share pages. At the other stride, 64 rows fill their cache sets.
+_LONGEST_COMPACT_ROW, _CROWDED_STRIDE = 2048, 512
+# The hardware prefetches about this many rows at once.
+_STREAMS_FOLLOWED = 32
 # An inner loop below this length gives way to the longest axis.
 _SHORT_LOOP = 8
 
@@ -37,6 +41,7 @@ class _Plane(NamedTuple):
     columns: _Axis
     tile: tuple[int, int]
     run_bytes: int = 0
+    follows_source: bool = False
     buffered: bool = False
     streams: bool = False
 
@@ -76,11 +81,15 @@ def _square_tile(rows: _Axis, columns: _Axis, item_bytes: int) -> tuple[int, int
 
 
 def _in_lines(plane: _Plane, size: int, moved_bytes: int) -> _Plane:
-    """Send a true transpose through a buffer, where the caches need that."""
+    """Choose a true transpose's direction, and a buffer where the caches need one."""
     rows, columns = plane.rows, plane.columns
     if moved_bytes > STREAMING_BYTES and rows.out_stride > _STREAMED_TILE_BYTES[1]:
         height, width = (span // size for span in _STREAMED_TILE_BYTES)
         return plane._replace(tile=(height, width), buffered=True, streams=True)
+    # A tile's result then stays in the first cache, and the source is read as a few plain streams.
+    is_compact = rows.out_stride < _LONGEST_COMPACT_ROW and rows.out_stride % _CROWDED_STRIDE
+    if is_compact and columns.size > _STREAMS_FOLLOWED:
+        return plane._replace(follows_source=True)
     # At such a stride, a block's cache lines outnumber the ways of the sets that they fall in.
     strides = (rows.out_stride, columns.source_stride)
     if size < 8 and any(stride % (size * CONFLICTING_STRIDE) == 0 for stride in strides):
@@ -134,7 +143,12 @@ def _buffer_arguments(plane: _Plane) -> dict[str, int]:
         size = plane.rows.source_stride
         rows = min(plane.rows.size, plane.tile[0] + CACHE_LINE // size)
         pitch = plane.tile[1] * size + CACHE_LINE
-    return {"buffer_pitch": pitch, "spare_bytes": rows * pitch, "streams": plane.streams}
+    return {
+        "follows_source": plane.follows_source or plane.buffered,
+        "buffer_pitch": pitch,
+        "spare_bytes": rows * pitch,
+        "streams": plane.streams,
+    }
 
 
 def copy_problem(
