@@ -5,6 +5,7 @@ the launcher confirms that it fits. Anything else is checked here and, where a k
 an array as it lies, staged through contiguous slabs of bounded size.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import combinations
@@ -13,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..runtime.plan import Plan, Problem, Spec
+from ..runtime.repeats import Call
 from ..runtime.threads import get_num_threads
 from .arrays import (
     Array,
@@ -25,31 +27,11 @@ from .arrays import (
     spec_of,
 )
 from .layout import copy_into
-from .plans import plan_cache, plan_for
+from .plans import new_repeats, plan_cache, plan_for
 
 Options: TypeAlias = tuple[Any, ...]
 
 _SLAB_BYTES_PER_THREAD = 256 * 1024
-
-
-class _Recent:
-    """The plan that the last call with some shape and options used."""
-
-    __slots__ = ("allocators", "plan", "run")
-
-    def __init__(self, *_: object) -> None:
-        self.run: Callable[..., bool] = lambda *operands: False
-        #: One for each output, or none before the first call.
-        self.allocators: list[Callable[[], Array]] = []
-
-    def remember(self, plan: Plan) -> None:
-        outputs = plan.problem.outputs.values()
-        self.allocators = [
-            partial(np.empty, *s) if is_small(s) else partial(allocate, s) for s in outputs
-        ]
-        # The launcher compares dtypes by address, so the plan must outlive its use here.
-        self.plan = plan
-        self.run = plan.run
 
 
 class Operation:
@@ -61,45 +43,29 @@ class Operation:
     def __init__(self, planner: Callable[..., Problem], *input_names: str) -> None:
         self.planner = planner
         self._input_names = input_names
-        self._recent = plan_cache(_Recent)
+        self._repeats = new_repeats()
+        #: `call(options, out, *inputs)` gives the result, or a tuple where there are several.
+        #: `out` is None or has the same form.
+        self.call: Callable[..., Any] = self._first_call
         self._cached_plan = plan_cache(self._new_plan)
 
     def _new_plan(self, *specs_and_options: Any) -> Plan:
         return plan_for(self.planner(*specs_and_options))
 
     def plan(self, specs: Sequence[Spec | None], options: Options) -> Plan:
-        try:
-            hash(options)
-        except TypeError:
+        if not can_remember(options):
             return self._new_plan(*specs, *options)
         # Such dtypes can be equal without being the same, and a result takes its plan's.
         if any(spec and (spec.dtype.metadata or spec.dtype.names) for spec in specs):
             return self._new_plan(*specs, *options)
         return self._cached_plan(*specs, *options)
 
-    def call(self, options: Options, out: Any, *inputs: Any) -> Any:
-        """The result, or a tuple where there are several. `out` is None or has the same form."""
-        try:
-            recent = self._recent(inputs[0].shape, *options)
-        except (AttributeError, TypeError):
-            recent = _Recent()
-        run, allocators = recent.run, recent.allocators
-        if out is None and len(allocators) == 1:
-            result = allocators[0]()
-            if run(*inputs, result):
-                return result
-        elif len(allocators) == 1:
-            if run(*inputs, out):
-                return out
-        elif allocators:
-            results = tuple([allocate() for allocate in allocators]) if out is None else out
-            if type(results) is tuple and run(*inputs, *results):
-                return results
-        return self._checked_call(options, out, inputs, recent)
+    def _first_call(self, *arguments: Any) -> Any:
+        # The builtin has to be compiled, which an import should not wait for.
+        self.call = self._repeats.builtin(self._checked_call)
+        return self._checked_call(*arguments)
 
-    def _checked_call(
-        self, options: Options, out: Any, given: Sequence[Any], recent: _Recent
-    ) -> Any:
+    def _checked_call(self, options: Options, out: Any, *given: Any) -> Any:
         inputs = [
             None if value is None and name.endswith("?") else as_array(value, name.rstrip("?"))
             for name, value in zip(self._input_names, given, strict=True)
@@ -108,11 +74,23 @@ class Operation:
         outputs = _outputs(out, list(plan.problem.outputs.values()))
         if not plan.run(*inputs, *outputs):
             self.run_strided(plan, options, inputs, outputs)
-        else:
-            recent.remember(plan)
+        elif can_remember(options) and all(map(operator.is_, given, inputs)):
+            self._remember(plan, options, inputs[0], takes_out=out is not None)
         if out is not None:
             return out
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _remember(self, plan: Plan, options: Options, first: Any, *, takes_out: bool) -> None:
+        if any(
+            c.plan is plan and c.takes_out == takes_out for c in self._repeats.calls(first.shape)
+        ):
+            return
+        problem = plan.problem
+        readers = (None,) * (len(problem.inputs) + len(problem.outputs))
+        allocators = tuple(map(_allocator, problem.outputs.values()))
+        self._repeats.remember(
+            first.shape, Call(options, plan.run, readers, allocators, takes_out, plan)
+        )
 
     def run_strided(
         self, plan: Plan, options: Options, inputs: Sequence[Array | None], outputs: Sequence[Array]
@@ -159,6 +137,21 @@ class Operation:
                 for name, x in zip(problem.inputs, inputs, strict=True)
             ]
             self._run_in_slabs(options, pieces, [y[cut] for y in outputs])
+
+
+def can_remember(options: Options) -> bool:
+    """Whether equal options of the same types must mean the same, now and later."""
+    try:
+        hash(options)
+    except TypeError:
+        return False
+    # (4.0,) equals (4,), but is not a shape.
+    sizes = (size for option in options if isinstance(option, tuple) for size in option)
+    return all(type(size) is int for size in sizes)
+
+
+def _allocator(spec: Spec) -> Callable[[], Array]:
+    return partial(np.empty, *spec) if is_small(spec) else partial(allocate, spec)
 
 
 def _outputs(out: Any, specs: Sequence[Spec]) -> list[Array]:

@@ -8,6 +8,7 @@ from weakref import WeakSet
 
 from ..runtime.host import default_target
 from ..runtime.plan import Plan, Problem
+from ..runtime.repeats import Repeats
 from ..simd.target import Target
 
 T = TypeVar("T")
@@ -30,6 +31,11 @@ def plan_cache(function: Callable[..., T]) -> Callable[..., T]:
     cached = lru_cache(_PLANS_KEPT, typed=True)(function)
     _caches.add(cached)
     return cached
+
+
+def new_repeats() -> Repeats:
+    _caches.add(repeats := Repeats())
+    return repeats
 
 
 @contextmanager

@@ -63,7 +63,7 @@ def binding() -> Any:
     return llvm
 
 
-def _machine(target: Target, *, jit: bool) -> Any:
+def _machine(target: Target, *, jit: bool, optimise: bool = True) -> Any:
     llvm = binding()
     if not jit:
         options = {"reloc": "pic", "codemodel": "small"}
@@ -73,7 +73,7 @@ def _machine(target: Target, *, jit: bool) -> Any:
         options = {"reloc": "default", "codemodel": "jitdefault"}
     architecture = llvm.Target.from_triple(target.triple)
     return architecture.create_target_machine(
-        target.cpu, target.features, opt=2, jit=jit, **options
+        target.cpu, target.features, opt=2 if optimise else 0, jit=jit, **options
     )
 
 
@@ -82,12 +82,12 @@ def _optimised(program: Program, *, jit: bool) -> Iterator[tuple[Any, Any]]:
     """LLVM's target machine, and the optimised module."""
     llvm = binding()
     # Each LLVM object is closed here, under the lock, and not whenever it is collected.
-    with _lock, _machine(program.target, jit=jit) as machine:
+    with _lock, _machine(program.target, jit=jit, optimise=program.optimise) as machine:
         program.module.data_layout = str(machine.target_data)
         with (
             llvm.create_context() as context,
             llvm.parse_assembly(str(program.module), context) as module,
-            llvm.create_pipeline_tuning_options(speed_level=1) as tuning,
+            llvm.create_pipeline_tuning_options(speed_level=int(program.optimise)) as tuning,
         ):
             module.verify()
             # Kernels choose their own vectors and unrolling.

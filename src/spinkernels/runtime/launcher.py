@@ -13,7 +13,6 @@ integers, as addresses that its caller vouches for. `team` is None, or else the 
 
 import ctypes
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -23,6 +22,7 @@ from ..simd.elements import I32, I64, POINTER
 from ..simd.program import Program
 from ..simd.values import Index, Value, as_value, maximum, minimum
 from . import compiler
+from .cpython import HEADER_BYTES, builtin_factory, contents_of, type_of, word
 from .host import supported_targets
 from .native import Record, call, python_imports
 
@@ -40,14 +40,7 @@ _JOB_FIELDS = ("kernel", "operands", "arguments", "items", "chunk", "scratch", "
 # PyArrayObject after the object header. It is part of NumPy's stable ABI.
 _ARRAY_FIELDS = ("data", "rank", "shape", "strides", "base", "dtype", "flags")
 _C_CONTIGUOUS, _WRITEABLE = 0x1, 0x400
-_HEADER_BYTES = object.__basicsize__
-_BYTES_CONTENTS = bytes.__basicsize__ - 1
-_METH_FASTCALL = 0x80
 _SCRATCH_ALIGNMENT = 128
-
-
-def _word(address: Value, index: Index) -> Value:
-    return memory.load(address.advance(index, I64), I64)
 
 
 def _return(result: object) -> None:
@@ -68,10 +61,10 @@ def _operand_record(block: Record, index: Index) -> Record:
 def _checked_address(operand: Value, index: Index, block: Record, trusting: Value) -> Value:
     expected = _operand_record(block, index)
     pointer = operand.to(POINTER)
-    kind = memory.load(pointer.advance(_HEADER_BYTES - 8), I64)
+    kind = type_of(operand)
     address = Variable(as_value(0))
     with when(kind == id(np.ndarray)):
-        array = Record(pointer.advance(_HEADER_BYTES), _ARRAY_FIELDS)
+        array = Record(pointer.advance(HEADER_BYTES), _ARRAY_FIELDS)
         flags = (as_value(index) >= block["first_output"]).to(I64) * _WRITEABLE | _C_CONTIGUOUS
         _require(
             (array["dtype"] == expected["dtype"])
@@ -79,8 +72,8 @@ def _checked_address(operand: Value, index: Index, block: Record, trusting: Valu
             & (array["flags"] & flags == flags)
         )
         for axis in loop(0, expected["rank"]):
-            size = _word(array["shape"].to(POINTER), axis)
-            _require(size == _word(block.address, expected["shape"] + axis))
+            size = word(array["shape"].to(POINTER), axis)
+            _require(size == word(block.address, expected["shape"] + axis))
         address.value = array["data"]
     is_address = trusting & (kind == id(int))
     with when(is_address):
@@ -92,9 +85,9 @@ def _checked_address(operand: Value, index: Index, block: Record, trusting: Valu
 
 def _require_no_overlap(addresses: Value, block: Record) -> None:
     for output in loop(block["first_output"], block["operands"]):
-        start, size = _word(addresses, output), _operand_record(block, output)["bytes"]
+        start, size = word(addresses, output), _operand_record(block, output)["bytes"]
         for index in loop(0, output):
-            other, other_start = _operand_record(block, index), _word(addresses, index)
+            other, other_start = _operand_record(block, index), word(addresses, index)
             apart = (start + size <= other_start) | (other_start + other["bytes"] <= start)
             in_place = (start == other_start) & (size == other["bytes"])
             in_place &= output == block["first_output"]
@@ -125,18 +118,18 @@ def _emit_work(job: Record) -> None:
 
 
 def _emit_launch(trusting: Value, objects: Value, count: Value, work: Value) -> None:
-    block = Record(_word(objects, 0).to(POINTER).advance(_BYTES_CONTENTS), BLOCK_FIELDS)
+    block = Record(contents_of(word(objects, 0)), BLOCK_FIELDS)
     _require(count - 2 == block["operands"])
     addresses = memory.stack_words(MAX_OPERANDS)
     for index in loop(0, block["operands"]):
-        address = _checked_address(_word(objects, index + 2), index, block, trusting)
+        address = _checked_address(word(objects, index + 2), index, block, trusting)
         memory.store(addresses.advance(index, I64), address)
     _require_no_overlap(addresses, block)
     with when(block["items"] == 0):
         _return(True)
 
-    has_team = _word(objects, 1) != id(None)
-    team = Record(_word(objects, 1).to(POINTER).advance(_BYTES_CONTENTS), TEAM_FIELDS)
+    has_team = word(objects, 1) != id(None)
+    team = Record(contents_of(word(objects, 1)), TEAM_FIELDS)
     threads = Variable(as_value(1))
     with when(has_team):
         threads.value = maximum(team["threads"], 1)
@@ -171,18 +164,9 @@ def _emit_launch(trusting: Value, objects: Value, count: Value, work: Value) -> 
     _return(True)
 
 
-class _MethodDefinition(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
-
-
 def _check_array_layout() -> None:
     probe = np.empty((2, 3), np.float32)
-    words = (ctypes.c_int64 * len(_ARRAY_FIELDS)).from_address(id(probe) + _HEADER_BYTES)
+    words = (ctypes.c_int64 * len(_ARRAY_FIELDS)).from_address(id(probe) + HEADER_BYTES)
     seen = dict(zip(_ARRAY_FIELDS, words, strict=True))
     if (seen["data"], seen["dtype"]) != (probe.ctypes.data, id(probe.dtype)):
         raise RuntimeError(f"spinkernels does not know the array layout of NumPy {np.__version__}")
@@ -192,7 +176,7 @@ def _check_array_layout() -> None:
 def launchers() -> tuple[Callable[..., bool], Callable[..., bool]]:
     """The builtin for arrays, and the one that takes addresses too."""
     _check_array_layout()
-    source, name = Program(supported_targets()[-1]), compiler.unique_name("launch")
+    source, name = Program(supported_targets()[-1], optimise=False), compiler.unique_name("launch")
     with source.function("work", None, [POINTER]) as work:
         work.linkage = "internal"
         _emit_work(Record(Value(work.args[0], POINTER), _JOB_FIELDS))
@@ -200,14 +184,5 @@ def launchers() -> tuple[Callable[..., bool], Callable[..., bool]]:
         bound_self, objects, count = function.args
         trusting = Value(bound_self, POINTER).to(I64) == id(True)
         _emit_launch(trusting, Value(objects, POINTER), Value(count, I64), Value(work, POINTER))
-    address = compiler.load(source, name, python_imports(source))
-
-    definition = _MethodDefinition(b"launch", address, _METH_FASTCALL, None)
-    # The builtin points into its definition without owning it.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))
-    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
-    create: Any = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
-    checking, trusting_launch = (
-        create(ctypes.addressof(definition), id(trusts), None) for trusts in (False, True)
-    )
-    return checking, trusting_launch
+    builtin = builtin_factory(b"launch", compiler.load(source, name, python_imports(source)))
+    return builtin(False), builtin(True)

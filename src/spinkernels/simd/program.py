@@ -15,7 +15,9 @@ _current: ContextVar["Program"] = ContextVar("program")
 class Program:
     """One module. Symbolic values append to the function that `function` has opened."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, *, optimise: bool = True) -> None:
+        #: False for glue that does little but call Python, and that a first call has to wait for.
+        self.optimise = optimise
         self.target = target
         self.module = ir.Module()
         self.module.triple = target.triple

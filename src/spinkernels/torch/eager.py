@@ -22,13 +22,12 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from ..ops.arrays import Array, spec_of
-from ..ops.operation import Operation, Options
-from ..ops.plans import plan_cache
+from ..ops.operation import Operation, Options, can_remember
+from ..ops.plans import new_repeats
 from ..runtime.plan import Plan, Spec
+from ..runtime.repeats import Call
 from .views import array_of, torch_dtype, view_of
 
-# For one shape and set of options: other dtypes, inference mode, and so on.
-_CALLS_KEPT = 6
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Any other key marks a tensor whose memory is not its value: negated, wrapped, on another device.
 _PLAIN_KEYS = (
@@ -70,38 +69,33 @@ def _allocator(spec: Spec) -> Callable[[], Tensor]:
     return partial(_guards._empty_strided_cpu, tuple(spec.shape), strides, torch_dtype(spec.dtype))
 
 
-def _expectation(operand: Any) -> tuple[Callable[[Any], bool], int, int]:
-    """A test for operands like this one, and for a tensor the bytes in an element and in all."""
+def _reader(operand: Any) -> Callable[[Any], int | None] | None:
+    """A function that gives the address of a tensor that is just like this one."""
     if not isinstance(operand, Tensor):
         # None or a NumPy array, which the launcher checks itself.
-        return type(operand).__instancecheck__, 0, 0
+        return None
     # Dynamo's guard compares class, dispatch keys, dtype, shape, strides and requires_grad at once.
     sizes, strides = list(operand.shape), list(operand.stride())
-    guard = _guards.TensorGuards(
+    is_alike = _guards.TensorGuards(
         operand, dynamic_dims_sizes=[sizes], dynamic_dims_strides=[strides]
+    ).check
+    item_bytes, total_bytes, learns = operand.element_size(), operand.nbytes, operand.requires_grad
+
+    def address(x: Any) -> int | None:
+        if not is_alike(x) or (learns and is_grad_enabled()):
+            return None
+        # A storage can be freed, or shrunk, under its tensor.
+        is_whole = x.untyped_storage().nbytes() >= x.storage_offset() * item_bytes + total_bytes
+        return x.data_ptr() if is_whole else None
+
+    return address
+
+
+def _accepts(checked: Call, operands: Sequence[Any]) -> bool:
+    return all(
+        not isinstance(x, Tensor) if read is None else read(x) is not None
+        for x, read in zip(operands, checked.readers, strict=False)
     )
-    return guard.check, operand.element_size(), operand.nbytes
-
-
-class _Call:
-    """A checked call whose operands were all just as its plan wants them."""
-
-    __slots__ = ("allocators", "expectations", "plan", "requires_grad", "run_at")
-
-    def __init__(self, plan: Plan, operands: Sequence[Any]) -> None:
-        self.expectations = list(map(_expectation, operands))
-        self.requires_grad = any(isinstance(x, Tensor) and x.requires_grad for x in operands)
-        self.allocators = list(map(_allocator, plan.problem.outputs.values()))
-        # The launcher compares dtypes by address, so the plan must outlive its use here.
-        self.plan = plan
-        self.run_at = plan.run_at
-
-    def matches(self, operands: Sequence[Any]) -> bool:
-        return all(test(x) for x, (test, _, _) in zip(operands, self.expectations, strict=True))
-
-
-def _no_calls(*_: object) -> list[_Call]:
-    return []
 
 
 class Runner:
@@ -109,45 +103,15 @@ class Runner:
 
     def __init__(self, operation: Operation) -> None:
         self.operation = operation
-        self._calls = plan_cache(_no_calls)
+        self._repeats = new_repeats()
+        self._repeat: Callable[..., Any] = lambda *_: None
 
-    def repeat(self, options: Options, out: Any, *inputs: Any) -> Any:
-        """The result if `run` has seen a call just like this one, else None. Safe for anything."""
-        if is_observed():
-            return None
-        operands = inputs if out is None else inputs + (out if type(out) is tuple else (out,))
-        try:
-            calls = self._calls(inputs[0].shape, len(operands), type(out), *options)
-        except (AttributeError, TypeError, RuntimeError):
-            return None
-        for call in calls:
-            addresses = []
-            # The count is in the key, and a keyword for `zip` would cost 0.1 µs.
-            for x, (test, item_bytes, total_bytes) in zip(operands, call.expectations):  # noqa: B905
-                if not test(x):
-                    break
-                if item_bytes:
-                    # A storage can be freed, or shrunk, under its tensor.
-                    if x.untyped_storage().nbytes() < x.storage_offset() * item_bytes + total_bytes:
-                        return None
-                    x = x.data_ptr()
-                addresses.append(x)
-            else:
-                break
-        else:
-            return None
-        if call.requires_grad and is_grad_enabled():
-            return None
-        if out is not None:
-            if not call.run_at(*addresses):
-                return None
-            _increment_versions(out if type(out) is tuple else (out,))
-            return out
-        if len(allocators := call.allocators) == 1:
-            result = allocators[0]()
-            return result if call.run_at(*addresses, result.data_ptr()) else None
-        results = tuple([allocate() for allocate in allocators])
-        return results if call.run_at(*addresses, *map(Tensor.data_ptr, results)) else None
+    def repeat(self, *arguments: Any) -> Any:
+        """Takes what `run` takes, and is safe for anything.
+
+        The result if `run` has seen a call just like this one, else None.
+        """
+        return None if is_observed() else self._repeat(*arguments)
 
     def run(self, options: Options, out: Any, *inputs: Any) -> Any:
         """The result, or a tuple of them. Every tensor must be an ordinary one on the CPU."""
@@ -175,12 +139,22 @@ class Runner:
         return results if len(results) > 1 else results[0]
 
     def _remember(self, plan: Plan, options: Options, out: Any, operands: Sequence[Any]) -> None:
-        try:
-            calls = self._calls(operands[0].shape, len(operands), type(out), *options)
-        except TypeError:
+        shape, takes_out = operands[0].shape, out is not None
+        rivals = (
+            c for c in self._repeats.calls(shape) if c.plan is plan and c.takes_out == takes_out
+        )
+        if not can_remember(options) or any(_accepts(rival, operands) for rival in rivals):
             return
-        if not any(call.matches(operands) for call in calls):
-            calls[:] = [_Call(plan, operands), *calls[: _CALLS_KEPT - 1]]
+        allocators = tuple(map(_allocator, plan.problem.outputs.values()))
+        readers = (
+            *map(_reader, operands),
+            *[Tensor.data_ptr] * (0 if takes_out else len(allocators)),
+        )
+        afterwards = _increment_versions if takes_out else None
+        self._repeats.remember(
+            shape, Call(options, plan.run_at, readers, allocators, takes_out, plan, afterwards)
+        )
+        self._repeat = self._repeats.builtin(None)
 
 
 def _can_repeat(plan: Plan, operands: Sequence[Any], arrays: Sequence[Array | None]) -> bool:
