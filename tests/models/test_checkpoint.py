@@ -65,7 +65,10 @@ def test_options_reach_transformers(saved):
 @pytest.mark.parametrize("rotations", ["R1", "R4"])
 def test_options_override_the_config(rotations, tmp_path):
     rotate(tiny_model(), rotations).save_pretrained(tmp_path)
-    model = load(tmp_path, use_cache=False, output_hidden_states=True)
+    model, info = load(
+        tmp_path, use_cache=False, output_hidden_states=True, output_loading_info=True
+    )
+    assert not info["missing_keys"]
     assert (model.config.use_cache, model.config.output_hidden_states) == (False, True)
     assert_close_in_norm(logits(model), logits(tiny_model()))
 

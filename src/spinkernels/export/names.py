@@ -15,7 +15,10 @@ _KEYWORDS = """
 """
 # What the object or the header itself relies on, and what compilers predefine.
 _IN_USE = "main memcpy memmove memset stdint std executorch spinkernels torch c10 linux unix NULL"
-_RESERVED_PATTERN = re.compile(r"__.*|_[A-Z].*|.*_t")
+# The last two are the macros of stdint.h, which the header includes.
+_RESERVED_PATTERN = re.compile(
+    r"__.*|_[A-Z].*|.*_t|U?INT\w*_(MIN|MAX|WIDTH|C)|(SIZE|PTRDIFF|SIG_ATOMIC|WCHAR|WINT)_(MIN|MAX|WIDTH)"
+)
 
 
 def checked_name(name: str) -> str:

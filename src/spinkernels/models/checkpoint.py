@@ -37,10 +37,11 @@ def load(path: Source, **options: Any) -> Any:
     if "R4" not in record.blocks:
         return read_model(path, **options)
     check_activation(record)
-    model = read_model(path, hidden_act=record.activation, **options)
+    loaded = read_model(path, hidden_act=record.activation, **options)
+    model = loaded[0] if options.get("output_loading_info") else loaded
     check_mlps(model)
     install_r4(model, record)
-    return model
+    return loaded
 
 
 @contextmanager
@@ -63,7 +64,7 @@ def read_config(source: Source, **options: Any) -> Any:
         return AutoConfig.from_pretrained(source, trust_remote_code=False, **options)
 
 
-def read_model(source: Source, **options: Any) -> Any:
+def read_model(source: Source, *, output_loading_info: bool = False, **options: Any) -> Any:
     # Given a config object, transformers would refuse the options that override its fields.
     options = {"trust_remote_code": False, **options}
     with _reading(source):
@@ -76,7 +77,7 @@ def read_model(source: Source, **options: Any) -> Any:
         raise ValueError(
             f"{source} lacks {len(missing)} of the model's weights, such as {missing[0]}"
         )
-    return model
+    return loaded if output_loading_info else model
 
 
 def read_tokenizer(source: Source) -> Any:
