@@ -119,7 +119,7 @@ def test_complex_input(rng, dtype, length):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.complex64])
-@pytest.mark.parametrize("length", [1024, 8192, 1 << 17])
+@pytest.mark.parametrize("length", [1024, 8192, 12 << 8, 1 << 17])
 def test_the_alignment_of_out_does_not_change_a_bit(rng, dtype, length):
     x = rng.standard_normal((2, length)).astype(dtype)
     options = {"signs": rng.choice([-1, 1], length), "inverse": True}
@@ -168,8 +168,10 @@ def test_a_few_long_columns_need_a_few_rows_of_scratch(rng, set_threads, dtype):
     assert_same_bits(x, expected)
 
 
-def test_columns_beyond_the_caches(rng):
-    x = rng.standard_normal((512, 13_003), np.float32)
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
+def test_columns_beyond_the_caches(rng, dtype):
+    # With an odd width, some rows of each strip are whole cache lines and most are not.
+    x = rng.standard_normal((512, 25_003), np.float32).astype(dtype)
     out = Poisoned(x.shape, x.dtype)
     expected = sk.hadamard(x.T).T
     sk.hadamard(x, 0, out=out.array)

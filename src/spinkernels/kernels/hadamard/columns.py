@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from ...simd import memory
 from ...simd.control import loop, when
+from ...simd.convert import convert
 from ...simd.elements import I64, Element
 from ...simd.kernel import Call
 from ...simd.program import target
@@ -27,6 +28,7 @@ from .transform import ButterflyPass, Pass, Transform, base_pass, radices, wides
 _STRIP_BYTES = 1024 * 1024
 _NARROWEST_STRIP, _WIDEST_STRIP = 32, 256
 # Rows that are far apart defeat the hardware's prefetcher.
+_NEAR_ROW_BYTES = 1024
 _INPUT_ROWS_AHEAD, _OUTPUT_ROWS_AHEAD = 8, 2
 
 
@@ -164,12 +166,14 @@ class HadamardColumns:
             offset = (outer * length + index) * call.integer("inner") + first_column
             return call.address(name).advance(offset, self.element)
 
-        def prefetch(start: Value) -> None:
-            for offset in loop(-(start.to(I64) & CACHE_LINE - 1), used_bytes, CACHE_LINE):
-                memory.prefetch(start.advance(offset), cache_level=2)
+        def prefetch(name: str, slot: Index) -> None:
+            with when(call.integer("inner") * self.element.size > _NEAR_ROW_BYTES):
+                start = address(name, strip.index_in(slot))
+                for offset in loop(-(start.to(I64) & CACHE_LINE - 1), used_bytes, CACHE_LINE):
+                    memory.prefetch(start.advance(offset), cache_level=2)
 
         def gather(slot: Index) -> None:
-            prefetch(address("x", strip.index_in(slot + _INPUT_ROWS_AHEAD)))
+            prefetch("x", slot + _INPUT_ROWS_AHEAD)
             index = strip.index_in(slot)
             x = Row(address("x", index), self.element, used, loaded_type)
             for i in vectors(x, unroll=2, in_order=True):
@@ -177,14 +181,21 @@ class HadamardColumns:
 
         def scatter(slot: Index) -> None:
             with when(~streams):
-                prefetch(address("out", strip.index_in(slot + _OUTPUT_ROWS_AHEAD)))
+                prefetch("out", slot + _OUTPUT_ROWS_AHEAD)
             index = strip.index_in(slot)
-            destination = address("out", index)
-            out = Row(where(streams, staged, destination), self.element, used, loaded_type)
-            for i in vectors(out, unroll=2, in_order=True):
-                out[i] = strip.get(slot, i.start, i.width, first_position + index)
-            with when(streams):
-                stream(staged, destination, used_bytes)
+            destination, position = address("out", index), first_position + index
+            is_whole_lines = streams & ((destination.to(I64) | used_bytes) % CACHE_LINE == 0)
+            with when(is_whole_lines):
+                line = CACHE_LINE // self.element.size
+                for column in loop(0, used, line):
+                    result = convert(strip.get(slot, column, line, position), self.element)
+                    memory.store_past_caches(destination.advance(column, self.element), result)
+            with when(~is_whole_lines):
+                out = Row(where(streams, staged, destination), self.element, used, loaded_type)
+                for i in vectors(out, unroll=2, in_order=True):
+                    out[i] = strip.get(slot, i.start, i.width, position)
+                with when(streams):
+                    stream(staged, destination, used_bytes)
 
         strip.run(used, gather, scatter)
 

@@ -14,8 +14,9 @@ from ...simd.program import target
 from ...simd.rows import Row, Span, vectors
 from ...simd.streaming import Prefetcher
 from ...simd.target import CACHE_LINE, CONFLICTING_STRIDE
-from ...simd.values import Index, Value, concatenate, where
+from ...simd.values import Index, Value, concatenate, maximum, minimum, where
 from ..pipeline import Scope
+from .base import BasePass
 from .butterflies import Butterflies, eight_integers, powers_of_two
 from .transform import ButterflyPass, Pass, Transform, base_pass, radices, widest_radix
 
@@ -194,27 +195,37 @@ class _RowWriter:
 
         for offset, slot, length in _runs(part):
             aligns = is_whole and self._is_worth_aligning(step, length)
-            head = self._unaligned_head() if aligns else 0
-            for at in loop(head, length - step.width + 1, step.width):
+            head = self._unaligned_head(step) if aligns else 0
+            for at in _steps(step, length, head):
                 self.next_inputs.advance(step.radix * step.width // len(self.passes))
                 prefetch_output(step.radix * step.width)
                 combine(step, offset + at, slot + at)
-            if isinstance(head, Value):
-                assert isinstance(step, ButterflyPass)
+            if isinstance(head, Value) and isinstance(step, ButterflyPass):
                 # What is left at the two ends makes one step together.
                 for done in loop(0, where(head == 0, 0, step.width), self.narrow):
                     at = where(head > done, done, done + (length - step.width))
                     combine(replace(step, width=self.narrow), offset + at, slot + at)
 
     def _is_worth_aligning(self, step: Pass, length: int) -> bool:
-        can_narrow = isinstance(step, ButterflyPass) and not self.paired
-        return (
-            target().aligns_stores and can_narrow and length >= _STEPS_WORTH_ALIGNING * step.width
-        )
+        # B's steps then overlap, so they must not overwrite their input.
+        is_possible = not self.paired and not (isinstance(step, BasePass) and self.works_in_output)
+        is_long = length >= _STEPS_WORTH_ALIGNING * step.width
+        return target().aligns_stores and is_possible and is_long
 
-    def _unaligned_head(self) -> Value:
+    def _unaligned_head(self, step: Pass) -> Value:
         """The elements before the output's first aligned vector, in whole narrow steps."""
-        return -self.out.address.to(I64) // self.out.element.size & self.lanes - 1 & -self.narrow
+        boundary = step.width if isinstance(step, BasePass) else self.lanes
+        return -self.out.address.to(I64) // self.out.element.size & boundary - 1 & -self.narrow
+
+
+def _steps(step: Pass, length: int, head: Index) -> Iterator[Index]:
+    """Where the whole steps start, in a run that is aligned after `head` elements."""
+    if isinstance(head, Value) and isinstance(step, BasePass):
+        # Its code is too long for a narrow copy, so the outer two steps overlap their neighbours.
+        for aligned in loop(where(head == 0, 0, head - step.width), length, step.width):
+            yield minimum(maximum(aligned, 0), length - step.width)
+    else:
+        yield from loop(head, length - step.width + 1, step.width)
 
 
 def _runs(block: _Block) -> Iterator[tuple[Index, Index, int]]:

@@ -55,7 +55,8 @@ class Transform:
         and third passes.
         """
         stages = powers_of_two(1, self.power)
-        if not (self.is_real_float32 and target().spreads_shuffles):
+        has_later_passes = self.power > widest_radix() * target().lanes(F32)
+        if not (self.is_real_float32 and target().spreads_shuffles and has_later_passes):
             return stages
         return sorted(stages, key=lambda stage: _WAITS_UNTIL_AFTER.get(stage, stage - 1))
 
