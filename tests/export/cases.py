@@ -238,6 +238,8 @@ def _all_cases():
         yield f"matrix_{np.dtype(dtype).name}", transpose(131, dtype, rows=141)
     for size, rows in [(1, 70000), (3, 2000), (40, 1), (40, 3), (40, 9), (40, 16), (2000, 3)]:
         yield f"matrix_{rows}_by_{size}", transpose(size, np.float32, rows)
+    for rows in (3, 15, 16, 150):
+        yield f"matrix_{rows}_by_1024", transpose(1024, np.float32, rows)
     yield "image", transpose((3, 40, 41), np.uint8, order=(0, 2, 3, 1))
     yield "heads", transpose((9, 4, 16), bfloat16, order=(0, 2, 1, 3))
 

@@ -29,7 +29,9 @@ def test_matrices_around_every_block_and_tile_size(rng, dtype):
 
 
 @pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE[:4])
-@pytest.mark.parametrize("shape", [(64, 1024), (130, 1024), (1024, 64), (1024, 130), (300, 300)])
+@pytest.mark.parametrize(
+    "shape", [(64, 1024), (130, 1024), (1024, 64), (1024, 130), (300, 300), (100, 90), (530, 1024)]
+)
 def test_every_alignment_with_and_without_conflicting_strides(rng, dtype, shape):
     size = int(np.prod(shape))
     source, whole = random_bits(rng, size + 64, dtype), np.empty(size + 128, dtype)
@@ -54,6 +56,20 @@ def test_every_permutation(rng, dtype):
 def test_images_with_few_channels(rng, dtype, channels):
     check(random_bits(rng, (2, channels, 67, 91), dtype), (0, 2, 3, 1))
     check(random_bits(rng, (2, 67, 91, channels), dtype), (0, 3, 1, 2))
+
+
+@pytest.mark.usefixtures("every_width")
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE[:4])
+def test_staged_tiles_of_every_height_and_width(rng, dtype):
+    size = np.dtype(dtype).itemsize
+    whole = random_bits(rng, (272 // size, 200, 1024 // size), dtype)
+    for height, width in itertools.product([32, 33, 65, 129, 200], [64, 65, 100, 128]):
+        x = whole[:, :height, :width]
+        out = Poisoned((len(x), width, height), dtype)
+        sk.transpose_copy(x, 1, 2, out=out.array)
+        assert_same_bits(out.checked(), x.swapaxes(1, 2))
+    for height in (32, 47, 200):
+        check(np.ascontiguousarray(whole[:, :height]), (0, 2, 1))
 
 
 def test_runs_of_every_length(rng):

@@ -88,6 +88,8 @@ def test_hadamard(rng, dtype):
 def test_transposes(rng, dtype):
     for shape in itertools.product([1, 3, 4, 17, 65, 1025], repeat=2):
         check(sk.t_copy, rng.integers(0, 99, shape).astype(dtype))
+    for shape in [(33, 16384), (515, 1024)]:
+        check(sk.t_copy, rng.integers(0, 99, shape).astype(dtype))
     for length in LENGTHS:
         x = rng.integers(0, 99, (2, 3, length)).astype(dtype)
         check(lambda x, out: sk.transpose_copy(x, 0, 1, out=out), x)

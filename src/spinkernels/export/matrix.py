@@ -13,6 +13,7 @@ _TYPICAL_ROWS = 512
 _FALLBACKS = {
     Method.SQUARES: (Method.SQUARES,),
     Method.LINES: (Method.SQUARES, Method.LINES),
+    Method.STAGED: (Method.SQUARES, Method.STAGED),
     Method.SEPARATE: (Method.SEPARATE,),
 }
 

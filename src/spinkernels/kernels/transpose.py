@@ -13,9 +13,9 @@ from ..simd import memory
 from ..simd.control import Variable, loop, when
 from ..simd.elements import I64, U8, UNSIGNED
 from ..simd.kernel import Call
-from ..simd.program import target
+from ..simd.program import Effort, program, target
 from ..simd.shuffles import transpose_squares
-from ..simd.streaming import copy, stream
+from ..simd.streaming import copy, copy_lines, stream
 from ..simd.target import CACHE_LINE
 from ..simd.values import Index, Value, as_value, concatenate, maximum, minimum, where
 
@@ -39,6 +39,9 @@ class Method(IntEnum):
     #: are the columns, dense in the result, or else the rows, dense in the source.
     MIX = auto()
     SEPARATE = auto()
+    #: A true transpose whose source rows compete for cache sets. Each tile is first copied into
+    #: spare scratch, where they do not.
+    STAGED = auto()
 
 
 def block_shape(size: int, method: Method) -> tuple[int, int]:
@@ -47,9 +50,15 @@ def block_shape(size: int, method: Method) -> tuple[int, int]:
     return {
         Method.SQUARES: (side, side),
         Method.LINES: (CACHE_LINE // size, max(2 * side, _FEWEST_COLUMNS)),
+        Method.STAGED: (CACHE_LINE // size, max(2 * side, min(4 * side, 2 * _FEWEST_COLUMNS))),
         Method.MIX: (2 * side, 1),
         Method.SEPARATE: (1, 2 * side),
     }[method]
+
+
+def staged_row_bytes(size: int) -> int:
+    """How much of each source row a tile of `Method.STAGED` takes. The last may take more."""
+    return min(4, 2 * size) * CACHE_LINE
 
 
 def channel_counts(size: int) -> range:
@@ -123,7 +132,8 @@ def _tiles(call: Call, size: int) -> Iterator[_Tile]:
             source.value = source.value.advance(index * source_stride)
             out.value = out.value.advance(index * out_stride)
         # Tiles meet at cache lines, so that no line is fetched for two of them.
-        line_mask = where(call.integer("method") == Method.LINES, CACHE_LINE - 1, 0)
+        method = call.integer("method")
+        line_mask = where((method == Method.LINES) | (method == Method.STAGED), CACHE_LINE - 1, 0)
         row_lead, column_lead = ((x.value.to(I64) & line_mask) // size for x in (source, out))
         yield _Tile(
             source.value,
@@ -145,6 +155,7 @@ class Copy:
     size: int
 
     def emit(self, call: Call) -> None:
+        program().effort = Effort.LIGHT
         method = call.integer("method")
         for tile in _tiles(call, self.size):
             with when(method == Method.CONTIGUOUS):
@@ -164,6 +175,8 @@ class Copy:
                     self._transpose(tile, Method.LINES)
                 with when((method == Method.LINES) & follows_source):
                     self._transpose_along_source(call, tile)
+                with when(method == Method.STAGED):
+                    self._transpose_staged(call, tile)
             pixels = 2 * SQUARE_BYTES // self.size
             for channels in channel_counts(self.size):
                 with when((method == Method.MIX) & (call.integer("columns") == channels)):
@@ -205,6 +218,26 @@ class Copy:
                         tile.out.advance(line * rows.out_stride + first_byte),
                         columns.stop * self.size - first_byte,
                     )
+
+    def _transpose_staged(self, call: Call, tile: _Tile) -> None:
+        height, width = block_shape(self.size, Method.STAGED)
+        rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
+        usual_bytes = staged_row_bytes(self.size)
+        pitch, first_byte = usual_bytes + CACHE_LINE, rows.start * self.size
+        row_bytes = rows.stop * self.size - first_byte
+        origin = call.spare.advance(-(columns.start * pitch + first_byte))
+        # With its length known, a row is copied without a loop.
+        is_usual = row_bytes == usual_bytes
+        for length, chosen in ((usual_bytes, is_usual), (row_bytes, ~is_usual)):
+            with when(chosen):
+                for column in loop(columns.start, columns.stop):
+                    source = tile.source.advance(column * columns.source_stride + first_byte)
+                    copy_lines(source, origin.advance(column * pitch + first_byte), length)
+        staged = _Tile(origin, tile.out, rows, columns._replace(source_stride=as_value(pitch)))
+        side = SQUARE_BYTES // self.size
+        for row in rows.steps(side):
+            for column in columns.steps(width):
+                self._transpose_block(staged, row, column, side, width)
 
     def _step(self, method: Method) -> tuple[int, int]:
         rows, columns = block_shape(self.size, method)

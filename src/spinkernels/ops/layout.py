@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels.transpose import SQUARE_BYTES, Copy, Method, block_shape, channel_counts
+from ..kernels.transpose import (
+    SQUARE_BYTES,
+    Copy,
+    Method,
+    block_shape,
+    channel_counts,
+    staged_row_bytes,
+)
 from ..runtime.plan import Plan, Problem, Spec
 from ..simd.target import CACHE_LINE, CONFLICTING_STRIDE, STREAMING_BYTES
 from .arrays import Array, address_of
@@ -18,6 +25,8 @@ _TILE_BYTES = 16 * 1024
 # Beyond the caches, a tile reads a page from each source row and writes a few lines to each other.
 _STREAMED_TILE_BYTES = 4096, 256
 _BUFFERED_TILE = 64, 128
+# Staging pays once the arrays have left the second-level cache. A tile fits the first.
+_STAGED_FROM_BYTES, _WIDEST_STAGED_TILE = 1024 * 1024, 128
 # Result rows shorter than this share pages. At the other stride, 64 rows fill their cache sets.
 _LONGEST_COMPACT_ROW, _CROWDED_STRIDE = 2048, 512
 # The hardware prefetches about this many rows at once.
@@ -86,6 +95,16 @@ def _in_lines(plane: _Plane, size: int, moved_bytes: int) -> _Plane:
     if moved_bytes > STREAMING_BYTES and rows.out_stride > _STREAMED_TILE_BYTES[1]:
         height, width = (span // size for span in _STREAMED_TILE_BYTES)
         return plane._replace(tile=(height, width), buffered=True, streams=True)
+    # Large elements take few instructions to transpose, so far from the caches the copy is a loss.
+    pays = moved_bytes > _STAGED_FROM_BYTES and (size < 8 or moved_bytes <= 8 * _STAGED_FROM_BYTES)
+    if (
+        pays
+        and columns.source_stride % CONFLICTING_STRIDE == 0
+        and columns.size >= _STREAMS_FOLLOWED
+    ):
+        lines = 8 if moved_bytes > 4 * _STAGED_FROM_BYTES else 4
+        tile = staged_row_bytes(size) // size, min(lines * CACHE_LINE // size, _WIDEST_STAGED_TILE)
+        return plane._replace(method=Method.STAGED, tile=tile)
     # A tile's result then stays in the first cache, and the source is read as a few plain streams.
     is_compact = rows.out_stride < _LONGEST_COMPACT_ROW and rows.out_stride % _CROWDED_STRIDE
     if is_compact and columns.size > _STREAMS_FOLLOWED:
@@ -138,9 +157,11 @@ def _choose_plane(axes: list[_Axis], size: int, moved_bytes: int) -> _Plane:
 
 def _buffer_arguments(plane: _Plane) -> dict[str, int]:
     pitch = rows = 0
-    if plane.buffered:
-        # The last tile can be longer than the others by a cache line, on both axes.
-        size = plane.rows.source_stride
+    size = plane.rows.source_stride
+    # The last tile can be longer than the others by a cache line, on both axes.
+    if plane.method == Method.STAGED:
+        rows, pitch = plane.tile[1] + CACHE_LINE // size, staged_row_bytes(size) + CACHE_LINE
+    elif plane.buffered:
         rows = min(plane.rows.size, plane.tile[0] + CACHE_LINE // size)
         pitch = plane.tile[1] * size + CACHE_LINE
     return {

@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
 from ..simd.kernel import Kernel, ScratchSize, Signature, emit_kernel
-from ..simd.program import Program
+from ..simd.program import Effort, Program
 from ..simd.target import Target
 from .symbols import undefined_symbols
 
@@ -63,7 +63,7 @@ def binding() -> Any:
     return llvm
 
 
-def _machine(target: Target, *, jit: bool, optimise: bool = True) -> Any:
+def _machine(target: Target, *, jit: bool, effort: Effort = Effort.FULL) -> Any:
     llvm = binding()
     if not jit:
         options = {"reloc": "pic", "codemodel": "small"}
@@ -73,21 +73,33 @@ def _machine(target: Target, *, jit: bool, optimise: bool = True) -> Any:
         options = {"reloc": "default", "codemodel": "jitdefault"}
     architecture = llvm.Target.from_triple(target.triple)
     return architecture.create_target_machine(
-        target.cpu, target.features, opt=2 if optimise else 0, jit=jit, **options
+        target.cpu, target.features, opt=0 if effort == Effort.NONE else 2, jit=jit, **options
     )
+
+
+def _pass_manager(passes: Any, effort: Effort) -> Any:
+    if effort == Effort.FULL:
+        return passes.getModulePassManager()
+    manager = binding().create_new_module_pass_manager()
+    if effort == Effort.LIGHT:
+        manager.add_sroa_pass()
+        manager.add_instruction_combine_pass()
+        manager.add_simplify_cfg_pass()
+    return manager
 
 
 @contextmanager
 def _optimised(program: Program, *, jit: bool) -> Iterator[tuple[Any, Any]]:
     """LLVM's target machine, and the optimised module."""
     llvm = binding()
+    effort = program.effort if jit else Effort.FULL
     # Each LLVM object is closed here, under the lock, and not whenever it is collected.
-    with _lock, _machine(program.target, jit=jit, optimise=program.optimise) as machine:
+    with _lock, _machine(program.target, jit=jit, effort=effort) as machine:
         program.module.data_layout = str(machine.target_data)
         with (
             llvm.create_context() as context,
             llvm.parse_assembly(str(program.module), context) as module,
-            llvm.create_pipeline_tuning_options(speed_level=int(program.optimise)) as tuning,
+            llvm.create_pipeline_tuning_options(speed_level=1) as tuning,
         ):
             module.verify()
             # Kernels choose their own vectors and unrolling.
@@ -95,7 +107,7 @@ def _optimised(program: Program, *, jit: bool) -> Iterator[tuple[Any, Any]]:
             tuning.loop_unrolling = tuning.loop_interleaving = False
             with (
                 llvm.create_pass_builder(machine, tuning) as passes,
-                passes.getModulePassManager() as manager,
+                _pass_manager(passes, effort) as manager,
             ):
                 manager.run(module, passes)
             yield machine, module

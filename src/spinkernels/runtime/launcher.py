@@ -19,7 +19,7 @@ import numpy as np
 from ..simd import memory
 from ..simd.control import Repeat, Variable, leave, loop, when
 from ..simd.elements import I32, I64, POINTER
-from ..simd.program import Program
+from ..simd.program import Effort, Program
 from ..simd.values import Index, Value, as_value, maximum, minimum
 from . import compiler
 from .cpython import HEADER_BYTES, builtin_factory, contents_of, type_of, word
@@ -176,7 +176,7 @@ def _check_array_layout() -> None:
 def launchers() -> tuple[Callable[..., bool], Callable[..., bool]]:
     """The builtin for arrays, and the one that takes addresses too."""
     _check_array_layout()
-    source, name = Program(supported_targets()[-1], optimise=False), compiler.unique_name("launch")
+    source, name = Program(supported_targets()[-1], Effort.NONE), compiler.unique_name("launch")
     with source.function("work", None, [POINTER]) as work:
         work.linkage = "internal"
         _emit_work(Record(Value(work.args[0], POINTER), _JOB_FIELDS))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ..simd import memory
 from ..simd.control import Variable, leave, loop, when
 from ..simd.elements import I32, I64, POINTER
-from ..simd.program import Program
+from ..simd.program import Effort, Program
 from ..simd.values import Index, Value, as_value, constant
 from . import compiler
 from .cpython import builtin_factory, immortal, items_of, length_of, type_of, word
@@ -194,7 +194,7 @@ def _emit_repeat(bound: Value, arguments: Value, count: Value, same: Value, atte
 
 @compiler.compiled_once
 def _factory() -> Callable[[object], Callable[..., Any]]:
-    source, name = Program(supported_targets()[-1], optimise=False), compiler.unique_name("repeat")
+    source, name = Program(supported_targets()[-1], Effort.NONE), compiler.unique_name("repeat")
     with source.function("same", I64, [I64, I64]) as same:
         same.linkage = "internal"
         _emit_same(Value(same, POINTER), *(Value(argument, I64) for argument in same.args))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from enum import Enum, auto
 
 from llvmlite import ir
 
@@ -12,12 +13,21 @@ from .target import Target
 _current: ContextVar["Program"] = ContextVar("program")
 
 
+class Effort(Enum):
+    """How hard LLVM works on a program that a first call is waiting for."""
+
+    #: For glue that does little but call Python.
+    NONE = auto()
+    #: For long code whose loops are already as they should be. It compiles a third sooner.
+    LIGHT = auto()
+    FULL = auto()
+
+
 class Program:
     """One module. Symbolic values append to the function that `function` has opened."""
 
-    def __init__(self, target: Target, *, optimise: bool = True) -> None:
-        #: False for glue that does little but call Python, and that a first call has to wait for.
-        self.optimise = optimise
+    def __init__(self, target: Target, effort: Effort = Effort.FULL) -> None:
+        self.effort = effort
         self.target = target
         self.module = ir.Module()
         self.module.triple = target.triple

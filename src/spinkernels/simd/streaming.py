@@ -9,28 +9,35 @@ from .elements import I64, U8
 from .program import target
 from .rows import Row
 from .target import CACHE_LINE
-from .values import Index, Value, as_value, minimum
+from .values import Index, Value, minimum
 
 
-def copy(source: Value, destination: Value, size: Index) -> None:
+def _move(source: Value, destination: Value, offset: Index, width: int) -> None:
+    memory.store(destination.advance(offset), memory.load(source.advance(offset), U8, width))
+
+
+def copy(source: Value, destination: Value, size: Value) -> None:
     """Copy `size` bytes between buffers that do not overlap, without the cost of a call.
 
     The last piece overlaps the one before it, so that no byte needs a loop of its own.
     """
-    size = as_value(size)
-
-    def move(offset: Index, width: int) -> None:
-        memory.store(destination.advance(offset), memory.load(source.advance(offset), U8, width))
-
     with when(size >= CACHE_LINE):
-        for offset in loop(0, size - CACHE_LINE, CACHE_LINE):
-            move(offset, CACHE_LINE)
-        move(size - CACHE_LINE, CACHE_LINE)
+        copy_lines(source, destination, size)
     with when(size < CACHE_LINE):
         for width in (32, 16, 8, 4, 2, 1):
             with when((size >= width) & (size < 2 * width)):
-                move(0, width)
-                move(size - width, width)
+                _move(source, destination, 0, width)
+                _move(source, destination, size - width, width)
+
+
+def copy_lines(source: Value, destination: Value, size: Index) -> None:
+    """`copy`, for at least a cache line. A size that is known now needs no loop."""
+    last = size - CACHE_LINE
+    for offset in (
+        range(0, last, CACHE_LINE) if isinstance(last, int) else loop(0, last, CACHE_LINE)
+    ):
+        _move(source, destination, offset, CACHE_LINE)
+    _move(source, destination, last, CACHE_LINE)
 
 
 def stream(source: Value, destination: Value, size: Index) -> None:
