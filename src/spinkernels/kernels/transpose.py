@@ -23,6 +23,8 @@ from ..simd.values import Index, Value, as_value, concatenate, maximum, minimum,
 SQUARE_BYTES = 16
 # A block of large elements spans several vectors, so that it too fills cache lines of the result.
 _FEWEST_COLUMNS = 8
+# A staged tile takes too little of each row for the hardware to prefetch it.
+_ROWS_AHEAD = 8
 
 
 class Method(IntEnum):
@@ -79,10 +81,13 @@ class _Axis(NamedTuple):
         stop = maximum(self.stop, size)
         return self._replace(start=minimum(self.start, stop - size), stop=stop)
 
-    def steps(self, size: int) -> Iterator[Value]:
-        """Cover the axis in steps. The last one moves back to fit, and copies some items twice."""
-        for index in loop(self.start, self.stop, size):
-            yield minimum(index, self.stop - size)
+    def steps(self, size: int, lead: Value | None = None) -> Iterator[Value]:
+        """Cover the axis in steps, counted from `lead` items before its start.
+
+        The outer ones move inwards to fit, and copy some items twice.
+        """
+        for index in loop(self.start if lead is None else self.start - lead, self.stop, size):
+            yield minimum(index if lead is None else maximum(index, self.start), self.stop - size)
 
 
 class _Tile(NamedTuple):
@@ -91,17 +96,21 @@ class _Tile(NamedTuple):
     rows: _Axis
     columns: _Axis
 
-    def items(self) -> Iterator[tuple[Value, Value]]:
+    def items(self, unroll: int = 1) -> Iterator[tuple[Value, Value]]:
         """The source and the destination of each item."""
         rows, columns = self.rows, self.columns
         for row in loop(rows.start, rows.stop):
             source = self.source.advance(row * rows.source_stride)
             out = self.out.advance(row * rows.out_stride)
-            for column in loop(columns.start, columns.stop):
-                yield (
-                    source.advance(column * columns.source_stride),
-                    out.advance(column * columns.out_stride),
-                )
+            done = columns.start
+            for count in dict.fromkeys([unroll, 1]):
+                start, done = done, columns.stop - (columns.stop - done) % count
+                for first in loop(start, done, count):
+                    for column in (first + offset for offset in range(count)):
+                        yield (
+                            source.advance(column * columns.source_stride),
+                            out.advance(column * columns.out_stride),
+                        )
 
 
 def _take_digit(number: Variable, base: Value) -> Value:
@@ -165,7 +174,7 @@ class Copy:
                 for source, out in tile.items():
                     copy(source, out, call.integer("run_bytes"))
             with when(method == Method.ELEMENTS):
-                for source, out in tile.items():
+                for source, out in tile.items(unroll=8):
                     memory.store(out, memory.load(source, U8, self.size))
             if self.size < SQUARE_BYTES:
                 with when(method == Method.SQUARES):
@@ -232,11 +241,17 @@ class Copy:
             with when(chosen):
                 for column in loop(columns.start, columns.stop):
                     source = tile.source.advance(column * columns.source_stride + first_byte)
+                    for line in range(0, usual_bytes, CACHE_LINE):
+                        memory.prefetch(source.advance(_ROWS_AHEAD * columns.source_stride + line))
                     copy_lines(source, origin.advance(column * pitch + first_byte), length)
         staged = _Tile(origin, tile.out, rows, columns._replace(source_stride=as_value(pitch)))
         side = SQUARE_BYTES // self.size
+        # Only a row's first tile starts in the middle of a cache line.
+        lead = where(
+            columns.start == 0, (tile.out.to(I64) & CACHE_LINE - 1) // self.size % width, 0
+        )
         for row in rows.steps(side):
-            for column in columns.steps(width):
+            for column in columns.steps(width, lead):
                 self._transpose_block(staged, row, column, side, width)
 
     def _step(self, method: Method) -> tuple[int, int]:

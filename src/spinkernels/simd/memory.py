@@ -2,11 +2,11 @@
 
 from llvmlite import ir
 
-from .control import allocate
+from .control import allocate, when
 from .elements import BOOL, I32, POINTER, U8, Element
 from .program import builder, program
 from .target import AVX2
-from .values import Value, concatenate, constant, llvm_type, type_suffix
+from .values import Value, concatenate, constant, count_lanes, llvm_type, type_suffix, where
 
 
 def load(
@@ -22,12 +22,26 @@ def load(
 
 
 def store(address: Value, value: Value, mask: Value | None = None) -> None:
-    """Lanes that `mask` switches off are not written."""
+    """A `mask` switches off the last one or more lanes, which are then not written."""
     if mask is None:
         builder().store(value.ir, address.ir, align=1)
         return
+    if not program().target.masks_stores:
+        _store_first_lanes(address, value, count_lanes(mask))
+        return
     name = f"llvm.masked.store.{type_suffix(value.element, value.lanes)}.p0"
     _call(name, ir.VoidType(), [value.ir, address.ir, I32.llvm(1), mask.ir])
+
+
+def _store_first_lanes(address: Value, value: Value, count: Value) -> None:
+    """Fewer than all, in a piece for each bit of `count`."""
+    while value.width > 1:
+        low, high = value.split(value.width // 2)
+        takes_low = count & low.width != 0
+        with when(takes_low):
+            store(address, low)
+        address = address.advance(count & low.width, value.element)
+        value = where(takes_low, high, low)
 
 
 def store_past_caches(address: Value, value: Value) -> None:

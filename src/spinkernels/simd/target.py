@@ -37,6 +37,9 @@ class Target:
     aligns_stores: bool = False
     #: On AMD cores, narrowing to float16 straight into memory takes twice as long as in two steps.
     converts_in_registers: bool = False
+    #: Whether a masked store is cheap. AVX2's is slow on AMD cores, and elsewhere LLVM would branch
+    #: for each lane.
+    masks_stores: bool = False
     #: Whether stores can bypass the caches, which saves reading a large result before writing it.
     streams_stores: bool = False
     #: x86 reads operands from memory and has separate ports for stores, so a few spills cost less
@@ -82,6 +85,7 @@ AVX512 = Target(
     has_fma=True,
     converts_float16=True,
     aligns_stores=True,
+    masks_stores=True,
     streams_stores=True,
 )
 NEON = Target(

@@ -245,9 +245,17 @@ def clamp(value: Value, low: float, high: float) -> Value:
     return minimum(maximum(value, low), high)
 
 
-def any_lane(mask: Value) -> Value:
+def _lane_bits(mask: Value) -> Value:
     packed = Element("lanes", "uint", mask.width)
-    return Value(builder().bitcast(mask.ir, packed.llvm), packed) != 0
+    return Value(builder().bitcast(mask.ir, packed.llvm), packed)
+
+
+def any_lane(mask: Value) -> Value:
+    return _lane_bits(mask) != 0
+
+
+def count_lanes(mask: Value) -> Value:
+    return intrinsic("ctpop", _lane_bits(mask).to(I64))
 
 
 def concatenate(vectors: Sequence[Value]) -> Value:
