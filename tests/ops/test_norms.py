@@ -129,7 +129,8 @@ def test_a_row_has_the_same_bits_after_any_other_row(rng, dtype, length):
     """A row is measured while the one before it is written, but the first row is not."""
     plain, large = rng.standard_normal(length), np.finfo(dtype).max / 8
     cancelling, outlier = plain + 1e4 * (np.arange(length) >= 16), np.append(plain[1:], 1e4)
-    kinds = [plain, plain * large, plain / large, cancelling, outlier, plain * np.nan]
+    kinds = [plain, plain * large, plain / large, cancelling, outlier]
+    kinds += [np.append(plain[2:], pair) for pair in ([np.nan, -np.nan], [np.inf, -np.inf])]
     x = np.array([row for pair in itertools.product(kinds, kinds) for row in pair], dtype)
     weight, bias = rng.standard_normal((2, length)).astype(dtype)
     norms = {
@@ -138,9 +139,9 @@ def test_a_row_has_the_same_bits_after_any_other_row(rng, dtype, length):
     }
     for norm, options in norms.items():
         expected = np.stack([norm(row, **options) for row in x])
-        np.testing.assert_array_equal(norm(x, **options), expected)
+        assert_same_bits(norm(x, **options), expected)
         in_place = x.copy()
-        np.testing.assert_array_equal(norm(in_place, out=in_place, **options), expected)
+        assert_same_bits(norm(in_place, out=in_place, **options), expected)
 
 
 def test_known_answers():

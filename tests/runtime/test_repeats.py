@@ -127,6 +127,9 @@ def test_only_so_many_calls_are_kept():
         repeats.remember((size,), "call")
     assert repeats.calls((4999,)) == ("call",)
     assert sum(len(repeats.calls((size,))) for size in range(5000)) <= 512
+    for _ in range(100):
+        repeats.remember((), "call")
+    assert len(repeats.calls(())) <= 16
 
 
 def test_a_shape_of_floats_is_refused_after_the_same_in_integers():

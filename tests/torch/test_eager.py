@@ -48,6 +48,16 @@ def test_same_shape_but_another_meaning(x):
     assert sk.hadamard(x.to("meta")).is_meta
 
 
+@pytest.mark.parametrize("x", [torch.ones(8, 8), torch.ones(8, 8).numpy()], ids=["tensor", "array"])
+def test_an_option_that_is_a_tensor_can_change(x):
+    axis = torch.tensor(0)
+    assert sk.glu(x, axis).shape == (4, 8)
+    axis += 1
+    assert sk.glu(x, axis).shape == sk.glu(x, torch.tensor(1)).shape == (8, 4)
+    with pytest.raises(TypeError, match="axis"):
+        sk.glu(x, torch.tensor(1.0))
+
+
 def test_operands_cannot_change_roles():
     x, other = randn(8), randn(8, seed=1)
     plain = F.layer_norm(x, (8,))

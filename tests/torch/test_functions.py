@@ -76,8 +76,9 @@ def test_contiguous_tensors_are_not_copied(dtype):
     x = torch.ones(1024, 1024, dtype=dtype)
     out = torch.empty_like(x)
     sk.hadamard(x[:512], out=out[:512])
-    tracemalloc.start()
     with torch.profiler.profile() as profile:
+        # Only now, since the profiler imports much of torch when it first starts.
+        tracemalloc.start()
         sk.hadamard(x, out=out)
         numpy_bytes = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

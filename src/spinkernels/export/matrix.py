@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..kernels.transpose import Method, block_shape
+from ..kernels.tiles import Method, block_shape
 from ..ops.transpose import T_COPY
 from ..runtime.plan import Problem, Spec
 from ..simd.values import Index, Value, where

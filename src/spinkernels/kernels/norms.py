@@ -1,7 +1,8 @@
 """Layer norm and RMS norm: one pass for the statistics, and one for the result.
 
 Where it can, a row's second pass shares a loop with the next row's first, so that reading from
-memory and writing to it overlap. The statistics have the same bits either way.
+memory and writing to it overlap. The bits are the same either way. Only a NaN's sign could
+differ between two copies of the code, so a row that has one never shares a loop.
 """
 
 import operator
@@ -13,7 +14,18 @@ from ..simd import memory
 from ..simd.control import Repeat, Variable, loop, when
 from ..simd.elements import BOOL, F32, F64, Element
 from ..simd.rows import Accumulator, Row, Span, vectors, vectors_aligned_to
-from ..simd.values import Value, as_value, constant, fma, intrinsic, maximum, minimum, reduce, where
+from ..simd.values import (
+    Value,
+    as_value,
+    constant,
+    fma,
+    intrinsic,
+    is_nan,
+    maximum,
+    minimum,
+    reduce,
+    where,
+)
 from .pipeline import Scope
 
 # Sums move into float64 after this many elements, so their error does not grow with the row.
@@ -95,10 +107,12 @@ class Norm:
             out[i] = y
 
         # Half types are bound by arithmetic, and far rows do better with the prefetcher.
+        overlaps = constant(False, BOOL)
         if scope.position == 0 and x.element == x.compute:
-            with when(scope.has_next_row & ~scope.is_far):
+            overlaps = scope.has_next_row & ~scope.is_far & ~is_nan(variance)
+            with when(overlaps):
                 self._measure_ahead(scope.upcoming_inputs[0], measured, write)
-        with when(~measured.is_ready.value):
+        with when(~overlaps):
             upcoming = scope.input_prefetcher()
             for i in vectors_aligned_to(out, x, weight, bias):
                 upcoming.advance(i.width)
@@ -126,7 +140,7 @@ class Norm:
 
         measured.shift.value = self._first_shift(following)
         self._measure(following, constant(1, following.compute), measured, write_singly)
-        measured.is_ready.value = constant(True, BOOL)
+        measured.is_ready.value = ~is_nan(measured.variance.value)
 
     def _first_shift(self, x: Row) -> Value:
         return _guess_mean(x) if self.centres else constant(0, x.compute)

@@ -1,155 +1,30 @@
-"""Copying between any two layouts, by element size and not by dtype.
+"""Copying between any two layouts, a tile at a time, by element size and not by dtype."""
 
-A copy is a batch of planes, cut into tiles. In a plane, the result is contiguous along "columns"
-where it is contiguous at all, and the source along "rows". Strides are in bytes.
-"""
-
-from collections.abc import Iterator
 from dataclasses import dataclass
-from enum import IntEnum, auto
-from typing import NamedTuple
 
 from ..simd import memory
-from ..simd.control import Variable, loop, when
+from ..simd.control import loop, when
 from ..simd.elements import I64, U8, UNSIGNED
 from ..simd.kernel import Call
 from ..simd.program import Effort, program, target
 from ..simd.shuffles import transpose_squares
 from ..simd.streaming import copy, copy_lines, stream
 from ..simd.target import CACHE_LINE
-from ..simd.values import Index, Value, as_value, concatenate, maximum, minimum, where
+from ..simd.values import Index, Value, as_value, concatenate, where
+from .tiles import (
+    FEWEST_COLUMNS,
+    SQUARE_BYTES,
+    Method,
+    Tile,
+    block_shape,
+    channel_counts,
+    staged_pitch,
+    staged_row_bytes,
+    tiles,
+)
 
-#: The width of the squares that are transposed in registers.
-SQUARE_BYTES = 16
-# A block of large elements spans several vectors, so that it too fills cache lines of the result.
-_FEWEST_COLUMNS = 8
 # A staged tile takes too little of each row for the hardware to prefetch it.
 _ROWS_AHEAD = 8
-
-
-class Method(IntEnum):
-    #: A single row, which is contiguous on both sides.
-    CONTIGUOUS = auto()
-    #: Each item of a plane is a contiguous run of "run_bytes".
-    RUNS = auto()
-    #: Element by element, for any strides.
-    ELEMENTS = auto()
-    #: A true transpose, a square at a time, or in blocks that use whole cache lines of the source.
-    SQUARES = auto()
-    LINES = auto()
-    #: A transpose with too few channels to fill a square, as between NCHW and NHWC images. They
-    #: are the columns, dense in the result, or else the rows, dense in the source.
-    MIX = auto()
-    SEPARATE = auto()
-    #: A true transpose whose source rows compete for cache sets. Each tile is first copied into
-    #: spare scratch, where they do not.
-    STAGED = auto()
-
-
-def block_shape(size: int, method: Method) -> tuple[int, int]:
-    """The rows and columns that a method transposes at once. A plane has at least as many."""
-    side = SQUARE_BYTES // size
-    return {
-        Method.SQUARES: (side, side),
-        Method.LINES: (CACHE_LINE // size, max(2 * side, _FEWEST_COLUMNS)),
-        Method.STAGED: (CACHE_LINE // size, max(2 * side, min(4 * side, 2 * _FEWEST_COLUMNS))),
-        Method.MIX: (2 * side, 1),
-        Method.SEPARATE: (1, 2 * side),
-    }[method]
-
-
-def staged_row_bytes(size: int) -> int:
-    """How much of each source row a tile of `Method.STAGED` takes. The last may take more."""
-    return min(4, 2 * size) * CACHE_LINE
-
-
-def channel_counts(size: int) -> range:
-    """What `Method.MIX` and `Method.SEPARATE` are emitted for."""
-    return range(2, min(SQUARE_BYTES // size, 5))
-
-
-class _Axis(NamedTuple):
-    """One axis of a tile: the indices it covers, and the strides of the source and the result."""
-
-    start: Value
-    stop: Value
-    source_stride: Value
-    out_stride: Value
-
-    def at_least(self, size: int) -> "_Axis":
-        """Reach into a neighbouring tile, where this one is too short for a step."""
-        stop = maximum(self.stop, size)
-        return self._replace(start=minimum(self.start, stop - size), stop=stop)
-
-    def steps(self, size: int, lead: Value | None = None) -> Iterator[Value]:
-        """Cover the axis in steps, counted from `lead` items before its start.
-
-        The outer ones move inwards to fit, and copy some items twice.
-        """
-        for index in loop(self.start if lead is None else self.start - lead, self.stop, size):
-            yield minimum(index if lead is None else maximum(index, self.start), self.stop - size)
-
-
-class _Tile(NamedTuple):
-    source: Value
-    out: Value
-    rows: _Axis
-    columns: _Axis
-
-    def items(self, unroll: int = 1) -> Iterator[tuple[Value, Value]]:
-        """The source and the destination of each item."""
-        rows, columns = self.rows, self.columns
-        for row in loop(rows.start, rows.stop):
-            source = self.source.advance(row * rows.source_stride)
-            out = self.out.advance(row * rows.out_stride)
-            done = columns.start
-            for count in dict.fromkeys([unroll, 1]):
-                start, done = done, columns.stop - (columns.stop - done) % count
-                for first in loop(start, done, count):
-                    for column in (first + offset for offset in range(count)):
-                        yield (
-                            source.advance(column * columns.source_stride),
-                            out.advance(column * columns.out_stride),
-                        )
-
-
-def _take_digit(number: Variable, base: Value) -> Value:
-    whole = number.value
-    number.value = whole // base
-    return whole - number.value * base
-
-
-def _tile_axis(call: Call, name: str, index: Value, lead: Value) -> _Axis:
-    """Boundaries move back by `lead` items, and the last tile takes what that leaves."""
-    length = call.integer(f"{name}_per_tile")
-    start = index * length - lead
-    is_last = index == call.integer(f"{name}_tiles") - 1
-    strides = (call.integer(f"{name}_{side}_stride") for side in ("source", "out"))
-    return _Axis(maximum(start, 0), where(is_last, call.integer(name), start + length), *strides)
-
-
-def _tiles(call: Call, size: int) -> Iterator[_Tile]:
-    """The argument "axes" holds (size, source stride, result stride) for each "outer" axis."""
-    for item in loop(call.begin, call.end):
-        rest = Variable(as_value(item))
-        column, row = (_take_digit(rest, call.integer(f"{n}_tiles")) for n in ("columns", "rows"))
-        source, out = Variable(call.address("x")), Variable(call.address("out"))
-        for outer in loop(0, call.integer("outer")):
-            words = (call.table("axes").advance(3 * outer + word, I64) for word in range(3))
-            length, source_stride, out_stride = (memory.load(word, I64) for word in words)
-            index = _take_digit(rest, length)
-            source.value = source.value.advance(index * source_stride)
-            out.value = out.value.advance(index * out_stride)
-        # Tiles meet at cache lines, so that no line is fetched for two of them.
-        method = call.integer("method")
-        line_mask = where((method == Method.LINES) | (method == Method.STAGED), CACHE_LINE - 1, 0)
-        row_lead, column_lead = ((x.value.to(I64) & line_mask) // size for x in (source, out))
-        yield _Tile(
-            source.value,
-            out.value,
-            _tile_axis(call, "rows", row, row_lead),
-            _tile_axis(call, "columns", column, column_lead),
-        )
 
 
 @dataclass(frozen=True)
@@ -164,9 +39,10 @@ class Copy:
     size: int
 
     def emit(self, call: Call) -> None:
+        # Every method is in one kernel, which would otherwise keep a first call waiting too long.
         program().effort = Effort.LIGHT
         method = call.integer("method")
-        for tile in _tiles(call, self.size):
+        for tile in tiles(call, self.size):
             with when(method == Method.CONTIGUOUS):
                 start, stop = tile.columns.start * self.size, tile.columns.stop * self.size
                 memory.memcpy(tile.source.advance(start), tile.out.advance(start), stop - start)
@@ -197,14 +73,14 @@ class Copy:
         with when(call.integer("streams") != 0):
             memory.finish_streaming()
 
-    def _transpose(self, tile: _Tile, method: Method) -> None:
+    def _transpose(self, tile: Tile, method: Method) -> None:
         """Along the result's rows, so that each of its cache lines is filled at one visit."""
         rows, columns = self._step(method)
         for row in tile.rows.at_least(rows).steps(rows):
             for column in tile.columns.at_least(columns).steps(columns):
                 self._transpose_block(tile, row, column, rows, columns)
 
-    def _transpose_along_source(self, call: Call, tile: _Tile) -> None:
+    def _transpose_along_source(self, call: Call, tile: Tile) -> None:
         height, width = self._step(Method.LINES)
         rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
         pitch, first_byte = call.integer("buffer_pitch"), columns.start * self.size
@@ -212,7 +88,7 @@ class Copy:
         origin = call.spare.advance(-(rows.start * pitch + first_byte))
         buffers = pitch != 0
         stride = where(buffers, pitch, rows.out_stride)
-        into = _Tile(
+        into = Tile(
             tile.source, where(buffers, origin, tile.out), rows._replace(out_stride=stride), columns
         )
         for column in columns.steps(width):
@@ -228,11 +104,11 @@ class Copy:
                         columns.stop * self.size - first_byte,
                     )
 
-    def _transpose_staged(self, call: Call, tile: _Tile) -> None:
+    def _transpose_staged(self, call: Call, tile: Tile) -> None:
         height, width = block_shape(self.size, Method.STAGED)
         rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
         usual_bytes = staged_row_bytes(self.size)
-        pitch, first_byte = usual_bytes + CACHE_LINE, rows.start * self.size
+        pitch, first_byte = staged_pitch(self.size), rows.start * self.size
         row_bytes = rows.stop * self.size - first_byte
         origin = call.spare.advance(-(columns.start * pitch + first_byte))
         # With its length known, a row is copied without a loop.
@@ -244,7 +120,7 @@ class Copy:
                     for line in range(0, usual_bytes, CACHE_LINE):
                         memory.prefetch(source.advance(_ROWS_AHEAD * columns.source_stride + line))
                     copy_lines(source, origin.advance(column * pitch + first_byte), length)
-        staged = _Tile(origin, tile.out, rows, columns._replace(source_stride=as_value(pitch)))
+        staged = Tile(origin, tile.out, rows, columns._replace(source_stride=as_value(pitch)))
         side = SQUARE_BYTES // self.size
         # Only a row's first tile starts in the middle of a cache line.
         lead = where(
@@ -256,10 +132,10 @@ class Copy:
 
     def _step(self, method: Method) -> tuple[int, int]:
         rows, columns = block_shape(self.size, method)
-        return rows, min(columns, max(target().vector_bytes // self.size, _FEWEST_COLUMNS))
+        return rows, min(columns, max(target().vector_bytes // self.size, FEWEST_COLUMNS))
 
     def _transpose_block(
-        self, tile: _Tile, row: Value, column: Value, rows: int, width: int
+        self, tile: Tile, row: Value, column: Value, rows: int, width: int
     ) -> None:
         side, lanes = SQUARE_BYTES // self.size, min(width, target().vector_bytes // self.size)
         # Unrolled where a square has few rows, since the loop would then cost as much.
@@ -268,7 +144,7 @@ class Copy:
                 self._transpose_squares(tile, row + offset, column + first, side, lanes)
 
     def _transpose_squares(
-        self, tile: _Tile, row: Index, column: Index, side: int, width: int
+        self, tile: Tile, row: Index, column: Index, side: int, width: int
     ) -> None:
         element = UNSIGNED[8 * self.size]
         source_stride, out_stride = tile.columns.source_stride, tile.rows.out_stride
@@ -281,7 +157,7 @@ class Copy:
         for i, line in enumerate(transpose_squares(squares)):
             memory.store(out.advance(i * out_stride), line)
 
-    def _separate(self, tile: _Tile, pixel: Value, pixels: int, channels: int) -> None:
+    def _separate(self, tile: Tile, pixel: Value, pixels: int, channels: int) -> None:
         element = UNSIGNED[8 * self.size]
         source = tile.source.advance(pixel * channels, element)
         mixed = memory.load(source, element, pixels * channels)
@@ -289,7 +165,7 @@ class Copy:
             out = tile.out.advance(channel * tile.rows.out_stride).advance(pixel, element)
             memory.store(out, mixed.shuffle(range(channel, mixed.width, channels)))
 
-    def _mix(self, tile: _Tile, pixel: Value, pixels: int, channels: int) -> None:
+    def _mix(self, tile: Tile, pixel: Value, pixels: int, channels: int) -> None:
         element = UNSIGNED[8 * self.size]
         source = tile.source.advance(pixel, element)
         planes = [

@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels.transpose import (
+from ..kernels.tiles import (
     SQUARE_BYTES,
-    Copy,
     Method,
     block_shape,
     channel_counts,
+    staged_pitch,
     staged_row_bytes,
 )
+from ..kernels.transpose import Copy
 from ..runtime.plan import Plan, Problem, Spec
 from ..simd.target import CACHE_LINE, CONFLICTING_STRIDE, STREAMING_BYTES
 from .arrays import Array, address_of
@@ -27,8 +28,10 @@ _STREAMED_TILE_BYTES = 4096, 256
 _BUFFERED_TILE = 64, 128
 # Staging pays once the arrays have left the second-level cache. A tile fits the first.
 _STAGED_FROM_BYTES, _WIDEST_STAGED_TILE = 1024 * 1024, 128
-# Result rows shorter than this share pages. At the other stride, 64 rows fill their cache sets.
-_LONGEST_COMPACT_ROW, _CROWDED_STRIDE = 2048, 512
+# Result rows shorter than this share pages.
+_LONGEST_COMPACT_ROW = 2048
+# At a multiple of this stride, a tile's 64 rows fill their cache sets.
+_CROWDED_STRIDE = 512
 # The hardware prefetches about this many rows at once.
 _STREAMS_FOLLOWED = 32
 # An inner loop below this length gives way to the longest axis.
@@ -89,19 +92,22 @@ def _square_tile(rows: _Axis, columns: _Axis, item_bytes: int) -> tuple[int, int
     return _tile(rows, columns, side, side)
 
 
+def _staging_pays(columns: _Axis, size: int, moved_bytes: int) -> bool:
+    is_crowded = (
+        columns.source_stride % CONFLICTING_STRIDE == 0 and columns.size >= _STREAMS_FOLLOWED
+    )
+    # Large elements take few instructions to transpose, so far from the caches the copy is a loss.
+    most_bytes = math.inf if size < 8 else 8 * _STAGED_FROM_BYTES
+    return is_crowded and _STAGED_FROM_BYTES < moved_bytes <= most_bytes
+
+
 def _in_lines(plane: _Plane, size: int, moved_bytes: int) -> _Plane:
     """Choose a true transpose's direction, and a buffer where the caches need one."""
     rows, columns = plane.rows, plane.columns
     if moved_bytes > STREAMING_BYTES and rows.out_stride > _STREAMED_TILE_BYTES[1]:
         height, width = (span // size for span in _STREAMED_TILE_BYTES)
         return plane._replace(tile=(height, width), buffered=True, streams=True)
-    # Large elements take few instructions to transpose, so far from the caches the copy is a loss.
-    pays = moved_bytes > _STAGED_FROM_BYTES and (size < 8 or moved_bytes <= 8 * _STAGED_FROM_BYTES)
-    if (
-        pays
-        and columns.source_stride % CONFLICTING_STRIDE == 0
-        and columns.size >= _STREAMS_FOLLOWED
-    ):
+    if _staging_pays(columns, size, moved_bytes):
         lines = 8 if moved_bytes > 4 * _STAGED_FROM_BYTES else 4
         tile = staged_row_bytes(size) // size, min(lines * CACHE_LINE // size, _WIDEST_STAGED_TILE)
         return plane._replace(method=Method.STAGED, tile=tile)
@@ -160,7 +166,7 @@ def _buffer_arguments(plane: _Plane) -> dict[str, int]:
     size = plane.rows.source_stride
     # The last tile can be longer than the others by a cache line, on both axes.
     if plane.method == Method.STAGED:
-        rows, pitch = plane.tile[1] + CACHE_LINE // size, staged_row_bytes(size) + CACHE_LINE
+        rows, pitch = plane.tile[1] + CACHE_LINE // size, staged_pitch(size)
     elif plane.buffered:
         rows = min(plane.rows.size, plane.tile[0] + CACHE_LINE // size)
         pitch = plane.tile[1] * size + CACHE_LINE

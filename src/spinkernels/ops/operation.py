@@ -1,6 +1,6 @@
 """Running a planned kernel on NumPy arrays of any layout.
 
-A repeated call on contiguous arrays goes straight to the plan that the last such call used, and
+A repeated call on contiguous arrays goes straight to the plan that it used before, and
 the launcher confirms that it fits. Anything else is checked here and, where a kernel cannot take
 an array as it lies, staged through contiguous slabs of bounded size.
 """
@@ -32,6 +32,7 @@ from .plans import new_repeats, plan_cache, plan_for
 Options: TypeAlias = tuple[Any, ...]
 
 _SLAB_BYTES_PER_THREAD = 256 * 1024
+_IMMUTABLE = (type(None), int, float, str, bytes, type, np.number, np.bool_, np.dtype)
 
 
 class Operation:
@@ -141,13 +142,16 @@ class Operation:
 
 def can_remember(options: Options) -> bool:
     """Whether equal options of the same types must mean the same, now and later."""
-    try:
-        hash(options)
-    except TypeError:
-        return False
-    # (4.0,) equals (4,), but is not a shape.
-    sizes = (size for option in options if isinstance(option, tuple) for size in option)
-    return all(type(size) is int for size in sizes)
+    return all(map(_is_plain_value, options))
+
+
+def _is_plain_value(option: object) -> bool:
+    if isinstance(option, tuple):
+        # (4.0,) equals (4,), but is not a shape.
+        return all(type(size) is int or isinstance(size, np.integer) for size in option)
+    # Being hashable is not enough: a tensor that gives an axis can change.
+    kind = type(option)
+    return isinstance(option, _IMMUTABLE) or (kind.__module__, kind.__name__) == ("torch", "dtype")
 
 
 def _allocator(spec: Spec) -> Callable[[], Array]:

@@ -1,4 +1,4 @@
-"""Repeating an earlier call without running any Python: a builtin, emitted in IR.
+"""Repeating an earlier call without checking it again: a builtin, emitted in IR.
 
     repeat(options, out, *inputs) -> result
 
@@ -21,12 +21,13 @@ from .launcher import MAX_OPERANDS
 from .native import Record, call, python_imports
 from .plan import Plan
 
-_CALLS_KEPT = 512
+# Each call with the right options costs an attempt, and perhaps an allocation.
+_CALLS_KEPT, _CALLS_FOR_A_SHAPE = 512, 16
 _PY_EQ = 2
 
 
 class Call(NamedTuple):
-    """A checked call. Only hashable options may be remembered, since others could change."""
+    """A checked call. Its options must be values that cannot change."""
 
     options: tuple[Any, ...]
     #: The plan's `run` or `run_at`.
@@ -55,7 +56,7 @@ class Repeats:
         if self._count >= _CALLS_KEPT:
             self.cache_clear()
         self._count += 1
-        self._by_shape[shape] = (checked, *self.calls(shape))
+        self._by_shape[shape] = (checked, *self.calls(shape))[:_CALLS_FOR_A_SHAPE]
 
     def cache_clear(self) -> None:
         self._by_shape.clear()
@@ -176,7 +177,8 @@ def _emit_repeat(bound: Value, arguments: Value, count: Value, same: Value, atte
         owned = memory.stack_words(1 + 2 * MAX_OPERANDS + 3)
         for index in loop(0, length_of(calls.value)):
             remembered = word(items_of(calls.value), index)
-            with when(call(same, I64, options, word(items_of(remembered), 0)) != 0):
+            its_options = Record(items_of(remembered), Call._fields)["options"]
+            with when(call(same, I64, options, its_options) != 0):
                 memory.store(owned, as_value(0))
                 result = call(attempt, I64, remembered, out, inputs, count - 2, owned)
                 is_final = result != id(None)

@@ -9,7 +9,17 @@ from llvmlite import ir
 from .elements import BF16, F16, F32, F64, I16, I32, U16, U32, Element
 from .memory import opaque
 from .program import builder, target
-from .values import Value, concatenate, constant, intrinsic, llvm_type, maximum, minimum, where
+from .values import (
+    Value,
+    concatenate,
+    constant,
+    intrinsic,
+    is_nan,
+    llvm_type,
+    maximum,
+    minimum,
+    where,
+)
 
 _SIGN = 0x8000_0000
 _INFINITY = 0x7F80_0000
@@ -40,7 +50,7 @@ def _narrow_to_bfloat16(single: Value) -> Value:
     bits = single.bits
     rounded = bits + (((bits >> 16) & 1) + 0x7FFF)
     # Rounding a NaN could carry into its sign.
-    kept = where(single != single, 0x7FC0_0000, rounded)
+    kept = where(is_nan(single), 0x7FC0_0000, rounded)
     return (kept >> 16).to(U16).view(BF16)
 
 
@@ -74,7 +84,7 @@ def _narrow_to_float16(single: Value) -> Value:
     power = maximum((magnitude.bits & _INFINITY).view(F32), 2.0**-14).bits
     mantissa = (magnitude + (power + (13 << 23)).view(F32)).bits & 0xFFF
     finite = ((power >> 13) - ((127 - 14) << 10)) + mantissa
-    bits = where(single != single, 0x7E00, finite) | ((single.bits & _SIGN) >> 16)
+    bits = where(is_nan(single), 0x7E00, finite) | ((single.bits & _SIGN) >> 16)
     return bits.to(U16).view(F16)
 
 
@@ -99,7 +109,7 @@ def join_pairs(value: Value, element: Element, *, short_nans: bool) -> Value:
         interleaved = value.shuffle(i // 2 + i % 2 * width // 2 for i in range(width))
         return convert(interleaved, element)
     if not short_nans:
-        value = where(value != value, float("nan"), value)
+        value = where(is_nan(value), float("nan"), value)
     even, odd = value.bits.split(width // 2)
 
     def blend(low_halves: Value, high_halves: Value) -> Value:

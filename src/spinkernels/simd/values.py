@@ -241,6 +241,10 @@ def maximum(value: Operand, limit: Operand) -> Value:
     return where(limit > value, limit, value)
 
 
+def is_nan(value: Value) -> Value:
+    return value != value
+
+
 def clamp(value: Value, low: float, high: float) -> Value:
     return minimum(maximum(value, low), high)
 

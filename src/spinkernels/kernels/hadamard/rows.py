@@ -26,7 +26,7 @@ _LARGEST_SCRATCH_BYTES = 256 * 1024
 _FIRST_CACHE_BYTES = 32 * 1024
 # Aligning the last pass's stores costs one more step, which a run of this many repays.
 _STEPS_WORTH_ALIGNING = 16
-# The ends of an aligned run take steps this wide. It is NumPy's alignment, and holds a late stage.
+# The ends of an aligned run take steps this wide. It is NumPy's alignment.
 _NARROW_BYTES = 16
 
 
@@ -201,6 +201,8 @@ class _RowWriter:
                 prefetch_output(step.radix * step.width)
                 combine(step, offset + at, slot + at)
             if isinstance(head, Value) and isinstance(step, ButterflyPass):
+                # A step that starts anywhere in a vector can only hold the nearest stages.
+                assert all(s < self.narrow or s >= self.lanes for s in step.butterflies.stages)
                 # What is left at the two ends makes one step together.
                 for done in loop(0, where(head == 0, 0, step.width), self.narrow):
                     at = where(head > done, done, done + (length - step.width))
@@ -215,7 +217,8 @@ class _RowWriter:
     def _unaligned_head(self, step: Pass) -> Value:
         """The elements before the output's first aligned vector, in whole narrow steps."""
         boundary = step.width if isinstance(step, BasePass) else self.lanes
-        return -self.out.address.to(I64) // self.out.element.size & boundary - 1 & -self.narrow
+        to_boundary = (-self.out.address.to(I64) // self.out.element.size) % boundary
+        return to_boundary - to_boundary % self.narrow
 
 
 def _steps(step: Pass, length: int, head: Index) -> Iterator[Index]:

@@ -19,6 +19,7 @@ _INT16_LIMIT = 32767
 # Sums of this many int16 values are exact in float32, and in int32.
 _EXACT_IN_FLOAT32 = 1 << 9
 _EXACT_IN_INT32 = (1 << 16) - 1
+# With 8 lanes and radix 8, the first pass ends with the stage of 32, and the second with 256.
 _WAITS_UNTIL_AFTER = {1: 32, 2: 256}
 
 
@@ -51,14 +52,14 @@ class Transform:
     def stages(self) -> list[int]:
         """The distances of H's butterflies, in the order in which every form applies them.
 
-        Where the target spreads shuffles, two of the three stages between lanes wait for the second
-        and third passes.
+        Where the target spreads shuffles, two stages between lanes wait for later passes:
+        4, 8, 16, 32, 1, 64, 128, 256, 2, 512, and so on.
         """
         stages = powers_of_two(1, self.power)
         has_later_passes = self.power > widest_radix() * target().lanes(F32)
         if not (self.is_real_float32 and target().spreads_shuffles and has_later_passes):
             return stages
-        return sorted(stages, key=lambda stage: _WAITS_UNTIL_AFTER.get(stage, stage - 1))
+        return sorted(stages, key=lambda stage: (_WAITS_UNTIL_AFTER.get(stage, stage), -stage))
 
     @property
     def headroom(self) -> int:

@@ -1,0 +1,151 @@
+"""Cutting a copy into tiles, and the shapes that each method of copying one needs.
+
+A copy is a batch of planes. In a plane, the result is contiguous along "columns" where it is
+contiguous at all, and the source along "rows". Strides are in bytes.
+"""
+
+from collections.abc import Iterator
+from enum import IntEnum, auto
+from typing import NamedTuple
+
+from ..simd import memory
+from ..simd.control import Variable, loop
+from ..simd.elements import I64
+from ..simd.kernel import Call
+from ..simd.target import CACHE_LINE
+from ..simd.values import Value, as_value, maximum, minimum, where
+
+#: The width of the squares that are transposed in registers.
+SQUARE_BYTES = 16
+#: A block of large elements spans several vectors, so that it too fills cache lines of the result.
+FEWEST_COLUMNS = 8
+
+
+class Method(IntEnum):
+    #: A single row, which is contiguous on both sides.
+    CONTIGUOUS = auto()
+    #: Each item of a plane is a contiguous run of "run_bytes".
+    RUNS = auto()
+    #: Element by element, for any strides.
+    ELEMENTS = auto()
+    #: A true transpose, a square at a time, or in blocks that use whole cache lines of the source.
+    SQUARES = auto()
+    LINES = auto()
+    #: A transpose with too few channels to fill a square, as between NCHW and NHWC images. They
+    #: are the columns, dense in the result, or else the rows, dense in the source.
+    MIX = auto()
+    SEPARATE = auto()
+    #: A true transpose whose source rows compete for cache sets. Each tile is first copied into
+    #: spare scratch, where they do not.
+    STAGED = auto()
+
+
+def block_shape(size: int, method: Method) -> tuple[int, int]:
+    """The rows and columns that a method transposes at once. A plane has at least as many."""
+    side = SQUARE_BYTES // size
+    return {
+        Method.SQUARES: (side, side),
+        Method.LINES: (CACHE_LINE // size, max(2 * side, FEWEST_COLUMNS)),
+        Method.STAGED: (CACHE_LINE // size, max(2 * side, min(4 * side, 16))),
+        Method.MIX: (2 * side, 1),
+        Method.SEPARATE: (1, 2 * side),
+    }[method]
+
+
+def staged_row_bytes(size: int) -> int:
+    """How much of each source row a tile of `Method.STAGED` takes. The last may take more."""
+    return min(4, 2 * size) * CACHE_LINE
+
+
+def staged_pitch(size: int) -> int:
+    """How far apart those rows are in scratch. As a constant, it spares address arithmetic."""
+    return staged_row_bytes(size) + CACHE_LINE
+
+
+def channel_counts(size: int) -> range:
+    """What `Method.MIX` and `Method.SEPARATE` are emitted for."""
+    return range(2, min(SQUARE_BYTES // size, 5))
+
+
+class Axis(NamedTuple):
+    """One axis of a tile: the indices it covers, and the strides of the source and the result."""
+
+    start: Value
+    stop: Value
+    source_stride: Value
+    out_stride: Value
+
+    def at_least(self, size: int) -> "Axis":
+        """Reach into a neighbouring tile, where this one is too short for a step."""
+        stop = maximum(self.stop, size)
+        return self._replace(start=minimum(self.start, stop - size), stop=stop)
+
+    def steps(self, size: int, lead: Value | None = None) -> Iterator[Value]:
+        """Cover the axis in steps, counted from `lead` items before its start.
+
+        The outer ones move inwards to fit, and copy some items twice.
+        """
+        for index in loop(self.start if lead is None else self.start - lead, self.stop, size):
+            yield minimum(index if lead is None else maximum(index, self.start), self.stop - size)
+
+
+class Tile(NamedTuple):
+    source: Value
+    out: Value
+    rows: Axis
+    columns: Axis
+
+    def items(self, unroll: int = 1) -> Iterator[tuple[Value, Value]]:
+        """The source and the destination of each item."""
+        rows, columns = self.rows, self.columns
+        for row in loop(rows.start, rows.stop):
+            source = self.source.advance(row * rows.source_stride)
+            out = self.out.advance(row * rows.out_stride)
+            done = columns.start
+            for count in dict.fromkeys([unroll, 1]):
+                start, done = done, columns.stop - (columns.stop - done) % count
+                for first in loop(start, done, count):
+                    for column in (first + offset for offset in range(count)):
+                        yield (
+                            source.advance(column * columns.source_stride),
+                            out.advance(column * columns.out_stride),
+                        )
+
+
+def _take_digit(number: Variable, base: Value) -> Value:
+    whole = number.value
+    number.value = whole // base
+    return whole - number.value * base
+
+
+def _tile_axis(call: Call, name: str, index: Value, lead: Value) -> Axis:
+    """Boundaries move back by `lead` items, and the last tile takes what that leaves."""
+    length = call.integer(f"{name}_per_tile")
+    start = index * length - lead
+    is_last = index == call.integer(f"{name}_tiles") - 1
+    strides = (call.integer(f"{name}_{side}_stride") for side in ("source", "out"))
+    return Axis(maximum(start, 0), where(is_last, call.integer(name), start + length), *strides)
+
+
+def tiles(call: Call, size: int) -> Iterator[Tile]:
+    """The argument "axes" holds (size, source stride, result stride) for each "outer" axis."""
+    for item in loop(call.begin, call.end):
+        rest = Variable(as_value(item))
+        column, row = (_take_digit(rest, call.integer(f"{n}_tiles")) for n in ("columns", "rows"))
+        source, out = Variable(call.address("x")), Variable(call.address("out"))
+        for outer in loop(0, call.integer("outer")):
+            words = (call.table("axes").advance(3 * outer + word, I64) for word in range(3))
+            length, source_stride, out_stride = (memory.load(word, I64) for word in words)
+            index = _take_digit(rest, length)
+            source.value = source.value.advance(index * source_stride)
+            out.value = out.value.advance(index * out_stride)
+        # Tiles meet at cache lines, so that no line is fetched for two of them.
+        method = call.integer("method")
+        line_mask = where((method == Method.LINES) | (method == Method.STAGED), CACHE_LINE - 1, 0)
+        row_lead, column_lead = ((x.value.to(I64) & line_mask) // size for x in (source, out))
+        yield Tile(
+            source.value,
+            out.value,
+            _tile_axis(call, "rows", row, row_lead),
+            _tile_axis(call, "columns", column, column_lead),
+        )
