@@ -68,6 +68,7 @@ def test_staged_tiles_of_every_height_and_width(rng, dtype):
         out = Poisoned((len(x), width, height), dtype)
         sk.transpose_copy(x, 1, 2, out=out.array)
         assert_same_bits(out.checked(), x.swapaxes(1, 2))
+    check(random_bits(rng, (1024, 531), dtype), (1, 0))
     for height in (32, 47, 200):
         check(np.ascontiguousarray(whole[:, :height]), (0, 2, 1))
 

@@ -9,7 +9,7 @@ from enum import IntEnum, auto
 from typing import NamedTuple
 
 from ..simd import memory
-from ..simd.control import Variable, loop
+from ..simd.control import Variable, loop, when
 from ..simd.elements import I64
 from ..simd.kernel import Call
 from ..simd.target import CACHE_LINE
@@ -35,8 +35,8 @@ class Method(IntEnum):
     #: are the columns, dense in the result, or else the rows, dense in the source.
     MIX = auto()
     SEPARATE = auto()
-    #: A true transpose whose source rows compete for cache sets. Each tile is first copied into
-    #: spare scratch, where they do not.
+    #: A true transpose whose rows compete for cache sets. Each tile of the source is first copied
+    #: into spare scratch, where they do not.
     STAGED = auto()
 
 
@@ -114,7 +114,10 @@ class Tile(NamedTuple):
 
 def _take_digit(number: Variable, base: Value) -> Value:
     whole = number.value
-    number.value = whole // base
+    number.value = where(base == 1, whole, 0)
+    # Among many small planes, divisions would take a tenth of the time.
+    with when((base > 1) & (whole >= base)):
+        number.value = whole // base
     return whole - number.value * base
 
 

@@ -92,13 +92,16 @@ def _square_tile(rows: _Axis, columns: _Axis, item_bytes: int) -> tuple[int, int
     return _tile(rows, columns, side, side)
 
 
-def _staging_pays(columns: _Axis, size: int, moved_bytes: int) -> bool:
-    is_crowded = (
-        columns.source_stride % CONFLICTING_STRIDE == 0 and columns.size >= _STREAMS_FOLLOWED
-    )
-    # Large elements take few instructions to transpose, so far from the caches the copy is a loss.
-    most_bytes = math.inf if size < 8 else 8 * _STAGED_FROM_BYTES
-    return is_crowded and _STAGED_FROM_BYTES < moved_bytes <= most_bytes
+def _staging_pays(rows: _Axis, columns: _Axis, size: int, moved_bytes: int) -> bool:
+    if columns.size < _STREAMS_FOLLOWED:
+        return False
+    if columns.source_stride % CONFLICTING_STRIDE == 0:
+        # Large elements take few instructions to transpose, so far from the caches the copy loses.
+        most_bytes = math.inf if size < 8 else 8 * _STAGED_FROM_BYTES
+        return _STAGED_FROM_BYTES < moved_bytes <= most_bytes
+    # It suits a crowded result too, where a square's rows are fewer than the ways of a cache set.
+    is_crowded = size == 4 and rows.out_stride % (size * CONFLICTING_STRIDE) == 0
+    return is_crowded and moved_bytes > 4 * _STAGED_FROM_BYTES
 
 
 def _in_lines(plane: _Plane, size: int, moved_bytes: int) -> _Plane:
@@ -107,7 +110,7 @@ def _in_lines(plane: _Plane, size: int, moved_bytes: int) -> _Plane:
     if moved_bytes > STREAMING_BYTES and rows.out_stride > _STREAMED_TILE_BYTES[1]:
         height, width = (span // size for span in _STREAMED_TILE_BYTES)
         return plane._replace(tile=(height, width), buffered=True, streams=True)
-    if _staging_pays(columns, size, moved_bytes):
+    if _staging_pays(rows, columns, size, moved_bytes):
         lines = 8 if moved_bytes > 4 * _STAGED_FROM_BYTES else 4
         tile = staged_row_bytes(size) // size, min(lines * CACHE_LINE // size, _WIDEST_STAGED_TILE)
         return plane._replace(method=Method.STAGED, tile=tile)
