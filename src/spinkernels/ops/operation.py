@@ -82,9 +82,7 @@ class Operation:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _remember(self, plan: Plan, options: Options, first: Any, *, takes_out: bool) -> None:
-        if any(
-            c.plan is plan and c.takes_out == takes_out for c in self._repeats.calls(first.shape)
-        ):
+        if self._repeats.rivals(first.shape, plan, takes_out=takes_out):
             return
         problem = plan.problem
         readers = (None,) * (len(problem.inputs) + len(problem.outputs))

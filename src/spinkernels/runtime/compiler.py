@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from ..simd.kernel import Kernel, ScratchSize, Signature, emit_kernel
 from ..simd.program import Effort, Program
 from ..simd.target import Target
+from .cpython import keep_forever
 from .symbols import undefined_symbols
 
 T = TypeVar("T")
@@ -152,7 +153,7 @@ def _engine(target: Target) -> Any:
     empty.triple = target.triple
     engine = llvm.create_mcjit_compiler(empty, machine)
     # Never freed: at interpreter exit another thread may still be inside its code.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    keep_forever(engine)
     return engine
 
 

@@ -38,9 +38,14 @@ def contents_of(instance: Value) -> Value:
     return instance.to(POINTER).advance(bytes.__basicsize__ - 1)
 
 
-def immortal(instance: object) -> Value:
-    """An object that emitted code refers to, and that is therefore never freed."""
+def keep_forever(instance: object) -> None:
+    """For an object that native code points into without owning it."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(instance))
+
+
+def immortal(instance: object) -> Value:
+    """An object that emitted code refers to."""
+    keep_forever(instance)
     return as_value(id(instance))
 
 
@@ -56,8 +61,7 @@ class _MethodDefinition(ctypes.Structure):
 def builtin_factory(name: bytes, address: int) -> Callable[[object], Callable[..., Any]]:
     """Makes builtins of `function(bound, arguments, count)`, each with its own `bound` object."""
     definition = _MethodDefinition(name, address, _METH_FASTCALL, None)
-    # A builtin points into its definition without owning it.
-    immortal(definition)
+    keep_forever(definition)
     pointer = ctypes.c_void_p
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, pointer, ctypes.py_object, pointer)
     create: Any = prototype(("PyCFunction_NewEx", ctypes.pythonapi))

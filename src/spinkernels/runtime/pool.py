@@ -14,6 +14,7 @@ from ..simd.elements import I32, I64, POINTER
 from ..simd.program import Program
 from ..simd.values import Index, Value, as_value, constant
 from . import compiler
+from .cpython import keep_forever
 from .host import supported_targets
 from .native import Record, call, python_imports
 
@@ -89,7 +90,7 @@ def _emit_run(pool: Record, function: Value, job: Value, threads: Value) -> None
 
 # Never freed, since a worker may be polling it while the interpreter exits.
 _memory = (ctypes.c_int64 * (len(_POOL_FIELDS) + MAX_THREADS * len(_WORKER_FIELDS)))()
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(_memory))
+keep_forever(_memory)
 _workers = 0
 _starting = threading.Lock()
 

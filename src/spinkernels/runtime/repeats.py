@@ -52,6 +52,10 @@ class Repeats:
     def calls(self, shape: object) -> tuple[Call, ...]:
         return self._by_shape.get(shape, ())
 
+    def rivals(self, shape: object, plan: Plan, *, takes_out: bool) -> list[Call]:
+        """The remembered calls that a new one with this plan might only duplicate."""
+        return [c for c in self.calls(shape) if c.plan is plan and c.takes_out == takes_out]
+
     def remember(self, shape: object, checked: Call) -> None:
         if self._count >= _CALLS_KEPT:
             self.cache_clear()

@@ -1,7 +1,7 @@
 """AVX2's integer instructions, where LLVM does not find them from portable code."""
 
 from .elements import I8, I16, I32, Element
-from .program import builder, program
+from .program import call_declared
 from .values import Value, llvm_type
 
 _VECTOR_BYTES = 32
@@ -9,10 +9,7 @@ _VECTOR_BYTES = 32
 
 def _instruction(name: str, result: Element, *operands: Value) -> Value:
     lanes, values = _VECTOR_BYTES // result.size, [operand.ir for operand in operands]
-    function = program().declare(
-        f"llvm.x86.{name}", llvm_type(result, lanes), [v.type for v in values]
-    )
-    return Value(builder().call(function, values), result, lanes)
+    return Value(call_declared(f"llvm.x86.{name}", llvm_type(result, lanes), values), result, lanes)
 
 
 def multiply_pairs(a: Value, b: Value) -> Value:

@@ -4,7 +4,7 @@ from llvmlite import ir
 
 from .control import allocate, when
 from .elements import BOOL, I32, POINTER, U8, Element
-from .program import builder, program
+from .program import builder, call_declared, program
 from .target import AVX2
 from .values import Value, concatenate, constant, count_lanes, llvm_type, type_suffix, where
 
@@ -18,7 +18,7 @@ def load(
         return Value(builder().load(address.ir, typ=loaded_type, align=1), element, lanes)
     operands = [address.ir, I32.llvm(1), mask.ir, constant(0, element, lanes).ir]
     name = f"llvm.masked.load.{type_suffix(element, lanes)}.p0"
-    return Value(_call(name, loaded_type, operands), element, lanes)
+    return Value(call_declared(name, loaded_type, operands), element, lanes)
 
 
 def store(address: Value, value: Value, mask: Value | None = None) -> None:
@@ -30,7 +30,7 @@ def store(address: Value, value: Value, mask: Value | None = None) -> None:
         _store_first_lanes(address, value, count_lanes(mask))
         return
     name = f"llvm.masked.store.{type_suffix(value.element, value.lanes)}.p0"
-    _call(name, ir.VoidType(), [value.ir, address.ir, I32.llvm(1), mask.ir])
+    call_declared(name, ir.VoidType(), [value.ir, address.ir, I32.llvm(1), mask.ir])
 
 
 def _store_first_lanes(address: Value, value: Value, count: Value) -> None:
@@ -53,18 +53,20 @@ def store_past_caches(address: Value, value: Value) -> None:
 def finish_streaming() -> None:
     """Order non-temporal stores before whatever tells another thread that they are done."""
     if program().target.triple.startswith("x86"):
-        _call("llvm.x86.sse.sfence", ir.VoidType(), [])
+        call_declared("llvm.x86.sse.sfence", ir.VoidType(), [])
 
 
 def memcpy(source: Value, destination: Value, size: Value) -> None:
     operands = [destination.ir, source.ir, size.ir, BOOL.llvm(0)]
-    _call("llvm.memcpy.p0.p0.i64", ir.VoidType(), operands)
+    call_declared("llvm.memcpy.p0.p0.i64", ir.VoidType(), operands)
 
 
 def prefetch(address: Value, *, cache_level: int = 1) -> None:
     """Start fetching a cache line. Any address is safe: a prefetch never faults."""
     read, data = I32.llvm(0), I32.llvm(1)
-    _call("llvm.prefetch.p0", ir.VoidType(), [address.ir, read, I32.llvm(4 - cache_level), data])
+    call_declared(
+        "llvm.prefetch.p0", ir.VoidType(), [address.ir, read, I32.llvm(4 - cache_level), data]
+    )
 
 
 def table(contents: bytes) -> Value:
@@ -95,7 +97,7 @@ def forget_loads() -> None:
 def opaque(value: Value) -> Value:
     """The same floats, but LLVM cannot tell, so it keeps an operation on them as written."""
     fence = f"llvm.arithmetic.fence.{type_suffix(value.element, value.lanes)}"
-    return value.like(_call(fence, value.ir.type, [value.ir]))
+    return value.like(call_declared(fence, value.ir.type, [value.ir]))
 
 
 def in_order(value: Value) -> Value:
@@ -123,8 +125,3 @@ def _pinned(value: Value, register_class: str) -> Value:
     signature = ir.FunctionType(value.ir.type, [value.ir.type])
     constraints = f"={register_class},0"
     return value.like(builder().asm(signature, "", constraints, [value.ir], side_effect=True))
-
-
-def _call(name: str, result: ir.Type, operands: list[ir.Value]) -> ir.Value:
-    function = program().declare(name, result, [operand.type for operand in operands])
-    return builder().call(function, operands)

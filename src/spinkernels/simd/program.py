@@ -67,5 +67,11 @@ def builder() -> ir.IRBuilder:
     return _current.get().builder
 
 
+def call_declared(name: str, result: ir.Type, operands: Sequence[ir.Value]) -> ir.Value:
+    """Call an intrinsic or an external function, whose parameters have the operands' types."""
+    function = program().declare(name, result, [operand.type for operand in operands])
+    return builder().call(function, operands)
+
+
 def target() -> Target:
     return _current.get().target

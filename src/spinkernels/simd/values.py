@@ -8,7 +8,7 @@ from typing import TypeAlias
 from llvmlite import ir
 
 from .elements import BOOL, I32, I64, POINTER, SIGNED, U8, UNSIGNED, Element
-from .program import builder, program
+from .program import builder, call_declared, program
 
 Operand: TypeAlias = "Value | float"
 #: A count or an offset, known either now or only when the kernel runs.
@@ -205,8 +205,7 @@ def intrinsic(name: str, *operands: Operand) -> Value:
     values = _match(*operands)
     first = values[0]
     full_name = f"llvm.{name}.{type_suffix(first.element, first.lanes)}"
-    function = program().declare(full_name, first.ir.type, [first.ir.type] * len(values))
-    return first.like(builder().call(function, [value.ir for value in values]))
+    return first.like(call_declared(full_name, first.ir.type, [value.ir for value in values]))
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Value:

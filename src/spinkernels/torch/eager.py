@@ -140,9 +140,7 @@ class Runner:
 
     def _remember(self, plan: Plan, options: Options, out: Any, operands: Sequence[Any]) -> None:
         shape, takes_out = operands[0].shape, out is not None
-        rivals = (
-            c for c in self._repeats.calls(shape) if c.plan is plan and c.takes_out == takes_out
-        )
+        rivals = self._repeats.rivals(shape, plan, takes_out=takes_out)
         if not can_remember(options) or any(_accepts(rival, operands) for rival in rivals):
             return
         allocators = tuple(map(_allocator, plan.problem.outputs.values()))
