@@ -4,6 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
+from .. import atomic
 from .signals import unwinding_on_termination
 
 _PLOT_NAME = "outliers.png"
@@ -37,12 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     text = None if arguments.report is None else _read_text(arguments.report)
     inputs = [Path(path) for path in (arguments.model, arguments.report) if path]
-    # Imported here, so that --help is instant and works without the extra.
-    from ..models.destination import new_folder
-
     with (
         unwinding_on_termination(),
-        new_folder(arguments.out, force=arguments.force, inputs=inputs) as folder,
+        atomic.new_folder(arguments.out, force=arguments.force, inputs=inputs) as folder,
     ):
         summary = _rotate_into(folder, arguments, text)
     print(summary)
@@ -57,6 +55,7 @@ def _read_text(path: Path) -> str:
 
 def _rotate_into(folder: Path, arguments: argparse.Namespace, text: str | None) -> str:
     """Write the checkpoint, and return what to print once it is in place."""
+    # Imported here, so that --help is instant and works without the extra.
     from ..models import architectures, checkpoint, evaluation, report, rotate
     from ..models.record import new_record
 

@@ -1,7 +1,6 @@
 """Compiling what was asked for, and writing its files."""
 
 import os
-import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from itertools import product
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import atomic
 from ..ops import checks
 from ..runtime import compiler
 from ..runtime.plan import Spec
@@ -60,7 +60,8 @@ def export_kernel(
     program, scratch_bytes = emit_functions(functions, machine)
     texts = {f"{name}.h": header(name, machine, functions, scratch_bytes), **binding}
     files = {f"{name}.o": compiler.object_code(program)}
-    return _write(Path(directory), files | {file: text.encode() for file, text in texts.items()})
+    files |= {file: text.encode() for file, text in texts.items()}
+    return atomic.new_files(Path(directory), files)
 
 
 def plan_functions(
@@ -128,19 +129,3 @@ def _dtype(dtype: Any, op: str) -> checks.DType:
     if (spelling := _spelling(dtype)) not in accepted:
         raise TypeError(f"dtype for {op} must be one of {', '.join(accepted)}, not {spelling!r}")
     return checks.FLOAT_DTYPES.get(spelling) or np.dtype(spelling)
-
-
-def _write(directory: Path, files: Mapping[str, bytes]) -> list[Path]:
-    """Write them all before moving any, so that a full disk cannot pair old files with new."""
-    paths = [directory / name for name in files]
-    if blocked := [path for path in paths if path.is_dir()]:
-        raise IsADirectoryError(f"{blocked[0]} is a directory; choose another name")
-    if directory.exists() and not directory.is_dir():
-        raise NotADirectoryError(f"{directory} is a file; the output must be a directory")
-    directory.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=directory) as staging:
-        for name, contents in files.items():
-            Path(staging, name).write_bytes(contents)
-        for path in paths:
-            Path(staging, path.name).replace(path)
-    return paths

@@ -8,8 +8,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from .. import atomic
 from ..ops.arrays import Array, spec_of
-from . import atomic, npy, npz, safetensors, sharded, text
+from . import npy, npz, safetensors, sharded, text
 from .contents import Contents, Draft, Workshop, blaming, listed
 from .stored import File, Stored
 from .tiles import scratch_file
@@ -190,7 +191,7 @@ def write_single(
     if not names_one_file(out):
         raise ValueError(f"the name must end in one of {', '.join(_SUFFIXES)}")
     # A symbolic link stays, and what it points to is replaced.
-    with atomic.atomic_file(Path(os.path.realpath(out)), force=force) as file:
+    with atomic.new_file(Path(os.path.realpath(out)), force=force) as file:
         _write_file(out, draft, workshop, file)
         # Windows cannot replace a file that is open.
         close_inputs()

@@ -8,7 +8,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from . import atomic, safetensors
+from .. import atomic
+from . import safetensors
 from .contents import Contents, Draft, Workshop, blaming, is_text_map, json_object
 
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -61,7 +62,7 @@ def _write_index(path: Path, original: Index, drafts: Mapping[str, Draft]) -> No
     if isinstance(metadata, dict) and "total_size" in metadata:
         total = sum(spec.nbytes for draft in drafts.values() for spec in draft.specs.values())
         index["metadata"] = metadata | {"total_size": total}
-    with atomic.atomic_file(path, force=True) as file:
+    with atomic.new_file(path, force=True) as file:
         file.write(json.dumps(index, indent=2).encode() + b"\n")
 
 
