@@ -1,5 +1,4 @@
 import os
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,7 +6,8 @@ from hypothesis import HealthCheck, settings
 
 import spinkernels as sk
 from spinkernels.ops.plans import using_target
-from spinkernels.runtime.host import supported_targets
+from spinkernels.runtime.host import emulating, supported_targets
+from spinkernels.simd.target import TARGETS
 
 _SEEDED = {
     "derandomize": True,
@@ -19,19 +19,26 @@ settings.register_profile("quick", max_examples=60, **_SEEDED)
 settings.register_profile("long", max_examples=5000, **_SEEDED)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
-_LOWEST, _BEST = supported_targets()[0], supported_targets()[-1]
-# float32 lanes. LLVM splits vectors that are too wide for the host.
-_TARGETS = {
-    "4 lanes": _LOWEST,
-    "8 lanes": replace(_BEST, vector_bytes=32, registers=16),
-    "16 lanes": replace(_BEST, vector_bytes=64, registers=32),
-}
+_NATIVE = {target.name: target for target in supported_targets()}
+# Targets that differ only in their dot instruction give the same code for every other op.
+_BEST_OF_EACH_WIDTH = {t.features.vector_bytes: t for t in supported_targets()}
+# LLVM splits vectors that are too wide for the host.
+_WIDTHS = list({64: emulating(TARGETS["avx512"]), **_BEST_OF_EACH_WIDTH}.values())
 
 
-@pytest.fixture(params=_TARGETS)
+@pytest.fixture(params=_WIDTHS, ids=lambda target: target.name)
 def every_width(request):
-    with using_target(_TARGETS[request.param]):
+    """Each vector width, with its own target's features and tuning."""
+    with using_target(request.param):
         yield
+
+
+@pytest.fixture(params=TARGETS)
+def every_target(request):
+    """Those that the host lacks run with their special instructions written out."""
+    target = _NATIVE.get(request.param) or emulating(TARGETS[request.param])
+    with using_target(target):
+        yield target
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import spinkernels as sk
-from spinkernels.runtime.repeats import Call, Repeats
+from spinkernels.runtime.repeats import CheckedCall, Repeats
 
 X = np.zeros(3)
 
@@ -20,7 +20,7 @@ class Result:
 def repeater(run=lambda *_: True, *, options=(), outputs=1, read=None, out=False, afterwards=None):
     repeats = Repeats()
     readers, allocators = (read,) * (1 + outputs), (Result,) * outputs
-    repeats.remember(X.shape, Call(options, run, readers, allocators, out, None, afterwards))
+    repeats.remember(X.shape, CheckedCall(options, run, readers, allocators, out, None, afterwards))
     return repeats.builtin(lambda *_: "not repeated")
 
 
@@ -116,7 +116,7 @@ def test_calls_can_be_forgotten_while_one_runs():
             repeats.cache_clear()
             return outcome
 
-        repeats.remember(X.shape, Call((), run, (None, None), (Result,), False, None))
+        repeats.remember(X.shape, CheckedCall((), run, (None, None), (Result,), False, None))
     assert isinstance(repeats.builtin(None)((), None, X), Result)
     assert repeats.builtin(None)((), None, X) is None
 

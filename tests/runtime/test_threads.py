@@ -18,7 +18,11 @@ def test_omp_num_threads_sets_the_default(monkeypatch, setting, threads):
 @pytest.mark.parametrize("setting", ["", "0", "many"])
 def test_otherwise_the_cpus_do(monkeypatch, setting):
     monkeypatch.setenv("OMP_NUM_THREADS", setting)
-    assert 1 <= default_thread_count() <= os.cpu_count()
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {1}, raising=False)
+    assert default_thread_count() == 1
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
+    monkeypatch.setattr("spinkernels.runtime.cpus.cgroup_quotas", lambda *_: [7, 5])
+    assert default_thread_count() == 5
 
 
 def test_cgroup_quotas_of_both_versions(tmp_path):

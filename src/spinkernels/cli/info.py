@@ -2,7 +2,9 @@
 
 import argparse
 import platform
+from dataclasses import asdict
 from importlib import metadata
+from typing import Any
 
 from .. import __version__
 from ..matrices import conventions
@@ -31,12 +33,24 @@ def machine_facts() -> dict[str, str]:
     return {
         "spinkernels": __version__,
         "CPU": f"{host.cpu_name()} ({platform.machine()}, {platform.system()})",
-        "target": f"{target.name}, {target.vector_bytes * 8}-bit vectors (can run: {available})",
+        "target": f"{target.name} (can run: {available})",
+        "features": _settings(target.features),
+        "tuning": _settings(target.tuning),
         "threads": str(get_num_threads()),
         "Python": platform.python_version(),
         **{name: metadata.version(name) for name in ("numpy", "ml_dtypes", "llvmlite")},
         "LLVM": host.llvm_version(),
     }
+
+
+def _settings(record: Any) -> str:
+    """A dataclass's flags that are set, and its other fields."""
+    shown = (
+        name if value is True else f"{name}={value}"
+        for name, value in asdict(record).items()
+        if value is not False
+    )
+    return ", ".join(shown)
 
 
 def _size_facts(size: int) -> dict[str, str]:

@@ -64,7 +64,7 @@ def export_target(triple: str, cpu: str | None = None) -> Target:
     else:
         _sample_assembly(triple, cpu)
     # Android and Apple keep x18 for themselves. Leaving it alone everywhere costs nothing.
-    return replace(NEON, triple=triple, cpu=cpu, features=f"{NEON.features},+reserve-x18")
+    return replace(NEON, triple=triple, cpu=cpu, extensions=f"{NEON.extensions},+reserve-x18")
 
 
 def _full_triple(given: str) -> str:

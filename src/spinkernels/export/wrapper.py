@@ -15,7 +15,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from ..kernels.hadamard.columns import HadamardNarrowRows
-from ..kernels.pipeline import Pipeline
+from ..kernels.pipeline import RowLoop
 from ..runtime.plan import Problem
 from ..simd import memory
 from ..simd.control import leave, loop, when
@@ -142,7 +142,7 @@ def _run(
     if function.moves_rows:
         items, changed = fit_to_height(launch.problem, function.row, rows)
         launch.call(operands(0), items, **changed)
-    elif isinstance(launch.problem.kernel, Pipeline | HadamardNarrowRows):
+    elif isinstance(launch.problem.kernel, RowLoop | HadamardNarrowRows):
         # These number their items on through the following rows, and work across them.
         launch.call(operands(0), rows * launch.problem.items)
     else:

@@ -8,7 +8,7 @@ from typing import Literal
 from ..simd import memory
 from ..simd.elements import Element
 from ..simd.functions import normal_cdf, one_over_sigmoid
-from ..simd.program import target
+from ..simd.program import tuning
 from ..simd.rows import Row, Span, vectors
 from ..simd.values import Value, fma
 from .pipeline import Scope
@@ -48,7 +48,7 @@ class Gate:
     def emit(self, scope: Scope, inputs: Sequence[Row], out: Row) -> None:
         first, second = inputs
         # GELU's two polynomials leave registers for only two vectors.
-        unroll = 2 if self.formula == "geglu" and not target().spills_cheaply else 4
+        unroll = 2 if self.formula == "geglu" and not tuning().spills_cheaply else 4
         # A shorter polynomial serves where everything is a half type.
         precision = out.element if out.element == first.element else scope.compute
         for i in vectors(first, second, out, unroll=unroll):

@@ -7,8 +7,8 @@ from typing import Protocol
 from ..simd import memory
 from ..simd.control import Variable, loop, when
 from ..simd.elements import BF16, Element
-from ..simd.kernel import Call
-from ..simd.program import target
+from ..simd.kernel import Invocation
+from ..simd.program import features
 from ..simd.rows import Row
 from ..simd.streaming import Prefetcher, stream
 from ..simd.values import Index, Value, as_value, minimum, where
@@ -25,7 +25,7 @@ def scoped(position: int, name: str) -> str:
 class Scope:
     """One stage's view of the call, while it works on one row."""
 
-    call: Call
+    call: Invocation
     position: int
     row: Index
     compute: Element
@@ -67,13 +67,13 @@ class Scope:
         return Row(address, element, length, self.compute)
 
 
-class Stage(Hashable, Protocol):
+class RowStage(Hashable, Protocol):
     def emit(self, scope: Scope, inputs: Sequence[Row], out: Row) -> None:
         """Compute one row. `out` may be the same memory as an input."""
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class RowLoop:
     """Operands: the inputs, the stages' parameters, "out", and the stages' side outputs.
 
     An item is a row of "length" elements. With `cuts_rows` it is a piece of that length, one of
@@ -82,7 +82,7 @@ class Pipeline:
     Where "spare_bytes" is not 0, each result goes to that scratch, and from there past the caches.
     """
 
-    stages: tuple[Stage, ...]
+    stages: tuple[RowStage, ...]
     inputs: tuple[Element, ...]
     output: Element
     compute: Element
@@ -94,9 +94,9 @@ class Pipeline:
     #: Whether every parameter is bfloat16, like the inputs. See `Row.short_nans`.
     short_parameters: bool = True
 
-    def emit(self, call: Call) -> None:
+    def emit(self, call: Invocation) -> None:
         longest = call.integer("length")
-        streams = (call.integer("spare_bytes") > 0) & target().streams_stores
+        streams = (call.integer("spare_bytes") > 0) & features().streams_stores
         # Stages after the first work in place, so one row between them is enough.
         between = call.scratch(self.compute, longest) if len(self.stages) > 1 else None
         for item in loop(call.begin, call.end):
@@ -114,7 +114,7 @@ class Pipeline:
         with when(streams):
             memory.finish_streaming()
 
-    def _locate(self, call: Call, item: Index) -> tuple[Index, list[Row], Row]:
+    def _locate(self, call: Invocation, item: Index) -> tuple[Index, list[Row], Row]:
         length = row_length = call.integer("length")
         row: Index = item
         start: Index = 0

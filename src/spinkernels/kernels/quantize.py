@@ -8,8 +8,8 @@ from ..simd.control import loop, when
 from ..simd.convert import convert
 from ..simd.elements import F32, I8, I16, I32, SIGNED, U8, U16, Element
 from ..simd.functions import rounding_constant
-from ..simd.kernel import Call
-from ..simd.program import target
+from ..simd.kernel import Invocation
+from ..simd.program import features, target, tuning
 from ..simd.rows import Accumulator, Row, Span, vectors
 from ..simd.values import Value, clamp, concatenate, fma, maximum, where
 from .pipeline import Scope
@@ -20,7 +20,7 @@ STORED_AS = {16: I16, 8: I8, 4: U8}
 
 
 @dataclass(frozen=True)
-class Quantize:
+class QuantizeRows:
     """Arguments: "group", the elements that share a scale, and "groups" in a row."""
 
     bits: int
@@ -48,7 +48,7 @@ class Quantize:
                     self._store(out, i.shifted(group * size), ratio)
 
     def _store(self, out: Row, span: Span, ratio: Value) -> None:
-        if target().has_avx2_integers and (self.bits, ratio.element, ratio.width) == (8, F32, 32):
+        if tuning().uses_avx2_integers and (self.bits, ratio.element, ratio.width) == (8, F32, 32):
             out[span] = avx2.round_to_int8(ratio)
             return
         # The integer is in the low bits of the sum.
@@ -65,7 +65,7 @@ def _divide(x: Value, scale: Value) -> Value:
 
     One correction by the exact remainder gives the same quotient (Markstein's method).
     """
-    if not target().has_fma or x.width <= target().lanes(x.element):
+    if not features().fma or x.width <= target().lanes(x.element):
         return x / scale
     divided, multiplied = x.split(x.width // 2)
     reciprocal = 1.0 / scale
@@ -90,7 +90,7 @@ class Dequantize:
     output: Element
     compute: Element
 
-    def emit(self, call: Call) -> None:
+    def emit(self, call: Invocation) -> None:
         size = call.integer("length")
         stored = Row(call.address("values"), STORED_AS[self.bits], size, I32)
         scales = Row(call.address("scales"), F32, call.end, self.compute)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..simd import memory
 from ..simd.control import Variable, loop, when
 from ..simd.elements import I64
-from ..simd.kernel import Call
+from ..simd.kernel import Invocation
 from ..simd.target import CACHE_LINE
 from ..simd.values import Value, as_value, maximum, minimum, where
 
@@ -121,7 +121,7 @@ def _take_digit(number: Variable, base: Value) -> Value:
     return whole - number.value * base
 
 
-def _tile_axis(call: Call, name: str, index: Value, lead: Value) -> Axis:
+def _tile_axis(call: Invocation, name: str, index: Value, lead: Value) -> Axis:
     """Boundaries move back by `lead` items, and the last tile takes what that leaves."""
     length = call.integer(f"{name}_per_tile")
     start = index * length - lead
@@ -130,7 +130,7 @@ def _tile_axis(call: Call, name: str, index: Value, lead: Value) -> Axis:
     return Axis(maximum(start, 0), where(is_last, call.integer(name), start + length), *strides)
 
 
-def tiles(call: Call, size: int) -> Iterator[Tile]:
+def tiles(call: Invocation, size: int) -> Iterator[Tile]:
     """The argument "axes" holds (size, source stride, result stride) for each "outer" axis."""
     for item in loop(call.begin, call.end):
         rest = Variable(as_value(item))

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from ..simd import memory
 from ..simd.control import loop, when
 from ..simd.elements import I64, U8, UNSIGNED
-from ..simd.kernel import Call
-from ..simd.program import Effort, program, target
+from ..simd.kernel import Invocation
+from ..simd.program import Effort, features, program
 from ..simd.shuffles import transpose_squares
 from ..simd.streaming import copy, copy_lines, stream
 from ..simd.target import CACHE_LINE
@@ -38,7 +38,7 @@ class Copy:
 
     size: int
 
-    def emit(self, call: Call) -> None:
+    def emit(self, call: Invocation) -> None:
         # Every method is in one kernel, which would otherwise keep a first call waiting too long.
         program().effort = Effort.LIGHT
         method = call.integer("method")
@@ -80,7 +80,7 @@ class Copy:
             for column in tile.columns.at_least(columns).steps(columns):
                 self._transpose_block(tile, row, column, rows, columns)
 
-    def _transpose_along_source(self, call: Call, tile: Tile) -> None:
+    def _transpose_along_source(self, call: Invocation, tile: Tile) -> None:
         height, width = self._step(Method.LINES)
         rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
         pitch, first_byte = call.integer("buffer_pitch"), columns.start * self.size
@@ -94,7 +94,7 @@ class Copy:
         for column in columns.steps(width):
             for row in rows.steps(height):
                 self._transpose_block(into, row, column, height, width)
-        streams = (call.integer("streams") != 0) & target().streams_stores
+        streams = (call.integer("streams") != 0) & features().streams_stores
         for move, chosen in ((copy, ~streams), (stream, streams)):
             with when(buffers & chosen):
                 for line in loop(rows.start, rows.stop):
@@ -104,7 +104,7 @@ class Copy:
                         columns.stop * self.size - first_byte,
                     )
 
-    def _transpose_staged(self, call: Call, tile: Tile) -> None:
+    def _transpose_staged(self, call: Invocation, tile: Tile) -> None:
         height, width = block_shape(self.size, Method.STAGED)
         rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
         usual_bytes = staged_row_bytes(self.size)
@@ -132,12 +132,12 @@ class Copy:
 
     def _step(self, method: Method) -> tuple[int, int]:
         rows, columns = block_shape(self.size, method)
-        return rows, min(columns, max(target().vector_bytes // self.size, FEWEST_COLUMNS))
+        return rows, min(columns, max(features().vector_bytes // self.size, FEWEST_COLUMNS))
 
     def _transpose_block(
         self, tile: Tile, row: Value, column: Value, rows: int, width: int
     ) -> None:
-        side, lanes = SQUARE_BYTES // self.size, min(width, target().vector_bytes // self.size)
+        side, lanes = SQUARE_BYTES // self.size, min(width, features().vector_bytes // self.size)
         # Unrolled where a square has few rows, since the loop would then cost as much.
         for offset in range(0, rows, side) if side <= 4 else loop(0, rows, side):
             for first in range(0, width, lanes):

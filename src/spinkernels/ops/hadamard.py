@@ -16,12 +16,13 @@ from ..matrices import conventions
 from ..matrices.constructions import Construction, Matrix, sylvester
 from ..runtime.plan import Problem, Spec
 from ..simd.elements import BY_NAME, F32, Element, compute_type
-from ..simd.target import CACHE_LINE, STREAMING_BYTES
+from ..simd.target import CACHE_LINE
 from . import checks
 from .arrays import Array, as_array
 from .backends import backend_for
 from .layout import copy_problem
 from .operation import Operation
+from .plans import current_target
 from .rows import Step, rows_problem
 
 #: `hadamard_matrix` of this order takes 1 GiB.
@@ -233,7 +234,8 @@ def _problem(step: Step, x: Spec, axis: int, element: Element) -> Problem:
     if inner > 1:
         columns = HadamardColumns(transform, element, compute)
         strip_bytes = min(columns.strip_width, inner * parts) * element.size
-        streams = 2 * x.nbytes > STREAMING_BYTES and strip_bytes >= 4 * CACHE_LINE
+        is_large = 2 * x.nbytes > current_target().tuning.streaming_bytes
+        streams = is_large and strip_bytes >= 4 * CACHE_LINE
         counts = {
             "inner": inner * parts,
             "strips": (strips := -(-inner * parts // columns.strip_width) + streams),

@@ -17,23 +17,21 @@ from ..kernels.tiles import (
 )
 from ..kernels.transpose import Copy
 from ..runtime.plan import Plan, Problem, Spec
-from ..simd.target import CACHE_LINE, CONFLICTING_STRIDE, STREAMING_BYTES
+from ..simd.target import CACHE_LINE, CONFLICTING_STRIDE
+from ..simd.tuning import Tuning
 from .arrays import Array, address_of
-from .plans import plan_cache, plan_for
+from .plans import current_target, plan_cache, plan_for
 
 ITEM_SIZES = (1, 2, 4, 8, 16)
-_TILE_BYTES = 16 * 1024
 # Beyond the caches, a tile reads a page from each source row and writes a few lines to each other.
 _STREAMED_TILE_BYTES = 4096, 256
 _BUFFERED_TILE = 64, 128
-# Staging pays once the arrays have left the second-level cache. A tile fits the first.
-_STAGED_FROM_BYTES, _WIDEST_STAGED_TILE = 1024 * 1024, 128
+# A wider staged tile would not fit the first-level cache.
+_WIDEST_STAGED_TILE = 128
 # Result rows shorter than this share pages.
 _LONGEST_COMPACT_ROW = 2048
 # At a multiple of this stride, a tile's 64 rows fill their cache sets.
 _CROWDED_STRIDE = 512
-# The hardware prefetches about this many rows at once.
-_STREAMS_FOLLOWED = 32
 # An inner loop below this length gives way to the longest axis.
 _SHORT_LOOP = 8
 
@@ -56,6 +54,15 @@ class _Plane(NamedTuple):
     follows_source: bool = False
     buffered: bool = False
     streams: bool = False
+
+
+def _tuning() -> Tuning:
+    return current_target().tuning
+
+
+def _tile_bytes() -> int:
+    """A tile and its result share the first-level cache."""
+    return _tuning().first_cache_bytes // 2
 
 
 def contiguous_strides(spec: Spec) -> tuple[int, ...]:
@@ -88,35 +95,37 @@ def _tile(rows: _Axis, columns: _Axis, height: int, width: int) -> tuple[int, in
 
 
 def _square_tile(rows: _Axis, columns: _Axis, item_bytes: int) -> tuple[int, int]:
-    side = 1 << math.isqrt(_TILE_BYTES // item_bytes).bit_length() - 1
+    side = 1 << math.isqrt(_tile_bytes() // item_bytes).bit_length() - 1
     return _tile(rows, columns, side, side)
 
 
 def _staging_pays(rows: _Axis, columns: _Axis, size: int, moved_bytes: int) -> bool:
-    if columns.size < _STREAMS_FOLLOWED:
+    """It takes arrays that have left the second-level cache."""
+    cache = _tuning().second_cache_bytes
+    if columns.size < _tuning().streams_followed:
         return False
     if columns.source_stride % CONFLICTING_STRIDE == 0:
         # Large elements take few instructions to transpose, so far from the caches the copy loses.
-        most_bytes = math.inf if size < 8 else 8 * _STAGED_FROM_BYTES
-        return _STAGED_FROM_BYTES < moved_bytes <= most_bytes
+        most_bytes = math.inf if size < 8 else 8 * cache
+        return cache < moved_bytes <= most_bytes
     # It suits a crowded result too, where a square's rows are fewer than the ways of a cache set.
     is_crowded = size == 4 and rows.out_stride % (size * CONFLICTING_STRIDE) == 0
-    return is_crowded and moved_bytes > 4 * _STAGED_FROM_BYTES
+    return is_crowded and moved_bytes > 4 * cache
 
 
 def _in_lines(plane: _Plane, size: int, moved_bytes: int) -> _Plane:
     """Choose a true transpose's direction, and a buffer where the caches need one."""
     rows, columns = plane.rows, plane.columns
-    if moved_bytes > STREAMING_BYTES and rows.out_stride > _STREAMED_TILE_BYTES[1]:
+    if moved_bytes > _tuning().streaming_bytes and rows.out_stride > _STREAMED_TILE_BYTES[1]:
         height, width = (span // size for span in _STREAMED_TILE_BYTES)
         return plane._replace(tile=(height, width), buffered=True, streams=True)
     if _staging_pays(rows, columns, size, moved_bytes):
-        lines = 8 if moved_bytes > 4 * _STAGED_FROM_BYTES else 4
+        lines = 8 if moved_bytes > 4 * _tuning().second_cache_bytes else 4
         tile = staged_row_bytes(size) // size, min(lines * CACHE_LINE // size, _WIDEST_STAGED_TILE)
         return plane._replace(method=Method.STAGED, tile=tile)
     # A tile's result then stays in the first cache, and the source is read as a few plain streams.
     is_compact = rows.out_stride < _LONGEST_COMPACT_ROW and rows.out_stride % _CROWDED_STRIDE
-    if is_compact and columns.size > _STREAMS_FOLLOWED:
+    if is_compact and columns.size > _tuning().streams_followed:
         return plane._replace(follows_source=True)
     # At such a stride, a block's cache lines outnumber the ways of the sets that they fall in.
     strides = (rows.out_stride, columns.source_stride)
@@ -145,12 +154,12 @@ def _choose_plane(axes: list[_Axis], size: int, moved_bytes: int) -> _Plane:
     columns = axes.pop() if axes else _Axis(1, size, size)
     if columns.source_stride == columns.out_stride == size:
         run_bytes = columns.size * size
-        if not axes or run_bytes > _TILE_BYTES:
-            return _Plane(Method.CONTIGUOUS, _NO_AXIS, columns, (1, 4 * _TILE_BYTES // size))
+        if not axes or run_bytes > _tile_bytes():
+            return _Plane(Method.CONTIGUOUS, _NO_AXIS, columns, (1, 4 * _tile_bytes() // size))
         columns = axes.pop()
         rows = _take_nearest_in_source(axes)
         # Runs of whole cache lines gain nothing from tiling, so they follow the result's order.
-        in_order = _tile(rows, columns, 1, 4 * _TILE_BYTES // run_bytes)
+        in_order = _tile(rows, columns, 1, 4 * _tile_bytes() // run_bytes)
         tile = in_order if run_bytes >= 2 * CACHE_LINE else _square_tile(rows, columns, run_bytes)
         return _Plane(Method.RUNS, rows, columns, tile, run_bytes)
 

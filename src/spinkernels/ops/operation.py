@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..runtime.plan import Plan, Problem, Spec
-from ..runtime.repeats import Call
+from ..runtime.repeats import CheckedCall
 from ..runtime.threads import get_num_threads
 from .arrays import (
     Array,
@@ -88,7 +88,7 @@ class Operation:
         readers = (None,) * (len(problem.inputs) + len(problem.outputs))
         allocators = tuple(map(_allocator, problem.outputs.values()))
         self._repeats.remember(
-            first.shape, Call(options, plan.run, readers, allocators, takes_out, plan)
+            first.shape, CheckedCall(options, plan.run, readers, allocators, takes_out, plan)
         )
 
     def run_strided(

@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy import ndarray
 
-from ..kernels.quantize import STORED_AS, Dequantize, Quantize
+from ..kernels.quantize import STORED_AS, Dequantize, QuantizeRows
 from ..runtime.plan import Problem, Spec
 from ..simd.elements import compute_type
 from . import checks
@@ -76,7 +76,7 @@ def quantize_step(shape: tuple[int, ...], bits: int, group: int | None) -> tuple
     scales = Spec((*shape[:-1], groups), checks.FLOAT32)
     values = Spec((*shape[:-1], length // packing(bits)), checks.dtype_of(STORED_AS[bits]))
     arguments = {"group": group or length, "groups": groups}
-    return Step(Quantize(bits), arguments, side_outputs={"scales": scales}), values
+    return Step(QuantizeRows(bits), arguments, side_outputs={"scales": scales}), values
 
 
 def _plan_quantize(x: Spec, bits: int, group: int | None) -> Problem:

@@ -4,16 +4,15 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..kernels.pipeline import INPUT_NAMES, Pipeline, Stage, scoped
+from ..kernels.pipeline import INPUT_NAMES, RowLoop, RowStage, scoped
 from ..runtime.plan import Problem, Spec
 from ..simd.elements import BF16, compute_type
-from ..simd.target import CACHE_LINE, STREAMING_BYTES
+from ..simd.target import CACHE_LINE
 from .checks import element_of
+from .plans import current_target
 
 # Independent elements are shared out in pieces of about this many.
 _PIECE = 4096
-# Up to this size, prefetching the next row only pushes the current one out of the first cache.
-_NEAR_BYTES = 16 * 1024 * 1024
 _LONGEST_STREAMED_ROW_BYTES = 256 * 1024
 
 
@@ -21,7 +20,7 @@ _LONGEST_STREAMED_ROW_BYTES = 256 * 1024
 class Step:
     """A stage with the values that it runs on."""
 
-    stage: Stage
+    stage: RowStage
     arguments: Mapping[str, int | float] = field(default_factory=dict)
     parameters: Mapping[str, Spec | None] = field(default_factory=dict)
     side_outputs: Mapping[str, Spec] = field(default_factory=dict)
@@ -54,12 +53,14 @@ def rows_problem(
         arguments = {"length": piece, "row_length": length, "pieces": pieces}
         items, length = rows * pieces, piece
 
+    tuning = current_target().tuning
     row_bytes = length * out.dtype.itemsize
     moved = out.nbytes + sum(spec.nbytes for spec in inputs)
     streams = (
-        moved > STREAMING_BYTES and 16 * CACHE_LINE <= row_bytes <= _LONGEST_STREAMED_ROW_BYTES
+        moved > tuning.streaming_bytes
+        and 16 * CACHE_LINE <= row_bytes <= _LONGEST_STREAMED_ROW_BYTES
     )
-    arguments["far"] = moved > _NEAR_BYTES
+    arguments["far"] = moved > tuning.near_bytes
     arguments["spare_bytes"] = math.ceil(row_bytes / CACHE_LINE) * CACHE_LINE if streams else 0
 
     for position, step in enumerate(steps):
@@ -70,7 +71,7 @@ def rows_problem(
     elements = tuple(element_of(spec.dtype) for spec in inputs)
     # Signs are only ever ±1, so they cannot bring in a NaN.
     weights = [s for step in steps for n, s in step.parameters.items() if s and n != "signs"]
-    kernel = Pipeline(
+    kernel = RowLoop(
         stages=tuple(step.stage for step in steps),
         inputs=elements,
         output=element_of(out.dtype),

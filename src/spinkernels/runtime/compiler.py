@@ -74,7 +74,7 @@ def _machine(target: Target, *, jit: bool, effort: Effort = Effort.FULL) -> Any:
         options = {"reloc": "default", "codemodel": "jitdefault"}
     architecture = llvm.Target.from_triple(target.triple)
     return architecture.create_target_machine(
-        target.cpu, target.features, opt=0 if effort == Effort.NONE else 2, jit=jit, **options
+        target.cpu, target.extensions, opt=0 if effort == Effort.NONE else 2, jit=jit, **options
     )
 
 

@@ -24,7 +24,7 @@ from ..simd.values import Index, Value, as_value, maximum, minimum
 from . import compiler
 from .cpython import HEADER_BYTES, builtin_factory, contents_of, type_of, word
 from .host import supported_targets
-from .native import Record, call, python_imports
+from .native import Words, call, python_imports
 
 MAX_OPERANDS = 32
 
@@ -54,17 +54,17 @@ def _require(condition: Value) -> None:
         _return(False)
 
 
-def _operand_record(block: Record, index: Index) -> Record:
-    return Record(block.end.advance(index * len(OPERAND_FIELDS), I64), OPERAND_FIELDS)
+def _operand_record(block: Words, index: Index) -> Words:
+    return Words(block.end.advance(index * len(OPERAND_FIELDS), I64), OPERAND_FIELDS)
 
 
-def _checked_address(operand: Value, index: Index, block: Record, trusting: Value) -> Value:
+def _checked_address(operand: Value, index: Index, block: Words, trusting: Value) -> Value:
     expected = _operand_record(block, index)
     pointer = operand.to(POINTER)
     kind = type_of(operand)
     address = Variable(as_value(0))
     with when(kind == id(np.ndarray)):
-        array = Record(pointer.advance(HEADER_BYTES), _ARRAY_FIELDS)
+        array = Words(pointer.advance(HEADER_BYTES), _ARRAY_FIELDS)
         flags = (as_value(index) >= block["first_output"]).to(I64) * _WRITEABLE | _C_CONTIGUOUS
         _require(
             (array["dtype"] == expected["dtype"])
@@ -83,7 +83,7 @@ def _checked_address(operand: Value, index: Index, block: Record, trusting: Valu
     return address.value
 
 
-def _require_no_overlap(addresses: Value, block: Record) -> None:
+def _require_no_overlap(addresses: Value, block: Words) -> None:
     for output in loop(block["first_output"], block["operands"]):
         start, size = word(addresses, output), _operand_record(block, output)["bytes"]
         for index in loop(0, output):
@@ -94,12 +94,12 @@ def _require_no_overlap(addresses: Value, block: Record) -> None:
             _require(apart | (in_place & (other["may_be_output"] != 0)))
 
 
-def _share(job: Record, thread: Index) -> Record:
+def _share(job: Words, thread: Index) -> Words:
     """A thread's scratch follows the count of the items claimed from its share."""
-    return Record((job["scratch"] + thread * job["scratch_bytes"]).to(POINTER), ["claimed"])
+    return Words((job["scratch"] + thread * job["scratch_bytes"]).to(POINTER), ["claimed"])
 
 
-def _emit_work(job: Record) -> None:
+def _emit_work(job: Words) -> None:
     """Do a share of the items, the same on each call so that its data is in this core's cache.
 
     Then claim chunks from the other shares, so that a late thread delays nobody.
@@ -118,7 +118,7 @@ def _emit_work(job: Record) -> None:
 
 
 def _emit_launch(trusting: Value, objects: Value, count: Value, work: Value) -> None:
-    block = Record(contents_of(word(objects, 0)), BLOCK_FIELDS)
+    block = Words(contents_of(word(objects, 0)), BLOCK_FIELDS)
     _require(count - 2 == block["operands"])
     addresses = memory.stack_words(MAX_OPERANDS)
     for index in loop(0, block["operands"]):
@@ -129,7 +129,7 @@ def _emit_launch(trusting: Value, objects: Value, count: Value, work: Value) -> 
         _return(True)
 
     has_team = word(objects, 1) != id(None)
-    team = Record(contents_of(word(objects, 1)), TEAM_FIELDS)
+    team = Words(contents_of(word(objects, 1)), TEAM_FIELDS)
     threads = Variable(as_value(1))
     with when(has_team):
         threads.value = maximum(team["threads"], 1)
@@ -147,7 +147,7 @@ def _emit_launch(trusting: Value, objects: Value, count: Value, work: Value) -> 
     with when(~has_team):
         call(block["kernel"], I32, addresses, arguments, 0, block["items"], scratch)
     with when(has_team):
-        job = Record(memory.stack_words(len(_JOB_FIELDS)), _JOB_FIELDS)
+        job = Words(memory.stack_words(len(_JOB_FIELDS)), _JOB_FIELDS)
         job["kernel"], job["items"], job["chunk"] = block["kernel"], block["items"], team["chunk"]
         job["operands"], job["arguments"] = addresses, arguments
         job["scratch"], job["scratch_bytes"] = scratch, scratch_bytes
@@ -179,7 +179,7 @@ def launchers() -> tuple[Callable[..., bool], Callable[..., bool]]:
     source, name = Program(supported_targets()[-1], Effort.NONE), compiler.unique_name("launch")
     with source.function("work", None, [POINTER]) as work:
         work.linkage = "internal"
-        _emit_work(Record(Value(work.args[0], POINTER), _JOB_FIELDS))
+        _emit_work(Words(Value(work.args[0], POINTER), _JOB_FIELDS))
     with source.function(name, POINTER, [POINTER, POINTER, I64]) as function:
         bound_self, objects, count = function.args
         trusting = Value(bound_self, POINTER).to(I64) == id(True)

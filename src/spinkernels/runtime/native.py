@@ -34,7 +34,7 @@ def python_imports(source: Program) -> dict[str, int]:
     return {name: function_address(getattr(ctypes.pythonapi, name)) for name in names}
 
 
-class Record:
+class Words:
     """Named 64-bit words at an address. Python lays them out from the same list of names."""
 
     def __init__(self, address: Value, fields: Sequence[str]) -> None:

@@ -33,7 +33,7 @@ class Spec(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """Checked arguments, reduced to what one kernel call needs. It is the same on every target."""
+    """Checked arguments, reduced to what one kernel call needs."""
 
     #: None when there is nothing to compute.
     kernel: Kernel | None

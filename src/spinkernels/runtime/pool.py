@@ -16,7 +16,7 @@ from ..simd.values import Index, Value, as_value, constant
 from . import compiler
 from .cpython import keep_forever
 from .host import supported_targets
-from .native import Record, call, python_imports
+from .native import Words, call, python_imports
 
 MAX_THREADS = 1024
 
@@ -37,11 +37,11 @@ def _release(lock: Value) -> None:
     call("PyThread_release_lock", I32, lock)
 
 
-def _worker(pool: Record, index: Index) -> Record:
-    return Record(pool.end.advance(index * len(_WORKER_FIELDS), I64), _WORKER_FIELDS)
+def _worker(pool: Words, index: Index) -> Words:
+    return Words(pool.end.advance(index * len(_WORKER_FIELDS), I64), _WORKER_FIELDS)
 
 
-def _emit_serve(pool: Record, index: Value) -> None:
+def _emit_serve(pool: Words, index: Value) -> None:
     worker = _worker(pool, index)
     with Repeat():
         polls = Variable(as_value(0))
@@ -61,7 +61,7 @@ def _emit_serve(pool: Record, index: Value) -> None:
             _release(worker["done_lock"])
 
 
-def _emit_run(pool: Record, function: Value, job: Value, threads: Value) -> None:
+def _emit_run(pool: Words, function: Value, job: Value, threads: Value) -> None:
     # While another Python thread has the workers, the cores are busy anyway.
     with when(~pool.replace("in_use", 0, 1)):
         call(function, I32, job)
@@ -109,7 +109,7 @@ if hasattr(os, "register_at_fork"):
 def _load(stem: str, parameters: int, emit: Callable[..., None]) -> int:
     source, name = Program(supported_targets()[-1]), compiler.unique_name(stem)
     with source.function(name, None, [I64] * parameters) as function:
-        pool = Record(as_value(ctypes.addressof(_memory)).to(POINTER), _POOL_FIELDS)
+        pool = Words(as_value(ctypes.addressof(_memory)).to(POINTER), _POOL_FIELDS)
         emit(pool, *(Value(argument, I64) for argument in function.args))
     return compiler.load(source, name, python_imports(source))
 

@@ -18,7 +18,7 @@ from . import compiler
 from .cpython import builtin_factory, immortal, items_of, length_of, type_of, word
 from .host import supported_targets
 from .launcher import MAX_OPERANDS
-from .native import Record, call, python_imports
+from .native import Words, call, python_imports
 from .plan import Plan
 
 # Each call with the right options costs an attempt, and perhaps an allocation.
@@ -26,7 +26,7 @@ _CALLS_KEPT, _CALLS_FOR_A_SHAPE = 512, 16
 _PY_EQ = 2
 
 
-class Call(NamedTuple):
+class CheckedCall(NamedTuple):
     """A checked call. Its options must be values that cannot change."""
 
     options: tuple[Any, ...]
@@ -46,17 +46,17 @@ class Call(NamedTuple):
 
 class Repeats:
     def __init__(self) -> None:
-        self._by_shape: dict[object, tuple[Call, ...]] = {}
+        self._by_shape: dict[object, tuple[CheckedCall, ...]] = {}
         self._count = 0
 
-    def calls(self, shape: object) -> tuple[Call, ...]:
+    def calls(self, shape: object) -> tuple[CheckedCall, ...]:
         return self._by_shape.get(shape, ())
 
-    def rivals(self, shape: object, plan: Plan, *, takes_out: bool) -> list[Call]:
+    def rivals(self, shape: object, plan: Plan, *, takes_out: bool) -> list[CheckedCall]:
         """The remembered calls that a new one with this plan might only duplicate."""
         return [c for c in self.calls(shape) if c.plan is plan and c.takes_out == takes_out]
 
-    def remember(self, shape: object, checked: Call) -> None:
+    def remember(self, shape: object, checked: CheckedCall) -> None:
         if self._count >= _CALLS_KEPT:
             self.cache_clear()
         self._count += 1
@@ -122,7 +122,7 @@ def _emit_attempt(remembered: Value, out: Value, inputs: Value, count: Value, ow
         memory.store(owned.advance(length, I64), instance)
         return instance
 
-    checked = Record(items_of(remembered), Call._fields)
+    checked = Words(items_of(remembered), CheckedCall._fields)
     total, results = length_of(checked["readers"]), length_of(checked["allocators"])
     takes_out = checked["takes_out"] == id(True)
     _leave_if((count + results != total) | (takes_out == (out == id(None))), id(None))
@@ -181,7 +181,7 @@ def _emit_repeat(bound: Value, arguments: Value, count: Value, same: Value, atte
         owned = memory.stack_words(1 + 2 * MAX_OPERANDS + 3)
         for index in loop(0, length_of(calls.value)):
             remembered = word(items_of(calls.value), index)
-            its_options = Record(items_of(remembered), Call._fields)["options"]
+            its_options = Words(items_of(remembered), CheckedCall._fields)["options"]
             with when(call(same, I64, options, its_options) != 0):
                 memory.store(owned, as_value(0))
                 result = call(attempt, I64, remembered, out, inputs, count - 2, owned)

@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from .elements import BF16, F16, F32, F64, I16, I32, U16, U32, Element
 from .memory import opaque
-from .program import builder, target
+from .program import builder, features, tuning
 from .values import (
     Value,
     concatenate,
@@ -59,7 +59,7 @@ def _half_type(value: Value) -> ir.Type:
 
 
 def _widen_float16(half: Value) -> Value:
-    if target().converts_float16:
+    if features().converts_float16:
         native = builder().bitcast(half.ir, _half_type(half))
         return Value(builder().fpext(native, llvm_type(F32, half.lanes)), F32, half.lanes)
     bits = half.bits.to(U32)
@@ -73,10 +73,10 @@ def _widen_float16(half: Value) -> Value:
 
 
 def _narrow_to_float16(single: Value) -> Value:
-    if target().converts_float16:
+    if features().converts_float16:
         native = builder().fptrunc(single.ir, _half_type(single))
         halves = Value(native, F16, single.lanes).view(F16)
-        if target().converts_in_registers and single.width >= 8:
+        if tuning().converts_in_registers and single.width >= 8:
             return opaque(halves.view(F32)).view(F16)
         return halves
     magnitude = minimum(abs(single), 65536.0)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from .elements import BF16, F16, F32, F64, Element
 from .memory import side_by_side
-from .program import target
+from .program import features
 from .values import Value, clamp, fma, where
 
 # exp on ±ln(2)/2, lowest power first, with the least degree that each result type cannot tell
@@ -61,7 +61,7 @@ _EXPONENT_BIAS = {F32: 127, F64: 1023}
 
 def polynomial(x: Value, coefficients: Sequence[float], rough: Value | None = None) -> Value:
     """`rough` is nearly `x` and is ready sooner. That is enough for the highest power."""
-    if target().fma_overwrites_addend and len(coefficients) > 5:
+    if features().fma_overwrites_addend and len(coefficients) > 5:
         # Taking the terms in pairs halves the copies of constants. The last step is Horner's,
         # since it decides the rounding error.
         constant_term, *others = coefficients
@@ -92,7 +92,7 @@ def _exp_of_negated(x: Value, precision: Element) -> tuple[Value, Value]:
     biased = fma(x, -unit / _LN2, shift)
     exponent = side_by_side(biased - shift)
     power = side_by_side((biased.bits << _MANTISSA_BITS[x.element]).view(x.element))
-    if x.element == F32 and target().has_fma:
+    if x.element == F32 and features().fma:
         rough = side_by_side(fma(exponent, _LN2 / unit, x))
         remainder = side_by_side(rough - exponent) if precision == F32 else rough
     else:

@@ -41,7 +41,7 @@ def _whole_lines(length: int) -> int:
     return -(-length // CACHE_LINE) * CACHE_LINE
 
 
-class Call:
+class Invocation:
     """The symbolic arguments of the kernel that is being emitted."""
 
     def __init__(self, function: ir.Function, signature: Signature) -> None:
@@ -92,13 +92,13 @@ class Call:
 class Kernel(Hashable, Protocol):
     """Everything that code is specialised on. Equal kernels share one compilation."""
 
-    def emit(self, call: Call) -> None: ...
+    def emit(self, call: Invocation) -> None: ...
 
 
 def emit_kernel(
     program: Program, name: str, kernel: Kernel, signature: Signature
 ) -> tuple[ir.Function, ScratchSize]:
     with program.function(name, None, [POINTER, POINTER, I64, I64, POINTER]) as function:
-        call = Call(function, signature)
+        call = Invocation(function, signature)
         kernel.emit(call)
     return function, call.scratch_size

@@ -4,7 +4,7 @@ from llvmlite import ir
 
 from .control import allocate, when
 from .elements import BOOL, I32, POINTER, U8, Element
-from .program import builder, call_declared, program
+from .program import builder, call_declared, features, program, tuning
 from .target import AVX2
 from .values import Value, concatenate, constant, count_lanes, llvm_type, type_suffix, where
 
@@ -26,7 +26,7 @@ def store(address: Value, value: Value, mask: Value | None = None) -> None:
     if mask is None:
         builder().store(value.ir, address.ir, align=1)
         return
-    if not program().target.masks_stores:
+    if not tuning().masks_stores:
         _store_first_lanes(address, value, count_lanes(mask))
         return
     name = f"llvm.masked.store.{type_suffix(value.element, value.lanes)}.p0"
@@ -52,7 +52,7 @@ def store_past_caches(address: Value, value: Value) -> None:
 
 def finish_streaming() -> None:
     """Order non-temporal stores before whatever tells another thread that they are done."""
-    if program().target.triple.startswith("x86"):
+    if features().streams_stores:
         call_declared("llvm.x86.sse.sfence", ir.VoidType(), [])
 
 
@@ -105,7 +105,7 @@ def in_order(value: Value) -> Value:
 
     LLVM's scheduler for Arm starts work early to hide latency, even when that spills registers.
     """
-    if program().target.spills_cheaply or value.width * value.element.size != 16:
+    if tuning().spills_cheaply or value.width * value.element.size != 16:
         return value
     return _pinned(value, "w")
 
@@ -116,12 +116,14 @@ def side_by_side(value: Value) -> Value:
     That keeps the independent chains of an unrolled loop in step. It emits no instruction.
     """
     lanes = AVX2.lanes(value.element)
-    if not program().target.interleaves_chains or value.width <= lanes:
+    if not tuning().interleaves_chains or value.width <= lanes:
         return value
     return concatenate([_pinned(part, "x") for part in value.split(lanes)])
 
 
 def _pinned(value: Value, register_class: str) -> Value:
+    if program().target.emulated:
+        return value
     signature = ir.FunctionType(value.ir.type, [value.ir.type])
     constraints = f"={register_class},0"
     return value.like(builder().asm(signature, "", constraints, [value.ir], side_effect=True))

@@ -8,7 +8,8 @@ from enum import Enum, auto
 from llvmlite import ir
 
 from .elements import Element
-from .target import Target
+from .target import Features, Target
+from .tuning import Tuning
 
 _current: ContextVar["Program"] = ContextVar("program")
 
@@ -75,3 +76,11 @@ def call_declared(name: str, result: ir.Type, operands: Sequence[ir.Value]) -> i
 
 def target() -> Target:
     return _current.get().target
+
+
+def features() -> Features:
+    return target().features
+
+
+def tuning() -> Tuning:
+    return target().tuning

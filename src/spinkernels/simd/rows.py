@@ -10,7 +10,7 @@ from . import memory
 from .control import Variable, loop, when
 from .convert import convert, join_pairs, split_pairs
 from .elements import BF16, F32, I32, I64, Element
-from .program import target
+from .program import features, target, tuning
 from .values import Index, Value, any_lane, as_value, constant, fma, fold, maximum, reduce, where
 
 _LONG_ROW = 1024
@@ -98,10 +98,10 @@ def vectors_aligned_to(out: Row, *inputs: Row | None) -> Iterator[Span]:
 
     That saves a tenth of the time of a loop that does little but load and store.
     """
-    if not target().aligns_stores:
+    if not tuning().aligns_stores:
         yield from vectors(out, *inputs)
         return
-    to_boundary = (-out.address.to(I64) & (target().vector_bytes - 1)) // out.element.size
+    to_boundary = (-out.address.to(I64) & (features().vector_bytes - 1)) // out.element.size
     head = where(as_value(out.length) >= _LONG_ROW, to_boundary, 0)
     # A loop over the two parts, so that their code is emitted once.
     for is_rest in loop((head == 0).to(I64), 2):

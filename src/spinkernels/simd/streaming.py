@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from . import memory
 from .control import Variable, loop, when
 from .elements import I64, U8
-from .program import target
+from .program import features
 from .rows import Row
 from .target import CACHE_LINE
 from .values import Index, Value, minimum
@@ -45,7 +45,7 @@ def stream(source: Value, destination: Value, size: Index) -> None:
     head = minimum(-destination.to(I64) & (CACHE_LINE - 1), size)
     tail = head + ((size - head) & -CACHE_LINE)
     memory.memcpy(source, destination, head)
-    width = target().vector_bytes
+    width = features().vector_bytes
     for line in loop(head, tail, CACHE_LINE):
         for part in range(0, CACHE_LINE, width):
             vector = memory.load(source.advance(line + part), U8, width)

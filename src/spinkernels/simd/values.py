@@ -8,7 +8,7 @@ from typing import TypeAlias
 from llvmlite import ir
 
 from .elements import BOOL, I32, I64, POINTER, SIGNED, U8, UNSIGNED, Element
-from .program import builder, call_declared, program
+from .program import builder, call_declared, features
 
 Operand: TypeAlias = "Value | float"
 #: A count or an offset, known either now or only when the kernel runs.
@@ -221,7 +221,7 @@ def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
 def _is_one_instruction(value: Operand, limit: Operand) -> bool:
     """fmin and fmax keep a NaN from either side, so they suit a limit that is a plain number."""
     is_float = isinstance(value, Value) and value.element.kind == "float"
-    return is_float and not isinstance(limit, Value) and program().target.min_max_keep_nan
+    return is_float and not isinstance(limit, Value) and features().min_max_keep_nan
 
 
 def minimum(value: Operand, limit: Operand) -> Value:

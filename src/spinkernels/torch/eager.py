@@ -25,7 +25,7 @@ from ..ops.arrays import Array, spec_of
 from ..ops.operation import Operation, Options, can_remember
 from ..ops.plans import new_repeats
 from ..runtime.plan import Plan, Spec
-from ..runtime.repeats import Call
+from ..runtime.repeats import CheckedCall
 from .views import array_of, torch_dtype, view_of
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -91,7 +91,7 @@ def _reader(operand: Any) -> Callable[[Any], int | None] | None:
     return address
 
 
-def _accepts(checked: Call, operands: Sequence[Any]) -> bool:
+def _accepts(checked: CheckedCall, operands: Sequence[Any]) -> bool:
     return all(
         not isinstance(x, Tensor) if read is None else read(x) is not None
         for x, read in zip(operands, checked.readers, strict=False)
@@ -150,7 +150,8 @@ class Runner:
         )
         afterwards = _increment_versions if takes_out else None
         self._repeats.remember(
-            shape, Call(options, plan.run_at, readers, allocators, takes_out, plan, afterwards)
+            shape,
+            CheckedCall(options, plan.run_at, readers, allocators, takes_out, plan, afterwards),
         )
         self._repeat = self._repeats.builtin(None)
 

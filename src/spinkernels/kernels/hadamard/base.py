@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from ...simd import memory
 from ...simd.control import loop
 from ...simd.elements import I64, U16, Element
-from ...simd.kernel import Call
-from ...simd.program import target
+from ...simd.kernel import Invocation
+from ...simd.program import features, target, tuning
 from ...simd.rows import Row, Span
 from ...simd.values import Index, Value
 from .butterflies import sum_and_difference
@@ -64,13 +64,13 @@ class BasePass:
     """`apply` reads all its inputs before it stores an output, so it can work in place."""
 
     def __init__(
-        self, call: Call, matrix: NDArray[np.int8], element: Element, columns: int
+        self, call: Invocation, matrix: NDArray[np.int8], element: Element, columns: int
     ) -> None:
         self._matrix = matrix
         self.radix = order = len(matrix)
         # The totals of a small B stay in registers, beside the few sums that feed them.
         in_registers = order <= LARGEST_UNROLLED and (
-            order <= target().registers - 4 or not target().spills_cheaply
+            order <= features().registers - 4 or not tuning().spills_cheaply
         )
         # Otherwise two vectors make whole cache lines, and share each table entry that is read.
         self.width = width = min(columns, (1 if in_registers else 2) * target().lanes(element))
@@ -79,7 +79,7 @@ class BasePass:
             self.apply = self._apply_directly
         elif in_registers:
             # Where the totals are too many, forming the sums twice beats spilling.
-            self._in_halves = not target().spills_cheaply and order > target().registers - 8
+            self._in_halves = not tuning().spills_cheaply and order > features().registers - 8
             self._partial = call.scratch(element, self._in_halves * order // 2 * width)
             self.apply = self._apply_in_registers
         elif order <= LARGEST_UNROLLED:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ...simd import avx2, memory
 from ...simd.elements import I16, I32
-from ...simd.program import target
+from ...simd.program import tuning
 from ...simd.values import Value, constant, fma
 
 _HALF_OF_AVX2 = 16
@@ -21,7 +21,7 @@ def sum_and_difference(a: Value, b: Value) -> tuple[Value, Value]:
 
 def _partners(vector: Value, distance: int) -> Value:
     twin = vector
-    if target().swaps_halves_from_two and distance * vector.element.size == _HALF_OF_AVX2:
+    if tuning().swaps_halves_from_two and distance * vector.element.size == _HALF_OF_AVX2:
         twin = memory.opaque(vector)
     lanes = range(vector.width)
     return vector.shuffle([(i ^ distance) + bool(i & distance) * vector.width for i in lanes], twin)
@@ -81,7 +81,7 @@ class Butterflies:
 
     def from_memory(self, load: Callable[[int], Value]) -> list[Value]:
         indices = range(1 << len(self.vectors))
-        if not (self.stages[0] in self.lanes and target().spills_cheaply):
+        if not (self.stages[0] in self.lanes and tuning().spills_cheaply):
             return self([load(index) for index in indices])
         # Loaded twice, each vector is an operand in memory, and takes no instruction of its own.
         apart = 1 << self.lanes.index(self.stages[0])

@@ -12,8 +12,8 @@ from ...simd import memory
 from ...simd.control import loop, when
 from ...simd.convert import convert
 from ...simd.elements import I64, Element
-from ...simd.kernel import Call
-from ...simd.program import target
+from ...simd.kernel import Invocation
+from ...simd.program import features, target
 from ...simd.rows import Row, Span, vectors
 from ...simd.shuffles import transpose_squares
 from ...simd.streaming import stream
@@ -35,7 +35,9 @@ _INPUT_ROWS_AHEAD, _OUTPUT_ROWS_AHEAD = 8, 2
 class _Strip:
     """Scratch for `columns` problems side by side, and the passes over it."""
 
-    def __init__(self, call: Call, transform: Transform, compute: Element, columns: int) -> None:
+    def __init__(
+        self, call: Invocation, transform: Transform, compute: Element, columns: int
+    ) -> None:
         self.transform, self.compute = transform, compute
         element = transform.work_type(compute)
         lanes = target().lanes(element)
@@ -133,10 +135,10 @@ class HadamardColumns:
         fitting = 1 << max(_STRIP_BYTES // (self.transform.length * size), 1).bit_length() - 1
         return min(max(fitting, _NARROWEST_STRIP), _WIDEST_STRIP)
 
-    def emit(self, call: Call) -> None:
+    def emit(self, call: Invocation) -> None:
         strip = _Strip(call, self.transform, self.compute, self.strip_width)
         inner, strips = call.integer("inner"), call.integer("strips")
-        streams = (call.integer("streams") != 0) & target().streams_stores
+        streams = (call.integer("streams") != 0) & features().streams_stores
         staged = call.scratch(self.element, strip.columns).address
         # Streamed strips meet at cache lines, for which "strips" counts one more.
         misalignment = call.address("out").to(I64) & where(streams, CACHE_LINE - 1, 0)
@@ -150,7 +152,7 @@ class HadamardColumns:
 
     def _emit_strip(
         self,
-        call: Call,
+        call: Invocation,
         strip: _Strip,
         outer: Value,
         first_column: Value,
@@ -211,7 +213,7 @@ class HadamardLongColumns:
     element: Element
     compute: Element
 
-    def emit(self, call: Call) -> None:
+    def emit(self, call: Invocation) -> None:
         length, inner, parts = call.integer("length"), call.integer("inner"), self.stage.parts
         row = replace(call.scratch(self.element, length), compute=self.compute)
 
@@ -237,7 +239,7 @@ class HadamardNarrowRows:
     element: Element
     compute: Element
 
-    def emit(self, call: Call) -> None:
+    def emit(self, call: Invocation) -> None:
         length, loaded_type = self.transform.length, self.transform.loaded_type(self.compute)
         batch = max(4, target().lanes(loaded_type))
         strip = _Strip(call, self.transform, self.compute, batch)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from ...simd.control import loop
 from ...simd.elements import BF16, I16, I64
-from ...simd.program import target
+from ...simd.program import tuning
 from ...simd.rows import Row, Span, vectors
 from ...simd.streaming import Prefetcher
 from ...simd.target import CACHE_LINE, CONFLICTING_STRIDE
@@ -22,8 +22,6 @@ from .transform import ButterflyPass, Pass, Transform, base_pass, radices, wides
 
 # A longer row is transformed in its own output: scratch would only push it out of the cache.
 _LARGEST_SCRATCH_BYTES = 256 * 1024
-# The output is prefetched only where the first-level cache can hold it beside the scratch row.
-_FIRST_CACHE_BYTES = 32 * 1024
 # Aligning the last pass's stores costs one more step, which a run of this many repays.
 _STEPS_WORTH_ALIGNING = 16
 # The ends of an aligned run take steps this wide. It is NumPy's alignment.
@@ -86,7 +84,7 @@ class _RowWriter:
         self.size, inner = transform.length * stage.parts, transform.power * stage.parts
         self.lanes = min(self.x.lanes, inner)
         self.narrow = _NARROW_BYTES // self.work_type.size
-        self.multiplies_pairs = x.element == I16 and target().has_avx2_integers and self.lanes == 8
+        self.multiplies_pairs = x.element == I16 and tuning().uses_avx2_integers and self.lanes == 8
         # Pairing needs a last pass that is two vectors wide.
         pairable = (BF16,) if self.multiplies_pairs else (BF16, I16)
         is_short_type = x.element == out.element and x.element in pairable
@@ -101,7 +99,8 @@ class _RowWriter:
         self.passes = self._later_passes(stages, inner)
         prefetches = self.passes and not is_long and not scope.writes_scratch
         self.next_inputs = scope.input_prefetcher() if prefetches else Prefetcher([])
-        has_room = self.size * self.work_type.size <= _FIRST_CACHE_BYTES // 2
+        # The output is prefetched only where the first cache can hold it beside the scratch row.
+        has_room = self.size * self.work_type.size <= tuning().first_cache_bytes // 2
         self.next_outputs = Prefetcher(scope.upcoming_outputs if prefetches and has_room else [])
 
     def _later_passes(self, stages: _StageQueue, inner: int) -> list[Pass]:
@@ -212,7 +211,7 @@ class _RowWriter:
         # B's steps then overlap, so they must not overwrite their input.
         is_possible = not self.paired and not (isinstance(step, BasePass) and self.works_in_output)
         is_long = length >= _STEPS_WORTH_ALIGNING * step.width
-        return target().aligns_stores and is_possible and is_long
+        return tuning().aligns_stores and is_possible and is_long
 
     def _unaligned_head(self, step: Pass) -> Value:
         """The elements before the output's first aligned vector, in whole narrow steps."""

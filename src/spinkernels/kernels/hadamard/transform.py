@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from ...simd.elements import F32, F64, I16, I32, I64, Element
 from ...simd.functions import rounding_constant
-from ...simd.kernel import Call
-from ...simd.program import target
+from ...simd.kernel import Invocation
+from ...simd.program import features, target, tuning
 from ...simd.values import Value, clamp, constant, fma, maximum
 from .base import BasePass, Load, Store
 from .butterflies import Butterflies, powers_of_two
@@ -57,7 +57,7 @@ class Transform:
         """
         stages = powers_of_two(1, self.power)
         has_later_passes = self.power > widest_radix() * target().lanes(F32)
-        if not (self.is_real_float32 and target().spreads_shuffles and has_later_passes):
+        if not (self.is_real_float32 and tuning().spreads_shuffles and has_later_passes):
             return stages
         return sorted(stages, key=lambda stage: (_WAITS_UNTIL_AFTER.get(stage, stage), -stage))
 
@@ -98,7 +98,7 @@ class Transform:
         shift = constant(rounding_constant(element), element)
         if element == F64:
             return (clamp(total * scale, -_INT16_LIMIT, _INT16_LIMIT) + shift).signed_bits.to(I32)
-        if not target().has_fma:
+        if not features().fma:
             # This product is exact, so every target rounds once and gives the same bits.
             product = total.to(F32).to(F64) * float(np.float32(scale))
             return (product + rounding_constant(F64)).signed_bits.to(I32)
@@ -106,7 +106,7 @@ class Transform:
 
     def _executorch(self, total: Value) -> Value:
         shift, odd = divmod(self.power.bit_length() - 1, 2)
-        if odd and target().multiplies_high and self.length <= _EXACT_IN_INT32:
+        if odd and features().multiplies_high and self.length <= _EXACT_IN_INT32:
             # Rounded up, this multiplier errs by less than 1/577 on any total that does not
             # saturate. Adding 1 to a negative quotient turns its floor into a truncation.
             total = total.to(I32)
@@ -129,7 +129,7 @@ def radices(count: int, widest: int) -> list[int]:
 
 def widest_radix() -> int:
     """Half the registers hold a pass's vectors, which leaves room for butterflies and constants."""
-    return target().registers // 2
+    return features().registers // 2
 
 
 @dataclass(frozen=True)
@@ -151,6 +151,6 @@ class ButterflyPass:
 Pass = ButterflyPass | BasePass
 
 
-def base_pass(call: Call, transform: Transform, element: Element, columns: int) -> list[Pass]:
+def base_pass(call: Invocation, transform: Transform, element: Element, columns: int) -> list[Pass]:
     """The pass for B, if there is one, over `columns` adjacent columns."""
     return [BasePass(call, transform.matrix, element, columns)] if transform.base else []

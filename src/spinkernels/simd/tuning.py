@@ -1,0 +1,57 @@
+"""Choices that were fastest on some CPU. Any of them gives right results on every other."""
+
+from dataclasses import dataclass
+
+_KIB, _MIB = 1024, 1024 * 1024
+
+
+@dataclass(frozen=True)
+class Tuning:
+    #: The CPU on which these choices were measured.
+    measured_on: str = "none"
+
+    #: The first-level data cache.
+    first_cache_bytes: int = 32 * _KIB
+    #: A call that moves more than this has left the second-level cache.
+    second_cache_bytes: int = 1 * _MIB
+    #: Up to this size, prefetching the next row only pushes the current one out of the first cache.
+    near_bytes: int = 16 * _MIB
+    #: When a call moves more than this, its result would leave the caches before it was read.
+    streaming_bytes: int = 48 * _MIB
+    #: The hardware prefetches about this many rows at once.
+    streams_followed: int = 32
+
+    #: A store that straddles cache lines costs two, and with wide vectors every other one does.
+    aligns_stores: bool = False
+    #: Whether a masked store is cheap. AVX2's is slow on AMD cores, and elsewhere LLVM would branch
+    #: for each lane.
+    masks_stores: bool = False
+    #: x86 reads operands from memory and has separate ports for stores, so a few spills cost less
+    #: than a further pass. On Arm each takes a turn on the vector pipes.
+    spills_cheaply: bool = True
+    #: To swap a vector's halves LLVM picks vpermpd, which is two operations on AMD cores. Given
+    #: two sources it picks vperm2f128, which is one.
+    swaps_halves_from_two: bool = False
+    #: On AMD cores multiply-adds compete with both shuffles and stores, but hardly with additions.
+    #: So each pass of a Hadamard transform takes one stage between lanes, not the first all three.
+    spreads_shuffles: bool = False
+    #: LLVM lets some chains of an unrolled polynomial run ahead, and AMD's scheduler, which looks
+    #: at fewer instructions than LLVM assumes, then finds too little to do.
+    interleaves_chains: bool = False
+    #: On AMD cores, narrowing to float16 straight into memory takes twice as long as in two steps.
+    converts_in_registers: bool = False
+    #: Whether to call the instructions in `avx2.py`, which LLVM does not find by itself.
+    uses_avx2_integers: bool = False
+
+
+AVX2_TUNING = Tuning(
+    "AMD Zen 3",
+    aligns_stores=True,
+    swaps_halves_from_two=True,
+    spreads_shuffles=True,
+    interleaves_chains=True,
+    converts_in_registers=True,
+    uses_avx2_integers=True,
+)
+AVX512_TUNING = Tuning(aligns_stores=True, masks_stores=True)
+ARM_TUNING = Tuning(spills_cheaply=False)

@@ -1,0 +1,38 @@
+import ctypes
+from types import SimpleNamespace
+
+import pytest
+
+from spinkernels.runtime import host
+
+AVX2 = {"sse2", "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
+AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+
+@pytest.mark.parametrize(
+    ("extensions", "names"),
+    [
+        (AVX2 - {"f16c"}, "baseline"),
+        (AVX2 | {"avxvnni"}, "baseline avx2 avx2-vnni"),
+        (AVX2 | {"avx512vnni"}, "baseline avx2"),
+        (AVX512 | {"avx512vnni"}, "baseline avx2 avx512 avx512-vnni"),
+        ({"neon", "i8mm"}, "neon"),
+        ({"neon", "dotprod", "i8mm"}, "neon neon-dotprod neon-i8mm"),
+    ],
+)
+def test_a_target_needs_all_its_extensions(extensions, names):
+    assert [target.name for target in host.targets_for(extensions)] == names.split()
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ({16: 0x8FF, 26: 0}, {"neon"}),  # Cortex-A53
+        ({16: 0x119FFF, 26: 0}, {"neon", "dotprod"}),  # Cortex-A76
+        ({16: 0x119FFF, 26: 0x2000}, {"neon", "dotprod", "i8mm"}),
+    ],
+)
+def test_arm_extensions_come_from_the_kernel(monkeypatch, words, expected):
+    library = SimpleNamespace(getauxval=lambda word: words[word])
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: library)
+    assert host.arm_extensions("linux") == expected
