@@ -1,11 +1,11 @@
 """The public functions for Dask arrays. Each checks its arguments now, and computes nothing.
 
-Only the axes that an op works along are rechunked, and each chunk goes through the NumPy function.
+Only the axes that an op works along are rechunked, and each chunk goes through the NumPy kernel.
 """
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -14,13 +14,12 @@ from typing import Any
 import dask.array
 import numpy as np
 
-from .ops import checks, gates, norms, transpose
-from .ops import hadamard as transforms
-from .ops import quantize as quantizers
-from .ops.arrays import Array, as_array, spec_of
-from .ops.fuse import Pipeline
-from .ops.quantize import Quantized
-from .ops.stages import Quantize
+from .ops import checks
+from .ops.arrays import Array, as_array
+from .ops.declarations import OPS
+from .ops.fuse import Pipeline, bound
+from .ops.operation import Options
+from .ops.stages import parameters_of
 from .runtime.plan import Problem, Spec
 
 # Dask's own annotations are incomplete.
@@ -48,13 +47,9 @@ def _spec(x: Any, *axes: Any) -> Spec:
     return Spec(tuple(1 if math.isnan(size) else size for size in x.shape), x.dtype)
 
 
-def _parameter(value: Any, name: str) -> Array | None:
-    """A copy, so that a change before the graph runs does not alter the result."""
-    return None if value is None else as_array(value, name).copy()
-
-
-def _optional_spec(array: Array | None) -> Spec | None:
-    return None if array is None else spec_of(array)
+def _copied(arrays: dict[str, Any]) -> dict[str, Array | None]:
+    """So that a change before the graph runs does not alter the result."""
+    return {name: a if a is None else as_array(a, name).copy() for name, a in arrays.items()}
 
 
 def _cut_at_multiples(x: Any, axis: int, grain: int | None) -> Any:
@@ -99,161 +94,56 @@ def _map(name: str, function: Callable[..., Any], problem: Problem, *inputs: Any
     )
 
 
-def hadamard(
-    x: Any, axis: int = -1, *, signs: Any = None, base: Any = None, out: Any = None, **options: Any
-) -> Any:
+def _chunked(
+    given: Sequence[Any], inputs: Sequence[Any], axes: Sequence[int], grain: int | None
+) -> list[Any]:
+    """The first input cut as the op needs, and the others to match.
+
+    `given` are the inputs before they were made lazy. Only a caller's own chunks are kept.
+    """
+    first, *others = inputs
+    if not isinstance(given[0], _da.Array):
+        first = first.rechunk(others[0].chunks)
+    for axis in axes:
+        first = _cut_at_multiples(first, axis, grain)
+    return [first, *(x.rechunk(_result_chunks(first, _spec(x))) for x in others)]
+
+
+def _op_on_chunks(name: str, keywords: dict[str, Any], *chunks: Array) -> Any:
+    """A task holds the op's name, since compiled code cannot be sent to a worker."""
+    return OPS[name].bind(**keywords)(*chunks)
+
+
+def _pipeline_on_chunks(pipeline: Pipeline, *chunks: Array) -> Any:
+    return bound(pipeline)(*chunks)
+
+
+def run(name: str, options: Options, out: Any, *arrays: Any) -> Any:
     _refuse_out(out)
-    x, signs, base = _lazy(x, "x"), _parameter(signs, "signs"), _parameter(base, "base")
-    signs = None if signs is None else transforms.checked_signs(signs)
-    entries = None if base is None else transforms.checked_base(base)
-    settings = transforms.Settings(**options, base=entries)
-    problem = transforms.HADAMARD.planner(_spec(x, axis), _optional_spec(signs), axis, *settings)
-    function = partial(transforms.hadamard, axis=axis, signs=signs, base=base, **options)
-    x = _cut_at_multiples(x, axis, settings.block if signs is None else None)
-    return _map("hadamard", function, problem, x)
+    op = OPS[name]
+    given, parameters = arrays[: len(op.inputs)], arrays[len(op.inputs) :]
+    inputs = list(map(_lazy, given, op.operation.input_names))
+    keywords = dict(zip(op.options + op.parameters, options + parameters, strict=True))
+    keywords |= _copied({n: keywords[n] for n, k in op.keywords.items() if k.kind == "array"})
+    axes = [] if op.order else op.axes(**keywords)
+    # The planner has the better message for more axes than there are.
+    known = axes if len(axes) <= inputs[0].ndim else []
+    problem = op.bind(**keywords).problem(*(_spec(x, *known) for x in inputs))
+    function = partial(_op_on_chunks, name, keywords)
+    if op.order:
+        (x,) = inputs
+        before, after = tuple(range(x.ndim)), tuple(op.order(x.ndim, *options))
+        return _da.blockwise(function, after, x, before, token=name, meta=_empty(_spec(x)))
+    return _map(name, function, problem, *_chunked(given, inputs, axes, op.grain(**keywords)))
 
 
-def hadamard_int16(x: Any, axis: int = -1, *, convention: str = "default", out: Any = None) -> Any:
+run_afresh = run
+
+
+def run_pipeline(pipeline: Pipeline, given: Sequence[Any], out: Any) -> Any:
     _refuse_out(out)
-    problem = transforms.HADAMARD_INT16.planner(_spec(_lazy(x, "x"), axis), axis, convention)
-    function = partial(transforms.hadamard_int16, axis=axis, convention=convention)
-    return _map("hadamard_int16", function, problem, _cut_at_multiples(x, axis, None))
-
-
-def glu(x: Any, axis: int = -1, *, dtype: Any = None, out: Any = None) -> Any:
-    _refuse_out(out)
-    problem = gates.GLU.planner(_spec(_lazy(x, "x"), axis), axis, dtype, None)
-    function = partial(gates.glu, axis=axis, dtype=dtype)
-    return _map("glu", function, problem, _cut_at_multiples(x, axis, None))
-
-
-def _chunked_alike(gate: Any, up: Any) -> tuple[Any, Any]:
-    """Both with the chunks of the first that is a Dask array."""
-    chunks = (gate if isinstance(gate, _da.Array) else up).chunks
-    gate, up = _lazy(gate, "gate"), _lazy(up, "up")
-    gates.gate_specs(_spec(gate), _spec(up))
-    return gate.rechunk(chunks), up.rechunk(chunks)
-
-
-def swiglu(gate: Any, up: Any, *, out: Any = None) -> Any:
-    _refuse_out(out)
-    pair = _chunked_alike(gate, up)
-    return _map("swiglu", gates.swiglu, gates.SWIGLU.planner(*map(_spec, pair)), *pair)
-
-
-def geglu(gate: Any, up: Any, *, approximate: str = "none", out: Any = None) -> Any:
-    _refuse_out(out)
-    pair = _chunked_alike(gate, up)
-    problem = gates.GEGLU.planner(*map(_spec, pair), approximate)
-    return _map("geglu", partial(gates.geglu, approximate=approximate), problem, *pair)
-
-
-def _layer_norm(
-    x: Any, normalized_shape: Any, weight: Any, bias: Any, eps: float, *, statistics: bool
-) -> Any:
-    x, weight, bias = _lazy(x, "x"), _parameter(weight, "weight"), _parameter(bias, "bias")
-    sizes = norms.normalized_sizes(normalized_shape, _spec(x, -1).shape)
-    axes = range(-len(sizes), 0)
-    operation = norms.NATIVE_LAYER_NORM if statistics else norms.LAYER_NORM
-    parameters = _optional_spec(weight), _optional_spec(bias)
-    problem = operation.planner(_spec(x, *axes), *parameters, sizes, eps)
-    norm = norms.native_layer_norm if statistics else norms.layer_norm
-    function = partial(norm, normalized_shape=sizes, weight=weight, bias=bias, eps=eps)
-    return _map(norm.__name__, function, problem, x.rechunk(dict.fromkeys(axes, -1)))
-
-
-def layer_norm(
-    x: Any,
-    normalized_shape: Any = None,
-    weight: Any = None,
-    bias: Any = None,
-    eps: float = 1e-5,
-    *,
-    out: Any = None,
-) -> Any:
-    _refuse_out(out)
-    return _layer_norm(x, normalized_shape, weight, bias, eps, statistics=False)
-
-
-def native_layer_norm(
-    x: Any,
-    normalized_shape: Any,
-    weight: Any = None,
-    bias: Any = None,
-    eps: float = 1e-5,
-    *,
-    out: Any = None,
-) -> Any:
-    _refuse_out(out)
-    return _layer_norm(x, normalized_shape, weight, bias, eps, statistics=True)
-
-
-def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None) -> Any:
-    _refuse_out(out)
-    weight = _parameter(weight, "weight")
-    problem = norms.RMS_NORM.planner(_spec(_lazy(x, "x"), -1), _optional_spec(weight), eps)
-    function = partial(norms.rms_norm, weight=weight, eps=eps)
-    return _map("rms_norm", function, problem, _cut_at_multiples(x, -1, None))
-
-
-def permute_copy(x: Any, axes: Sequence[int], *, out: Any = None) -> Any:
-    _refuse_out(out)
-    if not np.iterable(axes):
-        raise TypeError(f"axes must be a sequence of integers, not {axes!r}")
-    order = tuple(transpose.permuted_axes(x.ndim, *axes))
-    transpose.PERMUTE_COPY.planner(_spec(_lazy(x, "x")), *order)
-    function = partial(transpose.permute_copy, axes=order)
-    return _da.blockwise(
-        function, order, x, tuple(range(x.ndim)), token="permute_copy", meta=_empty(_spec(x))
-    )
-
-
-def transpose_copy(x: Any, axis0: int, axis1: int, *, out: Any = None) -> Any:
-    return permute_copy(x, transpose.swapped_axes(x.ndim, axis0, axis1), out=out)
-
-
-def t_copy(x: Any, *, out: Any = None) -> Any:
-    return permute_copy(x, transpose.matrix_axes(x.ndim), out=out)
-
-
-def _values_and_scales(function: Callable[..., Quantized], *chunks: Array) -> tuple[Array, Array]:
-    q = function(*chunks)
-    return q.values, q.scales
-
-
-def quantize(x: Any, bits: int = 8, *, group: int | None = None) -> Quantized:
-    problem = quantizers.QUANTIZE.planner(_spec(_lazy(x, "x"), -1), bits, group)
-    function = partial(_values_and_scales, partial(quantizers.quantize, bits=bits, group=group))
-    values, scales = _map("quantize", function, problem, _cut_at_multiples(x, -1, group))
-    return Quantized(values, scales, bits, group)
-
-
-def _dequantize_chunk(values: Array, scales: Array, bits: int, group: int | None, to: Any) -> Any:
-    return quantizers.dequantize(Quantized(values, scales, bits, group), to)
-
-
-def dequantize(q: Quantized, dtype: Any = "float32") -> Any:
-    values, scales = _lazy(q.values, "q.values"), _lazy(q.scales, "q.scales")
-    specs = _spec(values, -1), _spec(scales, -1)
-    problem = quantizers.DEQUANTIZE.planner(*specs, q.bits, q.group, dtype)
-    values = _cut_at_multiples(values, -1, q.group and q.group // quantizers.packing(q.bits))
-    scales = scales.rechunk(_result_chunks(values, specs[1]))
-    function = partial(_dequantize_chunk, bits=q.bits, group=q.group, to=dtype)
-    return _map("dequantize", function, problem, values, scales)
-
-
-def run_pipeline(pipeline: Pipeline, inputs: Sequence[Any], out: Any) -> Any:
-    _refuse_out(out)
-    pipeline = Pipeline(*(replace(s, **_own_parameters(s)) for s in pipeline.stages))
-    inputs = _chunked_alike(*inputs) if len(inputs) == 2 else [_lazy(inputs[0], "x")]
-    problem = pipeline._problem(*(_spec(x, -1) for x in inputs))
-    rows = [_cut_at_multiples(x, -1, None) for x in inputs]
-    last = pipeline.stages[-1]
-    if not isinstance(last, Quantize):
-        return _map("pipeline", pipeline, problem, *rows)
-    values, scales = _map("pipeline", partial(_values_and_scales, pipeline), problem, *rows)
-    return Quantized(values, scales, last.bits, last.group)
-
-
-def _own_parameters(stage: Any) -> Mapping[str, Any]:
-    return {name: _parameter(getattr(stage, name), name) for name in stage._parameters}
+    pipeline = Pipeline(*(replace(s, **_copied(parameters_of(s))) for s in pipeline.stages))
+    inputs = list(map(_lazy, given, bound(pipeline).operation.input_names))
+    problem = bound(pipeline).problem(*(_spec(x, -1) for x in inputs))
+    function = partial(_pipeline_on_chunks, pipeline)
+    return _map("pipeline", function, problem, *_chunked(given, inputs, [-1], None))

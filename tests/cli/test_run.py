@@ -9,8 +9,7 @@ import pytest
 
 import spinkernels as sk
 from spinkernels import reference
-from spinkernels.cli.ops import OPS
-from spinkernels.files import jobs, tiles
+from spinkernels.files import tiles
 from tests.files.commands import refused, run
 from tests.support import assert_same_bits, run_python
 
@@ -73,10 +72,6 @@ def inputs(tmp_path, monkeypatch):
 def every_tiling(request, monkeypatch):
     monkeypatch.setattr(tiles, "TILE_BYTES", request.param[0])
     monkeypatch.setattr(tiles, "SHORTEST_RUN_BYTES", request.param[1])
-
-
-def test_every_op_has_a_job():
-    assert OPS.keys() == jobs.JOBS.keys()
 
 
 @pytest.mark.usefixtures("every_tiling")

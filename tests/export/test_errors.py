@@ -19,7 +19,7 @@ GOOD = {"stages": "hadamard", "size": 64, "target": "aarch64-linux-gnu", "name":
         ({"cpu": "help"}, "'help' is not"),
         ({"cpu": ""}, "'' is not"),
         ({"cpu": "pentium3", "target": "x86_64-linux-gnu"}, "'pentium3' is not a 64-bit CPU"),
-        ({"stages": "fft"}, "'fft' is not an op; choose from hadamard"),
+        ({"stages": "fft"}, "'fft' is not an op; choose from .*hadamard"),
         ({"stages": "hadamard+transpose"}, "'transpose' is not a stage"),
         ({"stages": "quantize+hadamard"}, "can only be last"),
         ({"stages": sk.hadamard}, "stages must be a name"),

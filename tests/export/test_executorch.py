@@ -13,7 +13,7 @@ import spinkernels.torch
 from spinkernels.export import export_kernel
 from spinkernels.export.bundle import plan_functions
 from spinkernels.export.executorch import OPERATORS, stages_argument
-from spinkernels.torch.descriptions import describe
+from spinkernels.torch.chains import describe
 from spinkernels.torch.schemas import SCHEMAS
 from tests.export import programs
 from tests.export.native import HOST, run

@@ -13,7 +13,7 @@ import torch
 import spinkernels as sk
 from spinkernels.cli import main
 from spinkernels.models import load, rotate
-from spinkernels.torch.descriptions import describe
+from spinkernels.torch.chains import describe
 from tests.released import samples
 from tests.released.samples import DATA
 from tests.released.surface import surface

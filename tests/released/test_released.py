@@ -12,7 +12,7 @@ import spinkernels as sk
 from spinkernels import reference
 from spinkernels.cli import main
 from spinkernels.models import load, rotate
-from spinkernels.torch.descriptions import describe
+from spinkernels.torch.chains import describe
 from tests.released import samples
 from tests.released.samples import BIAS, DATA, SIGNS, UP, WEIGHT, X
 from tests.released.surface import breaks, surface

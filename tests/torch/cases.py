@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 import spinkernels as sk
-from spinkernels.torch.descriptions import describe
+from spinkernels.torch.chains import describe
 
 OPS = torch.ops.spinkernels
 

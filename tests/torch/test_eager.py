@@ -13,7 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import spinkernels as sk
-from spinkernels.torch import cpu
+from spinkernels.torch.cpu import RUNNERS
 from tests.torch.cases import OPS, matrix, randn
 
 
@@ -26,7 +26,8 @@ def x():
     """A tensor whose transform is ready to be repeated."""
     x = randn(8, 8)
     sk.hadamard(x)
-    assert cpu.HADAMARD.repeat((-1, "default", False, None, None, None), None, x, None) is not None
+    options = (-1, "default", False, None, None, None)
+    assert RUNNERS["hadamard"].repeat(options, None, x, None) is not None
     return x
 
 
@@ -37,7 +38,7 @@ def test_repeats_with_parameters_in_place_and_in_inference_mode():
             x = randn(3, 8)
             sk.rms_norm(x, weight, out=x)
             wanted = F.rms_norm(x, (8,), weight, 1e-6)
-            assert cpu.RMS_NORM.repeat((1e-6,), x, x, weight) is x
+            assert RUNNERS["rms_norm"].repeat((1e-6,), x, x, weight) is x
             torch.testing.assert_close(x, wanted)
 
 

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 import spinkernels as sk
 from spinkernels import reference
-from spinkernels.torch.descriptions import describe
+from spinkernels.torch.chains import describe
 from spinkernels.torch.operators import OPERATORS
 from spinkernels.torch.schemas import SCHEMAS
 from tests.torch.cases import CASES, OPS, leaves, operator_samples, randn
@@ -37,6 +37,16 @@ def test_out_overload(name):
         returned = leaves(operator.out(*arguments, **outs))
         assert all(y is out and y._version for y, out in zip(returned, outs.values(), strict=True))
         torch.testing.assert_close(returned, expected, rtol=0, atol=0)
+
+
+def test_the_dequantize_operator_reads_no_dtype_as_float32():
+    q = sk.quantize(randn(2, 4))
+    for rest in [(), (8, None, None)]:
+        parts = (q.values, q.scales, *rest)
+        torch.testing.assert_close(OPS.dequantize(*parts), sk.dequantize(q))
+        torch.testing.assert_close(OPS.dequantize.out(*parts, out=torch.empty(0)), sk.dequantize(q))
+    with pytest.raises(TypeError, match="dtype must be"):
+        sk.dequantize(q, None)
 
 
 def test_out_overload_refuses_gradients_and_other_dtypes():

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..export import export_kernel
 from ..ops.fuse import fuse
-from .ops import CHAIN_HELP, Op, add_op_options, parse_ops, stages_of
+from .ops import CHAIN_HELP, Request, add_op_options, parse_ops, stages_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +81,7 @@ def _stages_and_options(arguments: argparse.Namespace) -> tuple[Any, dict[str, A
     if re.fullmatch(r"dequantize(:[^+]*)?", arguments.stages):
         # With no file to read them from, dequantize needs the options of quantize.
         (quantize,) = parse_ops(arguments.stages.removeprefix("de"), arguments)
-        ops = [Op("dequantize", quantize.options)]
+        ops = [Request("dequantize", quantize.options)]
     else:
         ops = parse_ops(arguments.stages, arguments)
     first = ops[0]

@@ -17,7 +17,7 @@ from ..files.drafts import Action, make_drafts, merged
 from ..files.quantized import Scheme
 from ..files.tiles import Job
 from ..ops.fuse import fuse
-from .ops import CHAIN_HELP, Op, add_op_options, parse_ops, stages_of
+from .ops import CHAIN_HELP, OPS, Request, add_op_options, parse_ops, stages_of
 from .signals import unwinding_on_termination
 
 
@@ -76,17 +76,17 @@ def _suit_text_to_op(contents: Contents, op: str) -> None:
                 f"row {row + 1}, column {column + 1}: {values[row, column]} is not an int16"
             )
         tensor = formats.in_memory(values.astype(np.int16))
-    if tensor.shape[1] == 1 and op not in ("transpose", "permute"):
+    if tensor.shape[1] == 1 and not OPS[op].order:
         tensor = replace(tensor, shape=tensor.shape[:1], strides=tensor.strides[:1])
     contents.tensors[name] = tensor
 
 
-def _action(ops: Sequence[Op], up: str | None, files: ExitStack, scratch: Path) -> Action:
+def _action(ops: Sequence[Request], up: str | None, files: ExitStack, scratch: Path) -> Action:
     first, last = ops[0], ops[-1]
     if len(ops) == 1:
-        job_for = partial(jobs.JOBS[first.name], **first.options)
+        job_for = partial(jobs.op_job, OPS[first.name], first.options)
     else:
-        job_for = partial(jobs.fused, pipeline=fuse(*stages_of(ops)))
+        job_for = partial(jobs.pipeline_job, fuse(*stages_of(ops)))
     action = Action(
         lambda _name, tensor: job_for(tensor),
         Scheme(**last.options) if last.name == "quantize" else None,

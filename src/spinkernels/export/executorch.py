@@ -7,15 +7,13 @@ binding is a list of conditions for each function, and a call goes to the one wh
 import json
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import fields
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from .. import __version__
 from ..kernels.pipeline import scoped
-from ..ops import checks
+from ..ops import checks, descriptions
 from ..ops.arrays import as_array
+from ..ops.declarations import OPS
 from ..ops.norms import normalized_sizes
 from ..runtime.plan import Spec
 from .executorch_templates import BINDING, CMAKE
@@ -24,25 +22,15 @@ from .header import scratch_macro
 from .recipes import recipe_for, row_axis
 
 LLAMA_OPERATOR = "llama::fast_hadamard_transform.out"
-_LAYER_NORM = "x normalized_shape weight bias eps"
 #: The arguments of each operator, in the order of its schema.
 OPERATORS = {
     LLAMA_OPERATOR: "x out",
-    "spinkernels::hadamard.out": "x axis convention inverse scale signs block base out",
-    "spinkernels::hadamard_int16.out": "x axis convention out",
-    "spinkernels::glu.out": "x axis dtype out",
-    "spinkernels::swiglu.out": "gate up out",
-    "spinkernels::geglu.out": "gate up approximate out",
-    "spinkernels::layer_norm.out": f"{_LAYER_NORM} out",
-    "spinkernels::native_layer_norm.out": f"{_LAYER_NORM} out mean rstd",
-    "spinkernels::rms_norm.out": "x weight eps out",
-    "spinkernels::transpose_copy.out": "x axis0 axis1 out",
-    "spinkernels::t_copy.out": "x out",
-    "spinkernels::permute_copy.out": "x axes out",
-    "spinkernels::quantize.out": "x bits group values scales",
-    "spinkernels::dequantize.out": "values scales bits group dtype out",
     "spinkernels::fused.out": "x up parameters stages out",
     "spinkernels::fused_quantize.out": "x up parameters stages values scales",
+    **{
+        f"spinkernels::{name}.out": " ".join([*op.inputs, *op.keywords, *op.outputs])
+        for name, op in OPS.items()
+    },
 }
 _SCALAR_TYPES = {
     "float16": "Half",
@@ -104,7 +92,7 @@ def _entries(functions: Sequence[Function], namespace: Any) -> list[Entry]:
 
 
 def _is_executorch_transform(function: Function) -> bool:
-    """At a power of two, every convention is."""
+    """It compares problems, not options, since at a power of two all conventions agree."""
     if function.recipe.op != "hadamard" or function.row.dtype.name not in checks.FLOAT_DTYPES:
         return False
     try:
@@ -172,24 +160,9 @@ def _string_literal(text: str) -> str:
 
 
 def stages_argument(function: Function) -> str:
-    """What a program that runs this chain passes as `stages`, in version 1 of that format."""
+    """What a program that runs this chain passes as `stages`."""
     passed = {argument.operand for argument in function.having("parameter")}
-
-    def written(position: int, name: str, value: Any) -> Any:
-        if name in ("weight", "bias"):
-            return scoped(position, name) in passed
-        if value is not None and name in ("signs", "base"):
-            return "".join("+" if sign > 0 else "-" for sign in value.flat)
-        if value is not None and name == "dtype":
-            return checks.requested_dtype(value).name
-        return np.asarray(value).tolist()
-
-    stages = [
-        {"stage": type(stage).__name__}
-        | {f.name: written(position, f.name, getattr(stage, f.name)) for f in fields(stage)}
-        for position, stage in enumerate(function.recipe.chain)
-    ]
-    return json.dumps({"version": 1, "stages": stages})
+    return descriptions.write(function.recipe.chain, lambda *where: scoped(*where) in passed)
 
 
 class _EntryWriter:
@@ -198,6 +171,8 @@ class _EntryWriter:
     def __init__(self, entry: Entry) -> None:
         self.operator, self.function = entry
         self.options = self.function.recipe.options
+        op = OPS.get(self.function.recipe.op)
+        self._kinds = {name: keyword.kind for name, keyword in op.keywords.items()} if op else {}
         self._tables: list[str] = []
         #: Where each of the function's pointers is among the operator's arguments.
         self._indices: dict[Argument, str] = {}
@@ -228,7 +203,7 @@ class _EntryWriter:
             yield self._output(index, outputs[position])
         elif name in ("up", "scales"):
             yield self._tensor(str(index), others[0]) if others else f"call.is_none({index})"
-        elif name in ("weight", "bias", "signs", "base"):
+        elif self._kinds.get(name) == "array":
             passed = (a for a in function.having("parameter") if a.name == name)
             yield self._parameter(str(index), name, self.options[name], next(passed, None))
         elif name == "parameters":
@@ -281,12 +256,12 @@ class _EntryWriter:
         value = self.options[name]
         if value is None:
             return f"call.is_none({index})"
-        match name:
-            case "scale" | "eps":
+        match self._kinds[name]:
+            case "float":
                 return f"call.is_double({index}, {float(value)!r})"
-            case "inverse":
+            case "bool":
                 return f"call.is_bool({index}, {str(bool(value)).lower()})"
-            case "convention" | "approximate":
+            case "str":
                 return f'call.is_string({index}, "{value}")'
         return f"call.is_int({index}, {int(value)})"
 

@@ -27,21 +27,6 @@ _MEANINGS = {
     Status.BAD_ROWS: "rows is negative, or more than memory can hold.",
     Status.OVERLAP: "An output or the scratch overlaps another argument.",
 }
-_FORMULAS = {
-    "hadamard": "The Hadamard transform.",
-    "hadamard_int16": "The Hadamard transform of quantised data, saturated to +-32767.",
-    "glu": "y = (first half of x) * sigmoid(second half of x).",
-    "swiglu": "y = silu(gate) * up.",
-    "geglu": "y = gelu(gate) * up.",
-    "layer_norm": "y = (x - mean) / sqrt(variance + eps) * weight + bias.",
-    "native_layer_norm": "y = (x - mean) * rstd * weight + bias; rstd = 1 / sqrt(variance + eps).",
-    "rms_norm": "y = x / sqrt(mean of x * x + eps) * weight.",
-    "quantize": "Symmetric quantisation: x is about values * scales.",
-    "dequantize": "y = values * scales.",
-    "transpose": "A copy with two axes swapped.",
-    "permute": "A copy with the axes in another order.",
-    "fused": "The stages run in turn along the last axis.",
-}
 
 
 def scratch_macro(function: Function) -> str:
@@ -85,7 +70,7 @@ def _declaration(function: Function, scratch_bytes: int) -> str:
     width = max(map(len, rows))
     lines = [
         *textwrap.wrap(f"spinkernels.{function.recipe}", 96),
-        _FORMULAS[function.recipe.op],
+        function.recipe.formula,
         "",
         *(f"{name:{width}}  {description}" for name, description in rows.items()),
     ]

@@ -143,7 +143,8 @@ def _run(
         items, changed = fit_to_height(launch.problem, function.row, rows)
         launch.call(operands(0), items, **changed)
     elif isinstance(launch.problem.kernel, RowLoop | HadamardNarrowRows):
-        # These number their items on through the following rows, and work across them.
+        # One row's items follow the last row's, so a single call can take all the rows, and
+        # prefetch or vectorise across them.
         launch.call(operands(0), rows * launch.problem.items)
     else:
         for row in loop(0, rows):

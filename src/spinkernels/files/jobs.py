@@ -1,15 +1,16 @@
 """The job for each op. Making one checks the call, before any data is read or written."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..ops import checks, gates, norms, quantize, transpose
+from ..ops import checks, gates, transpose
 from ..ops import hadamard as transforms
-from ..ops.arrays import Array, spec_of
-from ..ops.fuse import Pipeline
+from ..ops.arrays import Array
+from ..ops.declarations import BoundOp, Op
+from ..ops.fuse import Pipeline, bound
+from ..ops.quantize import Quantized
 from ..ops.stages import GeGLU, SwiGLU
 from ..runtime.plan import Problem, Spec
 from . import tiles
@@ -17,32 +18,51 @@ from .stored import Shape, Stored
 from .tiles import Job, Pass, TwoPasses, copy_job
 
 
-def _arrays(result: Any) -> Sequence[Array]:
-    if isinstance(result, quantize.Quantized):
-        return result.values, result.scales
-    return result if isinstance(result, tuple) else [result]
+def op_job(op: Op, keywords: Mapping[str, Any], x: Any, up: Stored | None = None) -> Job:
+    """`x` is a stored array, or for dequantize a `Quantized` of two."""
+    if op.order:
+        return copy_job(x.transposed(_new_order(op, len(x.shape), **keywords)))
+    inputs, keywords = [x], op.defaults | dict(keywords)
+    if isinstance(x, Quantized):
+        inputs, keywords = [x.values, x.scales], keywords | {"bits": x.bits, "group": x.group}
+    call, axes = op.bind(**keywords), op.axes(**keywords)
+    if op.inputs == ["gate", "up"]:
+        return _gated(call, x, up, needs_rows=bool(axes))
+    problem = call.problem(*(part.spec for part in inputs))
+    if op.name == "glu" and _has_long_halves(x, axis := axes[0] % len(x.shape)):
+        return _job(lambda *pair: call(np.concatenate(pair, axis)), problem, _halves(x, axis), [])
+    if op.name == "hadamard" and keywords["signs"] is None and x.shape and x.spec.size:
+        axis, settings = call.options[0] % len(x.shape), transforms.Settings(*call.options[1:])
+        transform = settings.transform(x.shape[axis])
+        if transform.length > _longest_line() and transform.power > 1:
+            return _long_hadamard(x, axis, settings, problem.outputs["out"])
+    return _job(call, problem, inputs, axes, op.grain(**keywords))
+
+
+def pipeline_job(pipeline: Pipeline, x: Stored, up: Stored | None = None) -> Job:
+    call = bound(pipeline)
+    if isinstance(pipeline.stages[0], SwiGLU | GeGLU):
+        return _gated(call, x, up, needs_rows=True)
+    return _job(call, call.problem(x.spec), [x], [-1])
 
 
 def _job(
-    function: Callable[..., Any], problem: Problem, *inputs: Stored, grain: Mapping[int, int]
+    function: Callable[..., Any],
+    problem: Problem,
+    inputs: Sequence[Stored],
+    axes: Sequence[int],
+    grain: int | None = None,
 ) -> Job:
-    """`grain` names the axes that cannot be cut just anywhere."""
-    rank = len(inputs[0].shape)
-    sizes = {checks.axis_index(axis, rank): size for axis, size in grain.items()}
-    return Pass(
-        lambda *arrays: _arrays(function(*arrays)),
-        inputs,
-        list(problem.outputs.values()),
-        tuple(sizes.get(axis, 1) for axis in range(rank)),
-    )
+    """`axes` are cut only at multiples of `grain`, or else not at all."""
 
+    def on_tiles(*arrays: Array) -> Sequence[Array]:
+        result = function(*arrays)
+        return result if isinstance(result, tuple) else [result]
 
-def _length(x: Stored, axis: int) -> int:
-    return x.shape[axis] if x.shape else 1
-
-
-def _optional_spec(array: Array | None) -> Spec | None:
-    return None if array is None else spec_of(array)
+    shape = inputs[0].shape
+    along = {checks.axis_index(axis, len(shape)) for axis in axes}
+    sizes = tuple(grain or size if axis in along else 1 for axis, size in enumerate(shape))
+    return Pass(on_tiles, inputs, list(problem.outputs.values()), sizes)
 
 
 def _longest_line() -> int:
@@ -79,28 +99,6 @@ def _long_hadamard(x: Stored, axis: int, settings: transforms.Settings, out: Spe
     )
 
 
-def hadamard(
-    x: Stored, axis: int = -1, signs: Array | None = None, base: Array | None = None, **options: Any
-) -> Job:
-    signs = None if signs is None else transforms.checked_signs(signs)
-    entries = None if base is None else transforms.checked_base(base)
-    settings = transforms.Settings(**options, base=entries)
-    problem = transforms.HADAMARD.planner(x.spec, _optional_spec(signs), axis, *settings)
-    if signs is None and x.shape and x.spec.size:
-        transform = settings.transform(x.shape[axis])
-        if transform.length > _longest_line() and transform.power > 1:
-            return _long_hadamard(x, axis % len(x.shape), settings, problem.outputs["out"])
-    function = partial(transforms.hadamard, axis=axis, signs=signs, base=base, **options)
-    block = settings.block if signs is None else None
-    return _job(function, problem, x, grain={axis: block or _length(x, axis)})
-
-
-def hadamard_int16(x: Stored, axis: int = -1, convention: str = "default") -> Job:
-    problem = transforms.HADAMARD_INT16.planner(x.spec, axis, convention)
-    function = partial(transforms.hadamard_int16, axis=axis, convention=convention)
-    return _job(function, problem, x, grain={axis: _length(x, axis)})
-
-
 def _halves(x: Stored, axis: int) -> list[Stored]:
     shape = gates.halved_shape(x.shape, axis)
     middle = [size if index == axis else 0 for index, size in enumerate(shape)]
@@ -112,116 +110,23 @@ def _has_long_halves(x: Stored, axis: int) -> bool:
     return _halves(x, axis)[0].run_bytes >= tiles.SHORTEST_RUN_BYTES
 
 
-def glu(x: Stored, axis: int = -1, dtype: str | None = None) -> Job:
-    problem = gates.GLU.planner(x.spec, axis, dtype, None)
-    axis = checks.axis_index(axis, len(x.shape))
-    function = partial(gates.glu, axis=axis, dtype=dtype)
-    if not _has_long_halves(x, axis):
-        return _job(function, problem, x, grain={axis: x.shape[axis]})
-    halves = _halves(x, axis)
-    return _job(lambda *pair: function(np.concatenate(pair, axis)), problem, *halves, grain={})
-
-
-def _gated(
-    function: Callable[..., Any],
-    planner: Callable[[Spec, Spec], Problem],
-    x: Stored,
-    up: Stored | None,
-    *,
-    needs_rows: bool = False,
-) -> Job:
+def _gated(call: BoundOp, x: Stored, up: Stored | None, *, needs_rows: bool) -> Job:
     """Without `up`, the last axis of `x` holds the gate and then up."""
     last = len(x.shape) - 1
     pair = _halves(x, last) if up is None else [x, up]
-    problem = planner(pair[0].spec, pair[1].spec)
+    problem = call.problem(pair[0].spec, pair[1].spec)
     if up is None and (needs_rows or not _has_long_halves(x, last)):
-        grain = {-1: x.shape[-1]}
-        return _job(lambda both: function(*np.split(both, 2, -1)), problem, x, grain=grain)
-    return _job(function, problem, *pair, grain={-1: x.shape[-1]} if needs_rows else {})
+        return _job(lambda both: call(*np.split(both, 2, -1)), problem, [x], [-1])
+    return _job(call, problem, pair, [-1] if needs_rows else [])
 
 
-def swiglu(x: Stored, up: Stored | None = None) -> Job:
-    return _gated(gates.swiglu, gates.SWIGLU.planner, x, up)
-
-
-def geglu(x: Stored, up: Stored | None = None, approximate: str = "none") -> Job:
-    function = partial(gates.geglu, approximate=approximate)
-    return _gated(function, lambda *pair: gates.GEGLU.planner(*pair, approximate), x, up)
-
-
-def layer_norm(
-    x: Stored,
-    normalized_shape: Shape | None = None,
-    weight: Array | None = None,
-    bias: Array | None = None,
-    eps: float = 1e-5,
-    *,
-    statistics: bool = False,
-) -> Job:
-    operation = norms.NATIVE_LAYER_NORM if statistics else norms.LAYER_NORM
-    parameters = _optional_spec(weight), _optional_spec(bias)
-    problem = operation.planner(x.spec, *parameters, normalized_shape, eps)
-    sizes = norms.normalized_sizes(normalized_shape, x.shape)
-    norm = norms.native_layer_norm if statistics else norms.layer_norm
-    grain = dict(enumerate(sizes, -len(sizes)))
-    return _job(lambda rows: norm(rows, sizes, weight, bias, eps), problem, x, grain=grain)
-
-
-def rms_norm(x: Stored, weight: Array | None = None, eps: float = 1e-6) -> Job:
-    problem = norms.RMS_NORM.planner(x.spec, _optional_spec(weight), eps)
-    function = partial(norms.rms_norm, weight=weight, eps=eps)
-    return _job(function, problem, x, grain={-1: x.shape[-1]})
-
-
-def swap_axes(x: Stored, axes: Shape | None = None) -> Job:
+def _new_order(op: Op, rank: int, axes: Shape | None = None) -> list[int]:
+    if op.name == "permute_copy":
+        if axes is None:
+            raise ValueError("permute needs --axes, the new order of the axes, as in --axes 2,0,1")
+        return transpose.permuted_axes(rank, axes)
     if axes is None:
-        axes = (-2, -1) if len(x.shape) > 1 else (0, 0)
+        axes = (-2, -1) if rank > 1 else (0, 0)
     if len(axes) != 2:
         raise ValueError(f"--axes is {axes}, but transpose swaps two; permute takes a whole order")
-    return copy_job(x.transposed(transpose.swapped_axes(len(x.shape), *axes)))
-
-
-def permute(x: Stored, axes: Shape | None = None) -> Job:
-    if axes is None:
-        raise ValueError("permute needs --axes, the new order of the axes, as in --axes 2,0,1")
-    return copy_job(x.transposed(transpose.permuted_axes(len(x.shape), *axes)))
-
-
-def to_integers(x: Stored, bits: int = 8, group: int | None = None) -> Job:
-    problem = quantize.QUANTIZE.planner(x.spec, bits, group)
-    function = partial(quantize.quantize, bits=bits, group=group)
-    return _job(function, problem, x, grain={-1: group or x.shape[-1]})
-
-
-def to_floats(q: quantize.Quantized, dtype: str = "float32") -> Job:
-    """The values and scales of `q` are stored arrays."""
-    problem = quantize.DEQUANTIZE.planner(q.values.spec, q.scales.spec, q.bits, q.group, dtype)
-    grain = q.group // quantize.packing(q.bits) if q.group else q.values.shape[-1]
-
-    def function(values: Array, scales: Array) -> Any:
-        return quantize.dequantize(quantize.Quantized(values, scales, q.bits, q.group), dtype)
-
-    return _job(function, problem, q.values, q.scales, grain={-1: grain})
-
-
-def fused(x: Stored, pipeline: Pipeline, up: Stored | None = None) -> Job:
-    if isinstance(pipeline.stages[0], SwiGLU | GeGLU):
-        return _gated(pipeline, pipeline._problem, x, up, needs_rows=True)
-    return _job(pipeline, pipeline._problem(x.spec), x, grain={-1: _length(x, -1)})
-
-
-#: By the op's name on the command line. Each takes the tensor, and then the op's options.
-JOBS: dict[str, Callable[..., Job]] = {
-    "hadamard": hadamard,
-    "hadamard-int16": hadamard_int16,
-    "glu": glu,
-    "swiglu": swiglu,
-    "geglu": geglu,
-    "layer-norm": layer_norm,
-    "native-layer-norm": partial(layer_norm, statistics=True),
-    "rms-norm": rms_norm,
-    "transpose": swap_axes,
-    "permute": permute,
-    "quantize": to_integers,
-    "dequantize": to_floats,
-}
+    return transpose.swapped_axes(rank, *axes)

@@ -118,7 +118,8 @@ def _run_pass(
         return
     tile = _tile_shape(operands, job.grain)
     first = next(_tiles(operands, tile))
-    # An axis that must stay whole leaves short runs if it is long, and slow in the file.
+    # If an axis that must stay whole is long and has a large stride, a tile is many tiny pieces of
+    # the file. Such an operand goes through a scratch file in which that axis comes last.
     order = sorted(range(len(whole)), key=lambda axis: job.grain[axis] > 1)
     scattered = [
         index

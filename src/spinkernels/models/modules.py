@@ -22,7 +22,7 @@ from transformers.models.qwen2.modeling_qwen2 import Qwen2MLP, Qwen2RMSNorm
 from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP, Qwen3RMSNorm
 
 from .. import GeGLU, Pipeline, SwiGLU, fuse, glu, layer_norm, rms_norm
-from ..torch.eager import is_observed
+from ..torch.internals import is_observed
 
 #: Where PyTorch needs just one op, fewer elements than this do not repay our call, which takes
 #: tens of microseconds after a matrix product has emptied the caches.

@@ -1,8 +1,13 @@
 """Handing a call to the code for another library's arrays.
 
-A backend is a module with a function for each public one, of the same name and arguments, and
-`run_pipeline(pipeline, inputs, out)`. It is imported when its kind of array is first seen, so it
-may depend on its library.
+A backend is a module with these functions. It is imported when its kind of array is first seen, so
+it may depend on its library.
+
+    run(name, options, out, *inputs)     the op of that name, with what `Operation.call` takes
+    run_afresh(...)                      the same, but never as a repeat, which skips all checks
+    run_pipeline(pipeline, inputs, out)
+
+Several results, and their `out`, are a tuple.
 """
 
 import importlib

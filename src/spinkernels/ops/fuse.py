@@ -14,14 +14,15 @@ from ..simd.elements import compute_type
 from ..simd.kernel import emit_kernel
 from ..simd.program import Program
 from . import checks
-from .arrays import as_array, spec_of
+from .arrays import as_array
 from .backends import backend_for
+from .declarations import BoundOp
 from .gates import gate_specs, halved_shape
 from .operation import Operation
 from .plans import current_target
 from .quantize import Quantized, packing, quantize_step
 from .rows import rows_problem
-from .stages import GLU, GeGLU, Quantize, Stage, SwiGLU
+from .stages import GLU, GeGLU, Quantize, Stage, SwiGLU, parameters_of
 
 MAX_STAGES = 12
 
@@ -41,7 +42,7 @@ class Pipeline:
         _check_chain(stages)
         self.stages = stages
         self._input_names = INPUT_NAMES[2 if isinstance(stages[0], SwiGLU | GeGLU) else 1]
-        named = [(name, getattr(stage, name)) for stage in stages for name in stage._parameters]
+        named = [item for stage in stages for item in parameters_of(stage).items()]
         # Tensors stay as they are, for their backend.
         self._parameters = tuple(
             value if value is None or backend_for(value) else as_array(value, name)
@@ -49,12 +50,12 @@ class Pipeline:
         )
         _check_parameters([name for name, _ in named], self._parameters)
         optional = (f"{name}?" for name, _ in named)
-        self._operation = Operation(partial(_plan, stages), *self._input_names, *optional)
+        self._operation = Operation(partial(plan_stages, stages), *self._input_names, *optional)
         # A parameter fixes the row length, so every other check can be made now too.
         arrays = [p for p in self._parameters if p is not None]
         if arrays and all(type(p) is np.ndarray for p in arrays):
             length = len(arrays[0]) * (2 if isinstance(stages[0], GLU) else 1)
-            self._problem(*[Spec((length,), checks.FLOAT64)] * len(self._input_names))
+            bound(self).problem(*[Spec((length,), checks.FLOAT64)] * len(self._input_names))
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
         """The result, which is a `Quantized` after `Quantize`. `out` has the result's form."""
@@ -62,15 +63,17 @@ class Pipeline:
             raise TypeError(
                 f"{self!r} takes {' and '.join(self._input_names)}, but got {len(inputs)} arrays"
             )
-        if not type(inputs[0]) is type(inputs[-1]) is np.ndarray and (
-            backend := backend_for(*inputs)
-        ):
-            return backend.run_pipeline(self, inputs, out)
+        backend = not type(inputs[0]) is type(inputs[-1]) is np.ndarray and backend_for(*inputs)
         last = self.stages[-1]
         if not isinstance(last, Quantize):
+            if backend:
+                return backend.run_pipeline(self, inputs, out)
             return self._operation.call((), out, *inputs, *self._parameters)
-        arrays = None if out is None else quantized_arrays(out, last)
-        values, scales = self._operation.call((), arrays, *inputs, *self._parameters)
+        arrays = None if out is None else _quantized_arrays(out, last)
+        if backend:
+            values, scales = backend.run_pipeline(self, inputs, arrays)
+        else:
+            values, scales = self._operation.call((), arrays, *inputs, *self._parameters)
         return Quantized(values, scales, last.bits, last.group) if out is None else out
 
     def __repr__(self) -> str:
@@ -87,22 +90,21 @@ class Pipeline:
         """The assembly for inputs whose last axis has `size` elements."""
         return compiler.assembly(self._program(size, dtype))
 
-    def _problem(self, *inputs: Spec) -> Problem:
-        parameters = (
-            None if p is None else spec_of(as_array(p, "a parameter")) for p in self._parameters
-        )
-        return _plan(self.stages, *inputs, *parameters)
-
     def _program(self, size: int, dtype: Any) -> Program:
         row = Spec((checks.positive_integer(size, "size"),), checks.requested_dtype(dtype))
-        problem = self._problem(*[row] * len(self._input_names))
+        problem = bound(self).problem(*[row] * len(self._input_names))
         assert problem.kernel is not None
         program = Program(current_target())
         emit_kernel(program, "pipeline", problem.kernel, problem.signature)
         return program
 
 
-def quantized_arrays(out: Any, stage: Quantize) -> tuple[Any, Any]:
+def bound(pipeline: Pipeline) -> BoundOp:
+    """For the package's other layers. It is not a method, since `Pipeline` is public."""
+    return BoundOp(pipeline._operation, (), pipeline._parameters)
+
+
+def _quantized_arrays(out: Any, stage: Quantize) -> tuple[Any, Any]:
     if not isinstance(out, Quantized):
         raise TypeError(f"out must be a Quantized, like the result, not {type(out).__name__}")
     if (out.bits, out.group) != (stage.bits, stage.group):
@@ -142,7 +144,7 @@ def _check_parameters(names: Sequence[str], values: Sequence[Any]) -> None:
             )
 
 
-def _plan(stages: Sequence[Stage], *specs: Any) -> Problem:
+def plan_stages(stages: Sequence[Stage], *specs: Any) -> Problem:
     """`specs` are those of the inputs, and then of the stages' parameters."""
     first, last, remaining = stages[0], stages[-1], iter(specs)
     if isinstance(first, SwiGLU | GeGLU):

@@ -3,13 +3,13 @@
 import math
 from typing import Any
 
-import numpy as np
 from numpy import ndarray
 
 from ..kernels.gates import Gate
 from ..runtime.plan import Problem, Spec
 from . import checks
 from .backends import backend_for
+from .declarations import Op, Shape
 from .operation import Operation
 from .rows import Step, rows_problem
 
@@ -19,22 +19,26 @@ def glu(x: Any, axis: int = -1, *, dtype: Any = None, out: Any = None) -> Any:
 
     The result's type is `dtype`, else that of `out`, else that of `x`.
     """
+    out_dtype = None if out is None else getattr(out, "dtype", None)
     if type(x) is not ndarray and (backend := backend_for(x)):
-        return backend.glu(x, axis, dtype=dtype, out=out)
-    return GLU.call((axis, dtype, None if out is None else getattr(out, "dtype", None)), out, x)
+        if dtype is None and not getattr(out_dtype, "is_floating_point", True):
+            # An operator has only `dtype`, so its own error would blame that.
+            checks.requested_dtype(out_dtype, "the dtype of out")
+        return backend.run("glu", (axis, out_dtype if dtype is None else dtype), out, x)
+    return GLU_OPERATION.call((axis, dtype, out_dtype), out, x)
 
 
 def swiglu(gate: Any, up: Any, *, out: Any = None) -> Any:
     """silu(gate) * up, for arrays of one shape."""
     if not type(gate) is type(up) is ndarray and (backend := backend_for(gate, up)):
-        return backend.swiglu(gate, up, out=out)
+        return backend.run("swiglu", (), out, gate, up)
     return SWIGLU.call((), out, gate, up)
 
 
 def geglu(gate: Any, up: Any, *, approximate: str = "none", out: Any = None) -> Any:
     """gelu(gate) * up, for arrays of one shape. `approximate` is "none" or "tanh"."""
     if not type(gate) is type(up) is ndarray and (backend := backend_for(gate, up)):
-        return backend.geglu(gate, up, approximate=approximate, out=out)
+        return backend.run("geglu", (approximate,), out, gate, up)
     return GEGLU.call((approximate,), out, gate, up)
 
 
@@ -64,7 +68,7 @@ def gate_specs(gate: Spec, up: Spec) -> tuple[Spec, Spec, Spec]:
     return Spec(shape, first), Spec(shape, second), Spec(shape, first if first == second else wider)
 
 
-def _plan_glu(x: Spec, axis: int, dtype: Any, out_dtype: np.dtype[Any] | None) -> Problem:
+def _plan_glu(x: Spec, axis: int, dtype: Any, out_dtype: checks.DType | None = None) -> Problem:
     x = Spec(x.shape, checks.float_dtype(x.dtype, "x"))
     axis = checks.axis_index(axis, len(x.shape))
     if dtype is not None:
@@ -102,6 +106,17 @@ def _plan_geglu(gate: Spec, up: Spec, approximate: str) -> Problem:
     return _plan_elementwise(geglu_step(approximate), gate, up)
 
 
-GLU = Operation(_plan_glu, "x")
+GLU_OPERATION = Operation(_plan_glu, "x")
 SWIGLU = Operation(_plan_swiglu, "gate", "up")
 GEGLU = Operation(_plan_geglu, "gate", "up")
+
+
+def _glu_shapes(shape: Shape, axis: int, **_: Any) -> list[Shape]:
+    halved = list(shape)
+    halved[axis] = halved[axis] // 2
+    return [halved]
+
+
+Op(glu, GLU_OPERATION, "y = (first half of x) * sigmoid(second half of x).", shapes=_glu_shapes)
+Op(swiglu, SWIGLU, "y = silu(gate) * up.", axes=lambda: [])
+Op(geglu, GEGLU, "y = gelu(gate) * up.", axes=lambda **_: [])

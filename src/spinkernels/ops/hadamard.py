@@ -20,6 +20,7 @@ from ..simd.target import CACHE_LINE
 from . import checks
 from .arrays import Array, as_array
 from .backends import backend_for
+from .declarations import Op
 from .layout import copy_problem
 from .operation import Operation
 from .plans import current_target
@@ -29,7 +30,8 @@ from .rows import Step, rows_problem
 LARGEST_MATRIX = 1 << 15
 # With a base matrix and a Sylvester factor below this, a row has too few columns for a vector.
 _NARROW_POWER = 8
-# A strip has at least 32 columns, which for a few long ones is many times the array.
+# `HadamardColumns` needs scratch for at least 32 columns. With fewer, longer columns than these,
+# that would be many times the array's size, so `HadamardLongColumns` takes them one at a time.
 _FEW_COLUMNS, _LONG_COLUMN = 16, 1 << 16
 _INT16 = np.dtype(np.int16)
 _COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
@@ -55,10 +57,9 @@ def hadamard(
     call that has the same other arguments.
     """
     if type(x) is not ndarray and (backend := backend_for(x)):
-        return backend.hadamard(
-            x, axis, convention=convention, inverse=inverse, scale=scale, signs=signs, block=block,
-            base=base, out=out,
-        )  # fmt: skip
+        # A repeat would not check the entries of `signs` and `base`.
+        run = backend.run if signs is None and base is None else backend.run_afresh
+        return run("hadamard", (axis, convention, inverse, scale, block, base), out, x, signs)
     if signs is not None:
         signs = checked_signs(signs)
     if base is not None:
@@ -73,7 +74,7 @@ def hadamard_int16(x: Any, axis: int = -1, *, convention: str = "default", out: 
     other conventions round to nearest.
     """
     if type(x) is not ndarray and (backend := backend_for(x)):
-        return backend.hadamard_int16(x, axis, convention=convention, out=out)
+        return backend.run("hadamard_int16", (axis, convention), out, x)
     return HADAMARD_INT16.call((axis, convention), out, x)
 
 
@@ -211,7 +212,7 @@ def _problem(step: Step, x: Spec, axis: int, element: Element) -> Problem:
     length, inner = math.prod(x.shape[axis : axis + 1]), math.prod(x.shape[axis + 1 :])
     # The kernels see a complex array as a real one.
     real = Spec((x.size * parts,), checks.dtype_of(element))
-    # Without signs, nothing tells one row from the next.
+    # Without signs every transform is alike, so the array is one long row that can be cut up.
     row = length * parts if transform.signs else real.size
     problem = rows_problem(
         [step],
@@ -293,3 +294,17 @@ def _plan_hadamard_int16(x: Spec, axis: int, convention: str) -> Problem:
 
 HADAMARD = Operation(_plan_hadamard, "x", "signs?")
 HADAMARD_INT16 = Operation(_plan_hadamard_int16, "x")
+
+Op(
+    hadamard,
+    HADAMARD,
+    "The Hadamard transform.",
+    # The signs span the whole axis.
+    grain=lambda signs, block, **_: block if signs is None else None,
+    entry_checks={"signs": checked_signs, "base": checked_base},
+)
+Op(
+    hadamard_int16,
+    HADAMARD_INT16,
+    "The Hadamard transform of quantised data, saturated to +-32767.",
+)

@@ -13,8 +13,11 @@ from ..kernels.norms import Norm
 from ..runtime.plan import Problem, Spec
 from . import checks
 from .backends import backend_for
+from .declarations import Op, Shape
 from .operation import Operation
 from .rows import Step, rows_problem
+
+LAYER_NORM_EPS, RMS_NORM_EPS = 1e-5, 1e-6
 
 
 def layer_norm(
@@ -22,7 +25,7 @@ def layer_norm(
     normalized_shape: int | Sequence[int] | None = None,
     weight: Any = None,
     bias: Any = None,
-    eps: float = 1e-5,
+    eps: float = LAYER_NORM_EPS,
     *,
     out: Any = None,
 ) -> Any:
@@ -30,10 +33,10 @@ def layer_norm(
 
     None means the last axis. The variance is the biased one.
     """
-    if type(x) is not ndarray and (backend := backend_for(x)):
-        return backend.layer_norm(x, normalized_shape, weight, bias, eps, out=out)
     if type(normalized_shape) is list:
         normalized_shape = tuple(normalized_shape)
+    if type(x) is not ndarray and (backend := backend_for(x)):
+        return backend.run("layer_norm", (normalized_shape, eps), out, x, weight, bias)
     return LAYER_NORM.call((normalized_shape, eps), out, x, weight, bias)
 
 
@@ -42,22 +45,22 @@ def native_layer_norm(
     normalized_shape: int | Sequence[int] | None,
     weight: Any = None,
     bias: Any = None,
-    eps: float = 1e-5,
+    eps: float = LAYER_NORM_EPS,
     *,
     out: Any = None,
 ) -> Any:
     """`layer_norm` with its statistics: (y, mean, rstd). `out` is a tuple of three."""
-    if type(x) is not ndarray and (backend := backend_for(x)):
-        return backend.native_layer_norm(x, normalized_shape, weight, bias, eps, out=out)
     if type(normalized_shape) is list:
         normalized_shape = tuple(normalized_shape)
+    if type(x) is not ndarray and (backend := backend_for(x)):
+        return backend.run("native_layer_norm", (normalized_shape, eps), out, x, weight, bias)
     return NATIVE_LAYER_NORM.call((normalized_shape, eps), out, x, weight, bias)
 
 
-def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None) -> Any:
+def rms_norm(x: Any, weight: Any = None, eps: float = RMS_NORM_EPS, *, out: Any = None) -> Any:
     """x / sqrt(mean(x²) + eps) * weight, over the last axis."""
     if type(x) is not ndarray and (backend := backend_for(x)):
-        return backend.rms_norm(x, weight, eps, out=out)
+        return backend.run("rms_norm", (eps,), out, x, weight)
     return RMS_NORM.call((eps,), out, x, weight)
 
 
@@ -140,3 +143,30 @@ def _plan_rms_norm(x: Spec, weight: Spec | None, eps: float) -> Problem:
 LAYER_NORM = Operation(_plan_layer_norm, "x", "weight?", "bias?")
 NATIVE_LAYER_NORM = Operation(partial(_plan_layer_norm, statistics=True), "x", "weight?", "bias?")
 RMS_NORM = Operation(_plan_rms_norm, "x", "weight?")
+
+
+def _normalized_axes(normalized_shape: Any, **_: Any) -> range:
+    return range(-1 if normalized_shape is None else -len(as_sizes(normalized_shape)), 0)
+
+
+def _shapes_with_statistics(shape: Shape, **keywords: Any) -> list[Shape]:
+    count = len(_normalized_axes(**keywords))
+    statistics = (*shape[:-count], *[1] * count)
+    return [shape, statistics, statistics]
+
+
+Op(
+    layer_norm,
+    LAYER_NORM,
+    "y = (x - mean) / sqrt(variance + eps) * weight + bias.",
+    axes=_normalized_axes,
+)
+Op(
+    native_layer_norm,
+    NATIVE_LAYER_NORM,
+    "y = (x - mean) * rstd * weight + bias; rstd = 1 / sqrt(variance + eps).",
+    outputs=("out", "mean", "rstd"),
+    axes=_normalized_axes,
+    shapes=_shapes_with_statistics,
+)
+Op(rms_norm, RMS_NORM, "y = x / sqrt(mean of x * x + eps) * weight.")

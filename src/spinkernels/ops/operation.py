@@ -43,7 +43,7 @@ class Operation:
 
     def __init__(self, planner: Callable[..., Problem], *input_names: str) -> None:
         self.planner = planner
-        self._input_names = input_names
+        self.input_names = input_names
         self._repeats = new_repeats()
         #: `call(options, out, *inputs)` gives the result, or a tuple where there are several.
         #: `out` is None or has the same form.
@@ -56,7 +56,8 @@ class Operation:
     def plan(self, specs: Sequence[Spec | None], options: Options) -> Plan:
         if not can_remember(options):
             return self._new_plan(*specs, *options)
-        # Such dtypes can be equal without being the same, and a result takes its plan's.
+        # Dtypes that differ in metadata compare equal, so a cached plan would give the result
+        # another call's dtype.
         if any(spec and (spec.dtype.metadata or spec.dtype.names) for spec in specs):
             return self._new_plan(*specs, *options)
         return self._cached_plan(*specs, *options)
@@ -69,10 +70,10 @@ class Operation:
     def _checked_call(self, options: Options, out: Any, *given: Any) -> Any:
         inputs = [
             None if value is None and name.endswith("?") else as_array(value, name.rstrip("?"))
-            for name, value in zip(self._input_names, given, strict=True)
+            for name, value in zip(self.input_names, given, strict=True)
         ]
         plan = self.plan([None if x is None else spec_of(x) for x in inputs], options)
-        outputs = _outputs(out, list(plan.problem.outputs.values()))
+        outputs = outputs_for(out, list(plan.problem.outputs.values()))
         if not plan.run(*inputs, *outputs):
             self.run_strided(plan, options, inputs, outputs)
         elif can_remember(options) and all(map(operator.is_, given, inputs)):
@@ -145,7 +146,7 @@ def can_remember(options: Options) -> bool:
 
 def _is_plain_value(option: object) -> bool:
     if isinstance(option, tuple):
-        # (4.0,) equals (4,), but is not a shape.
+        # (4.0,) must be refused, but it equals (4,) and so would find that shape's plan.
         return all(type(size) is int or isinstance(size, np.integer) for size in option)
     # Being hashable is not enough: a tensor that gives an axis can change.
     kind = type(option)
@@ -156,7 +157,8 @@ def _allocator(spec: Spec) -> Callable[[], Array]:
     return partial(np.empty, *spec) if is_small(spec) else partial(allocate, spec)
 
 
-def _outputs(out: Any, specs: Sequence[Spec]) -> list[Array]:
+def outputs_for(out: Any, specs: Sequence[Spec]) -> list[Array]:
+    """The arrays of `out`, once they are checked, or else new ones."""
     if out is None:
         return [allocate(spec) for spec in specs]
     if len(specs) == 1:

@@ -11,6 +11,7 @@ from ..runtime.plan import Problem, Spec
 from ..simd.elements import compute_type
 from . import checks
 from .backends import backend_for
+from .declarations import Op, Shape
 from .operation import Operation
 from .rows import Step, rows_problem
 
@@ -34,9 +35,9 @@ def quantize(x: Any, bits: int = 8, *, group: int | None = None) -> Quantized:
     The scale is max|x| / (2^(bits-1) - 1). It is 0 for zeros, and NaN with a NaN or an infinity.
     """
     if type(x) is not ndarray and (backend := backend_for(x)):
-        quantized: Quantized = backend.quantize(x, bits, group=group)
-        return quantized
-    values, scales = QUANTIZE.call((bits, group), None, x)
+        values, scales = backend.run("quantize", (bits, group), None, x)
+    else:
+        values, scales = QUANTIZE.call((bits, group), None, x)
     return Quantized(values, scales, int(bits), None if group is None else int(group))
 
 
@@ -45,7 +46,7 @@ def dequantize(q: Quantized, dtype: Any = "float32") -> Any:
     if not isinstance(q, Quantized):
         raise TypeError(f"q must be the Quantized that quantize returns, not {type(q).__name__}")
     if type(q.values) is not ndarray and (backend := backend_for(q.values)):
-        return backend.dequantize(q, dtype)
+        return backend.run("dequantize", (q.bits, q.group, dtype), None, q.values, q.scales)
     return DEQUANTIZE.call((q.bits, q.group, dtype), None, q.values, q.scales)
 
 
@@ -123,3 +124,32 @@ def _plan_dequantize(
 
 QUANTIZE = Operation(_plan_quantize, "x")
 DEQUANTIZE = Operation(_plan_dequantize, "q.values", "q.scales")
+
+
+def _dequantize(
+    values: Any, scales: Any, bits: int = 8, group: int | None = None, dtype: Any = "float32"
+) -> Any:
+    """`dequantize`, with the plain arguments that an operator or a C function needs."""
+    return dequantize(Quantized(values, scales, bits, group), dtype)
+
+
+def _quantized_shapes(shape: Shape, bits: int, group: int | None) -> list[Shape]:
+    *batch, length = shape
+    return [(*batch, length // packing(bits)), (*batch, length // group if group else 1)]
+
+
+Op(
+    quantize,
+    QUANTIZE,
+    "Symmetric quantisation: x is about values * scales.",
+    outputs=("values", "scales"),
+    grain=lambda bits, group: group,
+    shapes=_quantized_shapes,
+)
+Op(
+    _dequantize,
+    DEQUANTIZE,
+    "y = values * scales.",
+    grain=lambda bits, group, **_: group and group // packing(bits),
+    shapes=lambda shape, bits, **_: [(*shape[:-1], shape[-1] * packing(bits))],
+)

@@ -8,9 +8,10 @@ from ..runtime.plan import Spec
 from ..simd.elements import Element
 from . import checks
 from .arrays import as_array
+from .declarations import OPS, Op
 from .gates import GLU_STEP, SWIGLU_STEP, geglu_step
 from .hadamard import Settings, checked_base, checked_signs, hadamard_step
-from .norms import as_sizes, checked_eps, norm_step, normalized_sizes
+from .norms import LAYER_NORM_EPS, RMS_NORM_EPS, as_sizes, checked_eps, norm_step, normalized_sizes
 from .quantize import checked_format, quantize_step
 from .rows import Step
 
@@ -31,14 +32,15 @@ class Stage:
     def __repr__(self) -> str:
         values = ((field.name, getattr(self, field.name), field.default) for field in fields(self))
         options = (
-            f"{name}={_describe(value)}"
+            f"{name}={brief_repr(value)}"
             for name, value, default in values
             if type(value) is not type(default) or value != default
         )
         return f"{type(self).__name__}({', '.join(options)})"
 
 
-def _describe(value: Any) -> str:
+def brief_repr(value: Any) -> str:
+    """An array is shown by its dtype and shape."""
     if isinstance(value, type):
         return value.__name__
     if getattr(value, "ndim", 0):
@@ -88,7 +90,7 @@ class LayerNorm(Stage):
     normalized_shape: int | Sequence[int] | None = None
     weight: Any = None
     bias: Any = None
-    eps: float = 1e-5
+    eps: float = LAYER_NORM_EPS
     _parameters = ("weight", "bias")
 
     def __post_init__(self) -> None:
@@ -109,7 +111,7 @@ class RMSNorm(Stage):
     """`rms_norm`."""
 
     weight: Any = None
-    eps: float = 1e-6
+    eps: float = RMS_NORM_EPS
     _parameters = ("weight",)
 
     def __post_init__(self) -> None:
@@ -159,3 +161,31 @@ class Quantize(Stage):
 
     def _step(self, shape: Shape, compute: Element, parameters: Sequence[Spec | None]) -> Step:
         return quantize_step(shape, self.bits, self.group)[0]
+
+
+#: The stage of each op that has one. Pickles name these classes, so they stay in this module.
+STAGES: dict[str, type[Stage]] = {
+    "hadamard": Hadamard,
+    "glu": GLU,
+    "swiglu": SwiGLU,
+    "geglu": GeGLU,
+    "layer_norm": LayerNorm,
+    "rms_norm": RMSNorm,
+    "quantize": Quantize,
+}
+
+
+def op_of(stage: Stage) -> Op:
+    for name, kind in STAGES.items():
+        if isinstance(stage, kind):
+            return OPS[name]
+    raise TypeError(f"{stage} is not an operator, so it cannot be traced or exported")
+
+
+def keywords_of(stage: Stage) -> dict[str, Any]:
+    return {field.name: getattr(stage, field.name) for field in fields(stage)}
+
+
+def parameters_of(stage: Stage) -> dict[str, Any]:
+    """Each array, or None, in the order that the kernel takes them."""
+    return {name: getattr(stage, name) for name in stage._parameters}

@@ -5,19 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from ..ops.transpose import matrix_axes, permuted_axes, swapped_axes
+from ..ops.declarations import OPS
 from . import shapes
 from .schemas import NAMESPACE
 
 # The arguments that hold rows. Any other tensor is a parameter that all the rows share.
-_ROWS = ("x", "gate", "up", "values", "scales")
-_PERMUTATIONS: dict[str, Callable[..., list[int]]] = {
-    "transpose_copy": swapped_axes,
-    "t_copy": matrix_axes,
-    "permute_copy": lambda rank, axes: permuted_axes(rank, *axes),
-}
+_ROWS = {name for op in OPS.values() for name in op.inputs}
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _leading(size: int, value: Any, axis: int | None) -> Any:
@@ -47,11 +45,11 @@ def batched(
     operators = getattr(torch.ops, NAMESPACE)
     samples = _each(_blank_sample, arguments, axes)
     # One sample must be a valid call, or its axes could be taken for the mapped one.
-    results = getattr(shapes, name)(*samples)
+    results = shapes.results_of(name)(*samples)
     if size == 0:
         return [arguments[0].new_empty((0, *shape), dtype=dtype) for shape, dtype in results]
     shared = [axis for argument, axis in zip(names, axes, strict=True) if argument not in _ROWS]
-    if any(axis is not None for axis in pytree.tree_leaves(shared)):
+    if any(axis is not None for each in shared for axis in _listed(each)):
         return _one_by_one(getattr(operators, name), size, axes, arguments)
 
     call = {
@@ -59,13 +57,13 @@ def batched(
         for argument, value, axis in zip(names, arguments, axes, strict=True)
     }
     rank = samples[0].ndim
-    if name in _PERMUTATIONS:
-        order = _PERMUTATIONS[name](rank, *arguments[1:])
+    if name in OPS and (new_order := OPS[name].order):
+        order = new_order(rank, *arguments[1:])
         return [operators.permute_copy(call["x"], [0, *(axis + 1 for axis in order)])]
     if "axis" in call:
         call["axis"] = call["axis"] % max(rank, 1) + 1
         call["x"] = call["x"] if rank else call["x"].unsqueeze(1)
-    outputs = pytree.tree_leaves(getattr(operators, name)(*call.values()))
+    outputs = _listed(getattr(operators, name)(*call.values()))
     return [y.reshape(size, *result.shape) for y, result in zip(outputs, results, strict=True)]
 
 
@@ -75,8 +73,6 @@ def _one_by_one(
     """A kernel takes one set of parameters, so samples with their own need a call each."""
 
     def sample(index: int) -> list[Any]:
-        return pytree.tree_leaves(
-            operator(*_each(lambda x, a: x.select(a, index), arguments, axes))
-        )
+        return _listed(operator(*_each(lambda x, a: x.select(a, index), arguments, axes)))
 
     return [torch.stack(outputs) for outputs in zip(*map(sample, range(size)), strict=True)]

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..matrices import conventions
-from ..ops.stages import GLU, GeGLU, Hadamard, LayerNorm, Quantize, RMSNorm, Stage, SwiGLU
-from . import shapes
-from .descriptions import described
+from ..ops.stages import Stage, keywords_of, op_of
+from . import internals, shapes
+from .chains import described
 from .schemas import NAMESPACE
 from .views import tensor_of
 
@@ -46,7 +46,7 @@ def _kronecker(x: Tensor, base: Tensor, length: int) -> Tensor:
         runs = torch.stack([a + b, a - b], -2).flatten(-3)
     if order > 1:
         # Autocast would round the operands of a matrix product to half precision.
-        with torch._C._DisableAutocast():
+        with internals.without_autocast(x.device):
             runs = (base.to(x.dtype) @ torch.unflatten(runs, -1, (order, -1))).flatten(-2)
     return runs.flatten(-2)
 
@@ -123,7 +123,7 @@ def _shrinking_factor(x: Tensor, axes: list[int]) -> Tensor:
 def _normalized(x: Tensor, factor: Tensor, axes: list[int], eps: float) -> tuple[Tensor, ...]:
     """x / rms and 1 / rms, from rows that have been multiplied by `factor`."""
     mean_square = x.square().mean(axes, keepdim=True)
-    # For a constant row only eps is left, and shrinking would lose it.
+    # A constant row's rstd comes from eps alone, which `factor` squared would flush to 0.
     factor = torch.where(mean_square == 0, 1, factor)
     rstd = (mean_square + eps * factor * factor).rsqrt()
     return x * rstd, rstd * factor
@@ -135,7 +135,7 @@ def native_layer_norm(
     x, axes = widened(x), list(range(-len(sizes), 0))
     factor = _shrinking_factor(x, axes)
     rows = x * factor
-    # The rounded mean is only a shift. What remains of it is kept apart, for large means.
+    # A large mean is rounded coarsely, so the shifted rows' own small mean is taken off as well.
     shift = rows.detach().mean(axes, keepdim=True)
     shifted = rows - shift
     residual = shifted.mean(axes, keepdim=True)
@@ -196,28 +196,16 @@ def dequantize(
     return (groups * scales.unsqueeze(-1)).flatten(-2)
 
 
-def _run_stage(stage: Stage, x: Tensor, up: Tensor | None, arrays: Sequence[Any]) -> Any:
-    operators = getattr(torch.ops, NAMESPACE)
-    match stage:
-        case GLU():
-            return operators.glu(x)
-        case SwiGLU():
-            return operators.swiglu(x, up)
-        case GeGLU():
-            return operators.geglu(x, up, stage.approximate)
-        case LayerNorm():
-            return operators.layer_norm(x, x.shape[-1:], *arrays, stage.eps)
-        case RMSNorm():
-            return operators.rms_norm(x, *arrays, stage.eps)
-        case Hadamard():
-            signs, base = (
-                tensor_of(array, "signs", x.device) if isinstance(array, np.ndarray) else None
-                for array in (stage.signs, stage.base)
-            )
-            options = (stage.convention, stage.inverse, stage.scale, signs, stage.block, base)
-            return operators.hadamard(x, -1, *options)
-    assert isinstance(stage, Quantize)
-    return operators.quantize(x, stage.bits, stage.group)
+def _run_stage(stage: Stage, x: Tensor, up: Tensor | None, parameters: dict[str, Any]) -> Any:
+    op = op_of(stage)
+    # Between stages the rows keep their wide type.
+    keywords = op.defaults | keywords_of(stage) | parameters | {"dtype": None}
+    keywords["normalized_shape"] = x.shape[-1:]
+    arguments = [
+        tensor_of(value, name, x.device) if isinstance(value, np.ndarray) else value
+        for name, value in ((name, keywords[name]) for name in op.keywords)
+    ]
+    return getattr(getattr(torch.ops, NAMESPACE), op.name)(*(x, up)[: len(op.inputs)], *arguments)
 
 
 def fused(x: Tensor, up: Tensor | None, parameters: Sequence[Tensor], stages: str) -> Any:

@@ -13,8 +13,9 @@ from torch.compiler import is_dynamo_compiling
 from ..ops import checks
 from ..ops.arrays import spec_of
 from ..ops.backends import constant_when_traced
-from ..ops.operation import _outputs
-from .eager import is_observed, is_plain
+from ..ops.operation import outputs_for
+from .eager import is_plain
+from .internals import is_observed
 from .operators import OPERATORS, Operator, tensors_in
 from .views import require_dense, tensor_of, torch_dtype, view_of
 
@@ -80,8 +81,8 @@ def _operand(value: Any, name: str, kind: str, device: torch.device) -> Any:
 
 
 @constant_when_traced
-def requested_dtype(dtype: Any, name: str = "dtype") -> torch.dtype:
-    return torch_dtype(checks.requested_dtype(dtype, name))
+def _requested_dtype(dtype: Any) -> torch.dtype:
+    return torch_dtype(checks.requested_dtype(dtype))
 
 
 def _option(value: Any, kind: str, x: Tensor) -> Any:
@@ -94,7 +95,7 @@ def _option(value: Any, kind: str, x: Tensor) -> Any:
     if value is None:
         return None
     if kind.startswith("ScalarType"):
-        return requested_dtype(value)
+        return _requested_dtype(value)
     if kind.startswith("float"):
         return float(value)
     return bool(value) if kind == "bool" else value
@@ -115,6 +116,6 @@ def _write(operator: Operator, outs: Sequence[Tensor], results: Sequence[Tensor]
     if not is_observed() and all(is_plain(out.detach()) for out in outs):
         # With addresses to go by, subtler overlaps can be found too.
         views = [view_of(out, "out") for out in outs]
-        _outputs(views if len(views) > 1 else views[0], list(map(spec_of, views)))
+        outputs_for(views if len(views) > 1 else views[0], list(map(spec_of, views)))
     for out, y in zip(outs, results, strict=True):
         out.copy_(y)

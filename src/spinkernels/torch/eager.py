@@ -5,68 +5,36 @@ check everything, and only a later call on tensors that are alike in every way p
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import (
-    DispatchKey,
-    _are_functorch_transforms_active,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch._prims_common import make_contiguous_strides_for
-from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
 
 from ..ops.arrays import Array, spec_of
 from ..ops.operation import Operation, Options, can_remember
 from ..ops.plans import new_repeats
 from ..runtime.plan import Plan, Spec
 from ..runtime.repeats import CheckedCall
+from . import internals
+from .internals import is_observed
 from .views import array_of, torch_dtype, view_of
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-# Any other key marks a tensor whose memory is not its value: negated, wrapped, on another device.
-_PLAIN_KEYS = (
-    torch.DispatchKeySet(DispatchKey.CPU)
-    .add(DispatchKey.ADInplaceOrView)
-    .add(DispatchKey.AutogradCPU)
-    .add(DispatchKey.AutocastCPU)
-    .raw_repr()
-)
-_guards: Any = torch._C._dynamo.guards
-_increment_versions = torch._C._increment_version
-
-
-def is_observed() -> bool:
-    """Whether a tracer, a mode or a transform must see every operator that runs."""
-    return (
-        is_dynamo_compiling()
-        or _is_torch_function_mode_enabled()
-        or _len_torch_dispatch_stack() > 0
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
-    )
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether this is just CPU memory, and no gradient is needed for it."""
     return (
         type(tensor) in _PLAIN_TYPES
-        and not torch._C._dispatch_keys(tensor).raw_repr() & ~_PLAIN_KEYS
+        and internals.is_bare_memory(tensor)
         and not (tensor.requires_grad and is_grad_enabled())
     )
 
 
 @lru_cache(maxsize=256)
 def _allocator(spec: Spec) -> Callable[[], Tensor]:
-    # This is what Inductor allocates with. It takes a quarter of the time of `torch.empty`.
-    strides = make_contiguous_strides_for(spec.shape)
-    return partial(_guards._empty_strided_cpu, tuple(spec.shape), strides, torch_dtype(spec.dtype))
+    return internals.allocator(tuple(spec.shape), torch_dtype(spec.dtype))
 
 
 def _reader(operand: Any) -> Callable[[Any], int | None] | None:
@@ -74,11 +42,7 @@ def _reader(operand: Any) -> Callable[[Any], int | None] | None:
     if not isinstance(operand, Tensor):
         # None or a NumPy array, which the launcher checks itself.
         return None
-    # Dynamo's guard compares class, dispatch keys, dtype, shape, strides and requires_grad at once.
-    sizes, strides = list(operand.shape), list(operand.stride())
-    is_alike = _guards.TensorGuards(
-        operand, dynamic_dims_sizes=[sizes], dynamic_dims_strides=[strides]
-    ).check
+    is_alike = internals.likeness_check(operand)
     item_bytes, total_bytes, learns = operand.element_size(), operand.nbytes, operand.requires_grad
 
     def address(x: Any) -> int | None:
@@ -104,14 +68,15 @@ class Runner:
     def __init__(self, operation: Operation) -> None:
         self.operation = operation
         self._repeats = new_repeats()
-        self._repeat: Callable[..., Any] = lambda *_: None
+        #: `repeat`, for a caller that has asked `is_observed` itself.
+        self.repeat_unobserved: Callable[..., Any] = lambda *_: None
 
     def repeat(self, *arguments: Any) -> Any:
-        """Takes what `run` takes, and is safe for anything.
+        """The result if `run` has seen a call just like this one, else None.
 
-        The result if `run` has seen a call just like this one, else None.
+        It takes what `run` takes, but unchecked: a tensor of any other kind just gives None.
         """
-        return None if is_observed() else self._repeat(*arguments)
+        return None if is_observed() else self.repeat_unobserved(*arguments)
 
     def run(self, options: Options, out: Any, *inputs: Any) -> Any:
         """The result, or a tuple of them. Every tensor must be an ordinary one on the CPU."""
@@ -119,7 +84,7 @@ class Runner:
             return result
         arrays = [
             None if value is None and name.endswith("?") else array_of(value, name.rstrip("?"))
-            for name, value in zip(self.operation._input_names, inputs, strict=True)
+            for name, value in zip(self.operation.input_names, inputs, strict=True)
         ]
         plan = self.operation.plan([None if x is None else spec_of(x) for x in arrays], options)
         specs = plan.problem.outputs.values()
@@ -130,7 +95,7 @@ class Runner:
         views = [view_of(y, "out") for y in results]
         self.operation.call(options, tuple(views) if len(views) > 1 else views[0], *arrays)
         if out is not None:
-            _increment_versions(results)
+            internals.increment_versions(results)
         operands = inputs if out is None else inputs + results
         if _can_repeat(plan, operands, [*arrays, *views]):
             self._remember(plan, options, out, operands)
@@ -148,12 +113,12 @@ class Runner:
             *map(_reader, operands),
             *[Tensor.data_ptr] * (0 if takes_out else len(allocators)),
         )
-        afterwards = _increment_versions if takes_out else None
+        afterwards = internals.increment_versions if takes_out else None
         self._repeats.remember(
             shape,
             CheckedCall(options, plan.run_at, readers, allocators, takes_out, plan, afterwards),
         )
-        self._repeat = self._repeats.builtin(None)
+        self.repeat_unobserved = self._repeats.builtin(None)
 
 
 def _can_repeat(plan: Plan, operands: Sequence[Any], arrays: Sequence[Array | None]) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..ops.hadamard import hadamard
-from . import gradients
+from . import gradients, internals
 from .operators import OPERATORS, autograd_kernel
 
 _NAME = "fast_hadamard_transform"
@@ -50,7 +50,7 @@ def _load_executorch_definitions() -> None:
 
 def _register() -> torch.library.Library:
     library = torch.library.Library("llama", "FRAGMENT")
-    if hasattr(torch.ops.llama, _NAME):
+    if is_theirs := hasattr(torch.ops.llama, _NAME):
         # This is more specific than the key that ExecuTorch's own kernel has, so it wins.
         key = "CPU"
     else:
@@ -58,11 +58,11 @@ def _register() -> torch.library.Library:
         library.define(f"{_NAME}(Tensor mat) -> Tensor")
         library.define(f"{_NAME}.out(Tensor mat, *, Tensor(a!) out) -> Tensor(a!)")
     overload = getattr(torch.ops.llama, _NAME).default
-    function = gradients.autograd_function(_NAME, overload, gradients.Rule(_gradient, linear=True))
+    autograd = autograd_kernel(overload, gradients.Rule(_gradient, linear=True), _decomposed)
     library.impl(_NAME, _transform, key)
     library.impl(f"{_NAME}.out", _transform_into, key)
-    library.impl(_NAME, autograd_kernel(overload, function.apply, _decomposed), "Autograd")
-    if not torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "Meta"):
+    library.impl(_NAME, autograd, "Autograd", with_keyset=True)
+    if not is_theirs or internals.lacks_meta_kernel(overload):
         library.impl(_NAME, torch.empty_like, "Meta")
     return library
 

@@ -2,7 +2,8 @@
 
 A rule takes the gradients of the results, which arguments need one, and the arguments. It returns
 the gradients of the leading arguments, in any float type. Rules use differentiable operators only,
-so derivatives of every order follow.
+so derivatives of every order follow. Where an operator has no rule, autograd differentiates its
+decomposition.
 """
 
 import math
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from . import internals
 from .decompositions import compute_dtype, inverse_rms, widened
 from .schemas import NAMESPACE
 
@@ -126,26 +128,26 @@ RULES = {
     "native_layer_norm": Rule(_layer_norm),
     "rms_norm": Rule(_rms_norm),
 }
-#: These have no rule, and autograd differentiates their decompositions.
-DECOMPOSED = ("dequantize", "fused")
+#: These have no gradient at all.
+INTEGER_RESULTS = ("hadamard_int16", "quantize", "fused_quantize")
 
 
-def autograd_function(name: str, operator: Callable[..., Any], rule: Rule) -> Any:
-    def forward(ctx: Any, *arguments: Any) -> Any:
+def autograd_function(overload: Any, rule: Rule) -> Any:
+    """Its `apply` takes the dispatch keys, and then the operator's arguments."""
+
+    def forward(ctx: Any, keys: Any, *arguments: Any) -> Any:
         kept = [None, *arguments[1:]] if rule.linear else arguments
         ctx.save_for_backward(*(a if isinstance(a, Tensor) else None for a in kept))
         ctx.options = [None if isinstance(a, Tensor) else a for a in kept]
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator(*arguments)
+        return internals.below_autograd(overload, keys, *arguments)
 
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         pairs = zip(ctx.saved_tensors, ctx.options, strict=True)
         arguments = [option if tensor is None else tensor for tensor, option in pairs]
-        needs = ctx.needs_input_grad
+        needs = ctx.needs_input_grad[1:]
         leading = rule.gradients(grads, needs, *arguments)
-        return tuple(
-            leading[i] if need and i < len(leading) else None for i, need in enumerate(needs)
-        )
+        return None, *(leading[i] if n and i < len(leading) else None for i, n in enumerate(needs))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    name = overload.name().partition("::")[2]
     return type(name.title().replace("_", ""), (torch.autograd.Function,), methods)

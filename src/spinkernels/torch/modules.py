@@ -40,10 +40,10 @@ class Hadamard(nn.Module):
             )
 
     def forward(self, x: Tensor) -> Any:
-        return functions.hadamard(
-            x, self.dim, convention=self.convention, inverse=self.inverse, scale=self.scale,
-            signs=self.signs, block=self.block, base=self.base, out=None,
-        )  # fmt: skip
+        signs, base = self.signs, self.base
+        run = functions.run if signs is None and base is None else functions.run_afresh
+        options = (self.dim, self.convention, self.inverse, self.scale, self.block, base)
+        return run("hadamard", options, None, x, signs)
 
     def extra_repr(self) -> str:
         names = ("dim", "convention", "inverse", "scale", "block")
@@ -54,8 +54,8 @@ class LayerNorm(nn.LayerNorm):
     """`torch.nn.LayerNorm`, through `layer_norm`."""
 
     def forward(self, input: Tensor) -> Any:
-        sizes = self.normalized_shape
-        return functions.layer_norm(input, sizes, self.weight, self.bias, self.eps, out=None)
+        options = (self.normalized_shape, self.eps)
+        return functions.run("layer_norm", options, None, input, self.weight, self.bias)
 
 
 class RMSNorm(nn.RMSNorm):
@@ -69,13 +69,14 @@ class RMSNorm(nn.RMSNorm):
         if (weight is None or len(sizes) != 1) and x.shape[-len(sizes) :] != sizes:
             raise ValueError(f"x has shape {tuple(x.shape)}; it must end in {sizes}")
         if len(sizes) == 1:
-            return functions.rms_norm(x, weight, eps, out=None)
+            return functions.run("rms_norm", (eps,), None, x, weight)
         flat_weight = None if weight is None else weight.flatten()
-        return functions.rms_norm(x.flatten(-len(sizes)), flat_weight, eps, out=None).view(x.shape)
+        rows = x.flatten(-len(sizes))
+        return functions.run("rms_norm", (eps,), None, rows, flat_weight).view(x.shape)
 
 
 class GLU(nn.GLU):
     """`torch.nn.GLU`, through `glu`."""
 
     def forward(self, input: Tensor) -> Any:
-        return functions.glu(input, self.dim, dtype=None, out=None)
+        return functions.run("glu", (self.dim, None), None, input)

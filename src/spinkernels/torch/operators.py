@@ -2,7 +2,8 @@
 # mypy: allow-untyped-calls
 """Registering `torch.ops.spinkernels.*`.
 
-An operator's parts have its name in `schemas`, `cpu`, `shapes`, `decompositions` and `gradients`.
+An operator's schema, CPU kernel and shapes come from its op's record. Its decomposition and its
+gradient are written out, under its name, in `decompositions` and `gradients`.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,11 +12,9 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.utils import _pytree as pytree
 
 from ..ops.quantize import Quantized
-from . import batching, cpu, decompositions, gradients, shapes
+from . import batching, cpu, decompositions, gradients, internals, shapes
 from .schemas import NAMESPACE, SCHEMAS, Schema
 from .views import require_dense
 
@@ -39,30 +38,20 @@ def _packed(results: Sequence[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _below_autograd(overload: Kernel, *arguments: Any) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return overload(*arguments)
-
-
-def _has_tangent(tensors: Sequence[Tensor]) -> bool:
-    return forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(x).tangent is not None for x in tensors
-    )
-
-
-def autograd_kernel(overload: Kernel, recorded: Kernel, decomposed: Kernel) -> Kernel:
-    """`recorded` runs the operator when a backward pass may follow.
+def autograd_kernel(overload: Kernel, rule: gradients.Rule | None, decomposed: Kernel) -> Kernel:
+    """It takes the dispatch keys first. Without a rule, autograd follows the decomposition.
 
     `torch.library.register_autograd` would drop forward-mode tangents and refuse `torch.func`.
     """
+    function = rule and gradients.autograd_function(overload, rule)
 
-    def kernel(*arguments: Any) -> Any:
+    def kernel(keys: Any, *arguments: Any) -> Any:
         tensors = tensors_in(arguments)
-        if torch._C._are_functorch_transforms_active() or _has_tangent(tensors):
+        if internals.is_transformed(tensors):
             return decomposed(*arguments)
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-            return recorded(*arguments)
-        return _below_autograd(overload, *arguments)
+            return function.apply(keys, *arguments) if function else decomposed(*arguments)
+        return internals.below_autograd(overload, keys, *arguments)
 
     return kernel
 
@@ -72,24 +61,29 @@ class Operator:
 
     def __init__(self, schema: Schema) -> None:
         self.name, self.outputs = schema.name, schema.outputs
-        self.on_cpu: Kernel = getattr(cpu, self.name)
-        self.results: Callable[..., list[shapes.Result]] = getattr(shapes, self.name)
+        self.on_cpu: Kernel = cpu.kernel(self.name)
+        self.results = shapes.results_of(self.name)
         _library.define(schema.functional, tags=[torch.Tag.pt2_compliant_tag])
         # With `Tag.out`, Inductor would call this overload instead, and fail on dynamic shapes.
         _library.define(schema.out)
         self.overload = getattr(getattr(torch.ops, NAMESPACE), self.name).default
-        arguments = self.overload._schema.arguments
-        self.names = tuple(argument.name for argument in arguments)
-        self.types = tuple(declaration.split()[0] for declaration in schema.arguments.split(", "))
-        self._defaults = tuple(argument.default_value for argument in arguments)
+        self.names, self.types, self._defaults, _ = zip(*schema.arguments, strict=True)
+        self._default_dtypes = {
+            index: getattr(torch, argument.default)
+            for index, argument in enumerate(schema.arguments)
+            if argument.type == "ScalarType?" and argument.default
+        }
 
     def register(self) -> None:
-        for key, kernel in (
-            ("CPU", self.on_cpu),
-            ("CompositeExplicitAutograd", self.decomposed),
-            ("Autograd", self._autograd_kernel()),
-        ):
+        for key, kernel in (("CPU", self.on_cpu), ("CompositeExplicitAutograd", self.decomposed)):
             _library.impl(self.name, self._with_defaults(kernel), key)
+        autograd = self._autograd_kernel()
+        _library.impl(
+            self.name,
+            lambda keys, *given: autograd(keys, *self._completed(given)),
+            "Autograd",
+            with_keyset=True,
+        )
         for key, kernel in (
             ("CompositeExplicitAutograd", self._into),
             ("Functionalize", self._copied_into),
@@ -98,9 +92,16 @@ class Operator:
         torch.library.register_fake(self.overload, self._with_defaults(self._fake), lib=_library)
         torch.library.register_vmap(self.overload, self._batched, lib=_library)
 
-    def _with_defaults(self, kernel: Kernel) -> Kernel:
+    def _completed(self, given: Sequence[Any]) -> list[Any]:
         """The dispatcher leaves out trailing arguments that have their default value."""
-        return lambda *given, **outs: kernel(*given, *self._defaults[len(given) :], **outs)
+        arguments = [*given, *self._defaults[len(given) :]]
+        for index, dtype in self._default_dtypes.items():
+            if index >= len(given) or given[index] is None:
+                arguments[index] = dtype
+        return arguments
+
+    def _with_defaults(self, kernel: Kernel) -> Kernel:
+        return lambda *given, **outs: kernel(*self._completed(given), **outs)
 
     def _fake(self, *arguments: Any) -> Any:
         self._check_tensors(arguments)
@@ -125,17 +126,14 @@ class Operator:
         return _packed([y.to(r.dtype).contiguous() for y, r in zip(outputs, results, strict=True)])
 
     def _autograd_kernel(self) -> Kernel:
-        if rule := gradients.RULES.get(self.name):
-            function = gradients.autograd_function(self.name, self.overload, rule)
-            return autograd_kernel(self.overload, function.apply, self.decomposed)
-        if self.name in gradients.DECOMPOSED:
-            return autograd_kernel(self.overload, self.decomposed, self.decomposed)
-        return partial(_below_autograd, self.overload)
+        if self.name in gradients.INTEGER_RESULTS:
+            return partial(internals.below_autograd, self.overload)
+        return autograd_kernel(self.overload, gradients.RULES.get(self.name), self.decomposed)
 
     def _batched(self, info: Any, axes: Sequence[Any], *given: Any) -> tuple[Any, Any]:
-        defaults = self._defaults[len(given) :]
-        axes = (*axes, *[None] * len(defaults))
-        outputs = batching.batched(self.name, self.names, info.batch_size, axes, given + defaults)
+        arguments = self._completed(given)
+        axes = (*axes, *[None] * (len(arguments) - len(given)))
+        outputs = batching.batched(self.name, self.names, info.batch_size, axes, arguments)
         return _packed(outputs), _packed([0] * len(outputs))
 
     def _into(self, *arguments: Any, **named: Tensor) -> Any:
@@ -167,13 +165,6 @@ for _operator in OPERATORS.values():
     _operator.register()
 
 # So that a Quantized can pass in and out of `vmap` and of an exported program.
-pytree.register_pytree_node(
-    Quantized,
-    lambda q: ([q.values, q.scales], [q.bits, q.group]),
-    lambda tensors, options: Quantized(*tensors, *options),
-    serialized_type_name="spinkernels.Quantized",
-    flatten_with_keys_fn=lambda q: (
-        [(pytree.GetAttrKey(name), getattr(q, name)) for name in ("values", "scales")],
-        [q.bits, q.group],
-    ),
+internals.register_pytree(
+    Quantized, "spinkernels.Quantized", ["values", "scales"], ["bits", "group"]
 )

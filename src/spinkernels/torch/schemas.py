@@ -1,69 +1,99 @@
-"""The signature of every operator in `torch.ops.spinkernels`.
+"""The signature of every operator in `torch.ops.spinkernels`, which follows its function's.
 
 Exported programs store these, so an argument can only ever be added, last and with a default.
-Arguments mean what they do in the public function of the same name. Each operator also has an
-`.out` overload, which is the form that ExecuTorch calls.
+Each operator also has an `.out` overload, which is the form that ExecuTorch calls.
 """
 
-from typing import NamedTuple
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..ops.declarations import OPS, Keyword, Op
+from ..ops.operation import Options
 
 NAMESPACE = "spinkernels"
+_TYPES = {"array": "Tensor", "dtype": "ScalarType", "ints": "int[]"}
 
 
-class Schema(NamedTuple):
+class SchemaArgument(NamedTuple):
     name: str
-    arguments: str
-    #: The results, by the names that they have as arguments of the `.out` overload.
-    outputs: tuple[str, ...] = ("out",)
+    type: str
+    default: Any = None
+    is_required: bool = True
 
-    @property
-    def functional(self) -> str:
-        return f"{self.name}({self.arguments}) -> {_returns(['Tensor'] * len(self.outputs))}"
+    def __str__(self) -> str:
+        # A schema cannot spell a dtype, so there None stands for the default.
+        default = None if self.type == "ScalarType?" else self.default
+        spelt = json.dumps(default) if isinstance(default, str) else default
+        return f"{self.type} {self.name}" + ("" if self.is_required else f"={spelt}")
 
-    @property
-    def out(self) -> str:
-        types = [f"Tensor({alias}!)" for alias in "abc"[: len(self.outputs)]]
-        outputs = ", ".join(map(" ".join, zip(types, self.outputs, strict=True)))
-        return f"{self.name}.out({self.arguments}, *, {outputs}) -> {_returns(types)}"
+
+class Schema:
+    """`outputs` are the results, by the names that they have as arguments of `.out`."""
+
+    def __init__(
+        self, name: str, arguments: Sequence[SchemaArgument], outputs: Sequence[str]
+    ) -> None:
+        self.name, self.arguments, self.outputs = name, arguments, outputs
+        declared = ", ".join(map(str, arguments))
+        self.functional = f"{name}({declared}) -> {_returns(['Tensor'] * len(outputs))}"
+        types = [f"Tensor({alias}!)" for alias in "abc"[: len(outputs)]]
+        outs = ", ".join(map(" ".join, zip(types, outputs, strict=True)))
+        self.out = f"{name}.out({declared}, *, {outs}) -> {_returns(types)}"
+
+
+class OpSchema(Schema):
+    """It also converts between its own order of arguments and that of `Operation.call`."""
+
+    def __init__(self, name: str, op: Op) -> None:
+        inputs = [SchemaArgument(name, "Tensor") for name in op.inputs]
+        super().__init__(name, inputs + [_argument(*k) for k in op.keywords.items()], op.outputs)
+        self.op = op
+        names, arrays = [*op.inputs, *op.keywords], op.inputs + op.parameters
+        self._options = [names.index(name) for name in op.options]
+        self._arrays = [names.index(name) for name in arrays]
+        self._lists = [i for i, each in enumerate(self.arguments) if each.type.endswith("[]")]
+        self._places = [(op.options + arrays).index(name) for name in names]
+
+    def split(self, arguments: Sequence[Any]) -> tuple[Options, list[Any]]:
+        given = list(arguments)
+        for index in self._lists:
+            if isinstance(given[index], list):
+                given[index] = tuple(given[index])
+        return tuple([given[i] for i in self._options]), [given[i] for i in self._arrays]
+
+    def joined(self, options: Options, arrays: Sequence[Any]) -> list[Any]:
+        given = (*options, *arrays)
+        return [given[index] for index in self._places]
 
 
 def _returns(types: list[str]) -> str:
     return types[0] if len(types) == 1 else f"({', '.join(types)})"
 
 
-_HADAMARD = (
-    'Tensor x, int axis=-1, str convention="default", bool inverse=False, float? scale=None, '
-    "Tensor? signs=None, int? block=None, Tensor? base=None"
-)
-_LAYER_NORM = (
-    "Tensor x, SymInt[] normalized_shape, Tensor? weight=None, Tensor? bias=None, float eps=1e-05"
-)
-# `up` is given after SwiGLU or GeGLU. `stages` and `parameters` are explained in `descriptions.py`.
-_FUSED = "Tensor x, Tensor? up, Tensor[] parameters, str stages"
+def _argument(name: str, keyword: Keyword) -> SchemaArgument:
+    if name == "normalized_shape":
+        return SchemaArgument(name, "SymInt[]")
+    kind, default, is_required = keyword
+    is_optional = kind == "dtype" or (default is None and not is_required)
+    return SchemaArgument(name, _TYPES.get(kind, kind) + "?" * is_optional, default, is_required)
 
-SCHEMAS = {
-    schema.name: schema
-    for schema in (
-        Schema("hadamard", _HADAMARD),
-        # The transpose of the matrix that `hadamard` applies for these arguments: its gradient.
-        Schema("hadamard_transposed", _HADAMARD),
-        Schema("hadamard_int16", 'Tensor x, int axis=-1, str convention="default"'),
-        Schema("glu", "Tensor x, int axis=-1, ScalarType? dtype=None"),
-        Schema("swiglu", "Tensor gate, Tensor up"),
-        Schema("geglu", 'Tensor gate, Tensor up, str approximate="none"'),
-        Schema("layer_norm", _LAYER_NORM),
-        Schema("native_layer_norm", _LAYER_NORM, ("out", "mean", "rstd")),
-        Schema("rms_norm", "Tensor x, Tensor? weight=None, float eps=1e-06"),
-        Schema("transpose_copy", "Tensor x, int axis0, int axis1"),
-        Schema("t_copy", "Tensor x"),
-        Schema("permute_copy", "Tensor x, int[] axes"),
-        Schema("quantize", "Tensor x, int bits=8, int? group=None", ("values", "scales")),
-        Schema(
-            "dequantize",
-            "Tensor values, Tensor scales, int bits=8, int? group=None, ScalarType? dtype=None",
-        ),
-        Schema("fused", _FUSED),
-        # A pipeline that ends in Quantize.
-        Schema("fused_quantize", _FUSED, ("values", "scales")),
-    )
+
+OP_SCHEMAS = {
+    name: OpSchema(name, op)
+    # The transpose of the matrix that `hadamard` applies for the same arguments is its gradient.
+    for name, op in (OPS | {"hadamard_transposed": OPS["hadamard"]}).items()
+}
+# `up` is given after SwiGLU or GeGLU. `ops/descriptions.py` explains the last two.
+_FUSED = [
+    SchemaArgument("x", "Tensor"),
+    SchemaArgument("up", "Tensor?"),
+    SchemaArgument("parameters", "Tensor[]"),
+    SchemaArgument("stages", "str"),
+]
+SCHEMAS: dict[str, Schema] = {
+    **OP_SCHEMAS,
+    "fused": Schema("fused", _FUSED, ["out"]),
+    # A pipeline that ends in Quantize.
+    "fused_quantize": Schema("fused_quantize", _FUSED, ["values", "scales"]),
 }

@@ -4,22 +4,18 @@ The planners check a symbolic size at its example value, so that they add no gua
 stay dynamic. The kernel checks the real size when it runs.
 """
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..ops import checks, transpose
-from ..ops.norms import normalized_sizes
 from ..ops.operation import Operation, Options
-from ..ops.quantize import packing
-from ..ops.stages import GLU, Quantize
 from ..runtime.plan import Spec
-from . import cpu
-from .descriptions import described
-from .eager import Runner
+from .chains import described
+from .internals import is_jit_tracing
+from .schemas import OP_SCHEMAS, OpSchema
 from .views import numpy_dtype, torch_dtype
 
 
@@ -35,7 +31,7 @@ def example(value: Any) -> Any:
     if isinstance(value, (torch.SymInt, torch.SymFloat)):
         return value.node.hint or 0
     # The JIT tracer's sizes are tensors.
-    return int(value) if isinstance(value, Tensor) and torch._C._is_tracing() else value
+    return int(value) if isinstance(value, Tensor) and is_jit_tracing() else value
 
 
 def _spec(x: Any) -> Spec:
@@ -48,18 +44,14 @@ def _planned_dtypes(operation: Operation, *specs_and_options: Any) -> list[torch
     return [torch_dtype(spec.dtype) for spec in outputs.values()]
 
 
-def _dtypes(runner: Runner, options: Options, *inputs: Any) -> list[torch.dtype]:
+def _dtypes(operation: Operation, options: Options, *inputs: Any) -> list[torch.dtype]:
     """The results' dtypes, once the planner has accepted the call."""
     arguments = (*(None if x is None else _spec(x) for x in inputs), *example(options))
     try:
         hash(arguments)
     except TypeError:
-        return _planned_dtypes.__wrapped__(runner.operation, *arguments)
-    return _planned_dtypes(runner.operation, *arguments)
-
-
-def _results(dtypes: Sequence[torch.dtype], *shapes: Sequence[Any]) -> list[Result]:
-    return list(map(Result, shapes, dtypes))
+        return _planned_dtypes.__wrapped__(operation, *arguments)
+    return _planned_dtypes(operation, *arguments)
 
 
 def _stand_in(base: Tensor | None) -> bytes | None:
@@ -72,95 +64,32 @@ def _stand_in(base: Tensor | None) -> bytes | None:
     return bytes(shape[0] * shape[1])
 
 
-def hadamard(x: Tensor, *arguments: Any) -> list[Result]:
-    axis, convention, inverse, scale, signs, block, base = arguments
-    if signs is not None and signs.ndim != 1:
-        raise ValueError(f"signs has shape {example(signs.shape)}; it must be a vector")
-    options = (axis, convention, inverse, scale, block, _stand_in(base))
-    return _results(_dtypes(cpu.HADAMARD, options, x, signs), x.shape)
-
-
-hadamard_transposed = hadamard
-
-
-def hadamard_int16(x: Tensor, axis: int, convention: str) -> list[Result]:
-    return _results(_dtypes(cpu.HADAMARD_INT16, (axis, convention), x), x.shape)
-
-
-def _halved(shape: Sequence[Any], axis: int) -> list[Any]:
-    halved = list(shape)
-    halved[axis] = halved[axis] // 2
-    return halved
-
-
-def glu(x: Tensor, axis: int, dtype: Any) -> list[Result]:
-    return _results(_dtypes(cpu.GLU, (axis, dtype, None), x), _halved(x.shape, axis))
-
-
-def swiglu(gate: Tensor, up: Tensor) -> list[Result]:
-    return _results(_dtypes(cpu.SWIGLU, (), gate, up), gate.shape)
-
-
-def geglu(gate: Tensor, up: Tensor, approximate: str) -> list[Result]:
-    return _results(_dtypes(cpu.GEGLU, (approximate,), gate, up), gate.shape)
-
-
-def layer_norm(x: Tensor, sizes: Any, weight: Any, bias: Any, eps: float) -> list[Result]:
-    return _results(_dtypes(cpu.LAYER_NORM, (sizes, eps), x, weight, bias), x.shape)
-
-
-def native_layer_norm(x: Tensor, sizes: Any, weight: Any, bias: Any, eps: float) -> list[Result]:
-    dtypes = _dtypes(cpu.NATIVE_LAYER_NORM, (sizes, eps), x, weight, bias)
-    axes = len(normalized_sizes(example(sizes), example(x.shape)))
-    statistics = (*x.shape[:-axes], *[1] * axes)
-    return _results(dtypes, x.shape, statistics, statistics)
-
-
-def rms_norm(x: Tensor, weight: Any, eps: float) -> list[Result]:
-    return _results(_dtypes(cpu.RMS_NORM, (eps,), x, weight), x.shape)
-
-
-def _permuted(x: Tensor, axes: Sequence[int]) -> list[Result]:
-    return [Result([x.shape[axis] for axis in axes], x.dtype)]
-
-
-def transpose_copy(x: Tensor, axis0: int, axis1: int) -> list[Result]:
-    return _permuted(x, transpose.swapped_axes(x.ndim, axis0, axis1))
-
-
-def t_copy(x: Tensor) -> list[Result]:
-    return _permuted(x, transpose.matrix_axes(x.ndim))
-
-
-def permute_copy(x: Tensor, axes: Sequence[int]) -> list[Result]:
-    return _permuted(x, transpose.permuted_axes(x.ndim, *axes))
-
-
-def _quantized(shape: Sequence[Any], bits: int, group: int | None) -> list[Sequence[Any]]:
-    *batch, length = shape
-    return [(*batch, length // packing(bits)), (*batch, length // group if group else 1)]
-
-
-def quantize(x: Tensor, bits: int, group: int | None) -> list[Result]:
-    return _results(_dtypes(cpu.QUANTIZE, (bits, group), x), *_quantized(x.shape, bits, group))
-
-
-def dequantize(
-    values: Tensor, scales: Tensor, bits: int, group: int | None, dtype: Any
-) -> list[Result]:
-    options = (bits, group, checks.FLOAT32 if dtype is None else dtype)
-    dtypes = _dtypes(cpu.DEQUANTIZE, options, values, scales)
-    return _results(dtypes, (*values.shape[:-1], values.shape[-1] * packing(bits)))
+def _of_op(schema: OpSchema, x: Tensor, *arguments: Any) -> list[Result]:
+    op = schema.op
+    if op.order:
+        return [Result([x.shape[axis] for axis in op.order(x.ndim, *arguments)], x.dtype)]
+    keywords = dict(zip(op.keywords, arguments[len(op.inputs) - 1 :], strict=True))
+    if op.name == "hadamard":
+        if (signs := keywords["signs"]) is not None and signs.ndim != 1:
+            raise ValueError(f"signs has shape {example(signs.shape)}; it must be a vector")
+        keywords["base"] = _stand_in(keywords["base"])
+        arguments = tuple(keywords.values())
+    options, arrays = schema.split((x, *arguments))
+    dtypes = _dtypes(op.operation, options, *arrays)
+    if "normalized_shape" in keywords:
+        keywords["normalized_shape"] = example(keywords["normalized_shape"])
+    return list(map(Result, op.shapes(x.shape, **keywords), dtypes))
 
 
 def fused(x: Tensor, up: Tensor | None, parameters: Sequence[Tensor], stages: str) -> list[Result]:
     chain = described(stages)
-    dtypes = _dtypes(chain.runner, (), *chain.operands(x, up, parameters))
-    first, last = chain.stages[0], chain.stages[-1]
-    shape = _halved(x.shape, -1) if isinstance(first, GLU) else x.shape
-    if isinstance(last, Quantize):
-        return _results(dtypes, *_quantized(shape, last.bits, last.group))
-    return _results(dtypes, shape)
+    dtypes = _dtypes(chain.runner.operation, (), *chain.operands(x, up, parameters))
+    shapes: list[Sequence[Any]] = [x.shape]
+    for rule in chain.shape_rules:
+        shapes = rule(shapes[0])
+    return list(map(Result, shapes, dtypes))
 
 
-fused_quantize = fused
+def results_of(name: str) -> Callable[..., list[Result]]:
+    """A function of the operator's arguments."""
+    return partial(_of_op, OP_SCHEMAS[name]) if name in OP_SCHEMAS else fused
