@@ -105,6 +105,10 @@ def test_binary_format(damage, count):
     assert outcomes.keys() == {"read", "refused"}
 
 
+def parsed(data, suffix):
+    return text.read(io.BytesIO(data), suffix, text.Dialect(), [].append).read()
+
+
 @rounds(slow=100_000)
 def test_damaged_text(count):
     chance, outcomes = random.Random(0), Counter()
@@ -112,9 +116,11 @@ def test_damaged_text(count):
         name, sample = chance.choice(list(SAME_MATRIX.items()))
         data = mutated(sample.encode() if isinstance(sample, str) else sample, chance)
         try:
-            matrix = text.parse(data, Path(name).suffix, text.Dialect())
+            matrix = parsed(data, Path(name).suffix)
         except ValueError as error:
-            outcomes["refused" if re.search("line|numbers|text", str(error)) else str(error)] += 1
+            outcomes[
+                "refused" if re.search("line|numbers|text|decode", str(error)) else str(error)
+            ] += 1
         else:
             assert (matrix.ndim, matrix.dtype, matrix.size > 0) == (2, np.float64, True), data
             outcomes["read"] += 1
@@ -139,7 +145,7 @@ def test_text_in_any_dialect_is_right_or_called_ambiguous(count):
         data = chance.choice(["\n", "\r\n", "\n\n"]).join(lines)
         data = data.encode(chance.choice(["utf-8", "utf-8-sig", "utf-16"]))
         try:
-            matrix = text.parse(data, chance.choice(list(text.SUFFIXES)), text.Dialect())
+            matrix = parsed(data, chance.choice(list(text.SUFFIXES)))
         except ValueError as error:
             outcomes["ambiguous" if "pass --" in str(error) else f"{data}: {error}"] += 1
         else:

@@ -3,9 +3,11 @@
 import io
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from .. import atomic
@@ -81,7 +83,8 @@ def _read_file(
     if suffix == ".safetensors":
         return safetensors.read(file, size)
     if suffix in text.SUFFIXES:
-        return Contents({path.stem: in_memory(text.parse(file.read(), suffix, dialect))})
+        say = partial(print, f"{path}:", file=sys.stderr)
+        return Contents({path.stem: text.read(file, suffix, dialect, say)})
     raise ValueError(f"its format is unknown; the name must end in {_KNOWN}")
 
 
