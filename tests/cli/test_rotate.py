@@ -1,12 +1,16 @@
+import json
 import shutil
 import signal
+import sys
 
 import pytest
 import torch
 import transformers
 from matplotlib.image import imread
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+import spinkernels.models
 from spinkernels.cli import main
 from spinkernels.models import checkpoint, load, rotate
 from tests.models.tiny import assert_close_in_norm, assert_same_weights, logits, tiny_model, weights
@@ -52,9 +56,10 @@ def command(*arguments):
 
 def test_the_default_needs_load(source, out, capsys):
     original = (source / "model.safetensors").read_bytes()
+    capsys.readouterr()
     assert command(source, out) == 0
     printed = capsys.readouterr()
-    assert "Rotating layers" in printed.err
+    assert printed.err == ""
     assert "Load it with spinkernels.models.load" in printed.out
     assert_close_in_norm(logits(load(out)), logits(tiny_model(tie_word_embeddings=True)))
     assert transformers.AutoTokenizer.from_pretrained(out)("w5 w9")["input_ids"] == [5, 9]
@@ -73,7 +78,8 @@ def test_report(source, out, tmp_path, capsys):
     text = tmp_path / "text.txt"
     text.write_text(" ".join(WORDS * 3))
     assert command(source, out, "--report", text) == 0
-    printed = capsys.readouterr().out
+    printed, log = capsys.readouterr()
+    assert "Measuring" not in log
     rows = {words[0]: words[1:] for line in printed.splitlines() if (words := line.split())}
     assert "On 256 tokens" in printed
     assert float(rows["float"][0]) == pytest.approx(float(rows["float"][1]), rel=1e-4)
@@ -123,7 +129,7 @@ def test_force_replaces_nothing_else(source, out, refused):
 
 
 def test_a_failed_save_keeps_the_old_checkpoint(source, out, refused, monkeypatch):
-    def save_half(model, tokenizer, folder):
+    def save_half(model, original, folder):
         model.config.save_pretrained(folder)
         raise OSError("No space left on device")
 
@@ -133,7 +139,7 @@ def test_a_failed_save_keeps_the_old_checkpoint(source, out, refused, monkeypatc
 
 
 def test_termination_leaves_no_partial_folder(source, out, monkeypatch):
-    def terminate(model, tokenizer, folder):
+    def terminate(model, original, folder):
         assert signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
         signal.raise_signal(signal.SIGTERM)
 
@@ -164,6 +170,52 @@ def test_a_classifier_is_not_turned_into_a_language_model(out, tmp_path, refused
     refused("LlamaForSequenceClassification cannot be rotated", tmp_path / "classifier", out)
 
 
+def edit_config(folder, drop=(), **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    config = {key: value for key, value in config.items() if key not in drop}
+    (folder / "config.json").write_text(json.dumps(config))
+    return config
+
+
+def test_a_look_alike_is_refused_by_name(source, out, refused):
+    edit_config(source, architectures=["LlavaLlamaForCausalLM"])
+    refused("LlavaLlamaForCausalLM cannot be rotated", source, out)
+    edit_config(source, architectures=["LlamaForCausalLM"], auto_map={"AutoModel": "mine.Model"})
+    refused("auto_map is {'AutoModel': 'mine.Model'}", source, out)
+    edit_config(source, drop=["auto_map"])
+    tensors = {name: t.clone() for name, t in load_file(source / "model.safetensors").items()}
+    save_file(tensors | {"projector.weight": torch.ones(2)}, source / "model.safetensors")
+    refused("such as projector.weight", source, out)
+
+
+def test_all_but_the_weights_stay_as_the_source_has_them(source, out):
+    old_keys = {"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2.0}}
+    config = edit_config(source, ["rope_parameters", "dtype"], torch_dtype="float32", **old_keys)
+    kept = ["tokenizer.model", "LICENSE.txt", "Notice", "chat_template.jinja"]
+    for name in (*kept, "consolidated.pth"):
+        (source / name).write_text(name)
+    assert command(source, out, "--rotations=R1", "--dtype=float16") == 0
+    saved = json.loads((out / "config.json").read_text())
+    assert saved.pop("spinkernels_rotation")["blocks"] == {"R1": 80}
+    assert saved == config | {"torch_dtype": "float16", "tie_word_embeddings": False}
+    for name in (*kept, "tokenizer_config.json", "generation_config.json"):
+        assert (out / name).read_bytes() == (source / name).read_bytes()
+    assert not (out / "consolidated.pth").exists()
+    assert (out / "model.safetensors").stat().st_mode == (out / "Notice").stat().st_mode
+    expected = logits(transformers.AutoModelForCausalLM.from_pretrained(source))
+    assert_close_in_norm(logits(load(out, dtype=torch.float32)), expected, 3e-3)
+
+
+def test_a_convention_and_no_matplotlib(source, out, refused, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    monkeypatch.delitem(sys.modules, "spinkernels.models.report", raising=False)
+    monkeypatch.delattr(spinkernels.models, "report", raising=False)
+    refused("matplotlib", source, out, "--report", __file__)
+    assert command(source, out, "--rotations=R4", "--convention=executorch", "-f") == 0
+    assert load(out).config.spinkernels_rotation["convention"] == "executorch"
+    assert_close_in_norm(logits(load(out)), logits(tiny_model(tie_word_embeddings=True)))
+
+
 def test_a_missing_extra_is_named(out):
     printed = run_python(f"""
         import sys
@@ -171,7 +223,7 @@ def test_a_missing_extra_is_named(out):
         from spinkernels.cli import main
         assert main(["rotate", "model", {str(out)!r}]) == 2
     """)
-    assert "pip install 'spinkernels[models]'" in printed
+    assert "pip install '.[models]'" in printed
 
 
 @pytest.mark.slow

@@ -1,4 +1,5 @@
 import json
+import logging
 
 import pytest
 import torch
@@ -76,7 +77,8 @@ def test_options_override_the_config(rotations, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda record: record | {"version": 2}, "version 2.*upgrade spinkernels"),
+        (lambda record: record | {"version": 3}, "version 3.*upgrade spinkernels"),
+        (lambda record: record | {"version": 2}, "damaged"),
         (lambda record: record | {"blocks": {"R3": 4}}, "damaged"),
         (lambda record: record | {"blocks": {"R4": 0}}, "damaged"),
         (lambda record: record | {"convention": "new"}, "convention must be"),
@@ -91,6 +93,28 @@ def test_a_bad_record_is_refused(saved, change, message):
     (saved / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match=message):
         load(saved)
+
+
+def test_r4_weights_fit_only_a_model_with_the_same_r4(saved):
+    rotated = rotate(tiny_model())
+    others = [tiny_model(), rotate(tiny_model(), convention="spinquant")]
+    for state in (rotated.state_dict(), load_file(saved / "model.safetensors")):
+        for model in others:
+            with pytest.raises(RuntimeError, match=r"Unexpected.*online_hadamard_default_112"):
+                model.load_state_dict(state)
+        rotate(tiny_model(), seed=9).load_state_dict(state)
+    with pytest.raises(RuntimeError, match=r"Missing.*online_hadamard"):
+        rotated.load_state_dict(tiny_model().state_dict())
+
+
+def test_only_tensors_that_are_really_unexpected_are_reported(saved, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    assert not load(saved, output_loading_info=True)[1]["unexpected_keys"]
+    assert "UNEXPECTED" not in caplog.text
+    tensors = {name: t.clone() for name, t in load_file(saved / "model.safetensors").items()}
+    save_file(tensors | {"value_head": torch.ones(1)}, saved / "model.safetensors")
+    assert load(saved, output_loading_info=True)[1]["unexpected_keys"] == {"value_head"}
+    assert "value_head" in caplog.text
 
 
 def test_missing_weights_are_refused(saved):

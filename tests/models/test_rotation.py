@@ -62,7 +62,8 @@ def test_weights_are_those_of_dense_matrices():
         layer + "mlp.down_proj.weight": lambda w: r1 @ w @ r4.T,
         layer + "mlp.down_proj.bias": lambda b: r1 @ b,
     }
-    assert new.keys() == old.keys()
+    markers = {f"model.layers.{index}.mlp.online_hadamard_default_112" for index in (0, 1)}
+    assert new.keys() == old.keys() | markers
     for name, transform in expected.items():
         assert_close_in_norm(new[name], transform(old[name]), 1e-14)
 

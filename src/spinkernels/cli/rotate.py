@@ -2,9 +2,11 @@
 
 import argparse
 import re
+import sys
 from pathlib import Path
 
 from .. import atomic
+from ..matrices.conventions import CONVENTIONS
 from .signals import unwinding_on_termination
 
 _PLOT_NAME = "outliers.png"
@@ -21,6 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seed", type=int, default=0, help="picks the random signs (default: 0)")
     parser.add_argument(
+        "--convention",
+        choices=CONVENTIONS,
+        default="default",
+        help="whose Hadamard matrices; executorch makes R4 match ExecuTorch's operator",
+    )
+    parser.add_argument(
         "--dtype",
         choices=["float32", "bfloat16", "float16"],
         help="of the saved weights (default: MODEL's)",
@@ -32,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="print perplexity and KL divergence on this text under simulated quantisation, "
         f"before and after, and plot activation outliers in OUT/{_PLOT_NAME}",
     )
-    parser.add_argument("--force", action="store_true", help="replace a checkpoint at OUT")
+    parser.add_argument("-f", "--force", action="store_true", help="replace a checkpoint at OUT")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -48,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8")
+        return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text") from None
 
@@ -56,28 +64,36 @@ def _read_text(path: Path) -> str:
 def _rotate_into(folder: Path, arguments: argparse.Namespace, text: str | None) -> str:
     """Write the checkpoint, and return what to print once it is in place."""
     # Imported here, so that --help is instant and works without the extra.
-    from ..models import architectures, checkpoint, evaluation, report, rotate
+    from ..models import architectures, checkpoint, evaluation, rotate
     from ..models.record import new_record
+
+    if text is not None:
+        from ..models import report
+
+    if not sys.stderr.isatty():
+        checkpoint.hide_progress_bars()
 
     # Whatever the config can rule out is refused before the weights are fetched.
     source = arguments.model
     config = checkpoint.read_config(source)
     architectures.check_config(config)
     architectures.check_saved_class(config)
-    record = new_record(config, arguments.rotations, arguments.seed)
+    record = new_record(config, arguments.rotations, arguments.seed, arguments.convention)
     architectures.check_activation(record)
-    tokenizer = checkpoint.read_tokenizer(source)
+    original = checkpoint.local_folder(source)
+    tokenizer = None if text is None else checkpoint.read_tokenizer(original)
     if text is not None and tokenizer is None:
         raise ValueError(f"--report needs a tokenizer, and {source} has none")
     windows = [] if text is None else evaluation.token_windows(tokenizer, text, config)
 
-    model = checkpoint.read_model(source)
+    model = checkpoint.read_whole_model(source)
     evaluator = evaluation.Evaluator(model, windows)
     before = evaluator.evaluate("Measuring before") if windows else None
     if arguments.dtype:
         # Rounding to the new type comes last, so that it happens once.
         checkpoint.cast_weights(model, "float32")
-    rotate(model, arguments.rotations, arguments.seed, progress=True)
+    options = {"convention": arguments.convention, "progress": sys.stderr.isatty()}
+    rotate(model, arguments.rotations, arguments.seed, **options)
     if arguments.dtype:
         checkpoint.cast_weights(model, arguments.dtype)
 
@@ -88,7 +104,7 @@ def _rotate_into(folder: Path, arguments: argparse.Namespace, text: str | None) 
         tokens = sum(window.numel() for window in windows)
         lines += [f"On {tokens} tokens of {arguments.report}:", "", report.table(before, after), ""]
         lines += [f"Activation outliers are plotted in {arguments.out / _PLOT_NAME}."]
-    checkpoint.save(model, tokenizer, folder)
+    checkpoint.save(model, original, folder)
     applied = ", ".join(f"{name} (length {block})" for name, block in record.blocks.items())
     loader = "spinkernels.models.load" if "R4" in record.blocks else "transformers"
     return "\n".join([*lines, f"Saved {arguments.out} with {applied}. Load it with {loader}."])

@@ -5,7 +5,8 @@ try:
     import transformers  # noqa: F401
 except ModuleNotFoundError as error:
     raise ImportError(
-        f"spinkernels.models needs {error.name}: pip install 'spinkernels[models]'"
+        f"spinkernels.models needs {error.name}: run pip install '.[models]' in the folder of "
+        "spinkernels' source"
     ) from error
 
 from .acceleration import accelerate, swapped_modules

@@ -33,10 +33,13 @@ def check_config(config: Any) -> None:
 
 
 def check_saved_class(config: Any) -> None:
-    """transformers would load any checkpoint as a language model, and drop the head that it has."""
+    """transformers would load any checkpoint as the stock class, and drop what that lacks."""
     for name in config.architectures or ():
-        if not name.endswith("ForCausalLM"):
+        # Early checkpoints say LLaMAForCausalLM.
+        if name.lower() != _CLASS_NAMES[config.model_type].lower():
             raise _unsupported(name)
+    if auto_map := getattr(config, "auto_map", None):
+        raise _unsupported(f"a model with code of its own (its auto_map is {auto_map})")
 
 
 def check_activation(record: Record) -> None:

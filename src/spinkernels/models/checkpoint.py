@@ -1,18 +1,26 @@
 """Reading and writing checkpoints."""
 
+import json
+import logging
 import os
+import re
+import shutil
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
+from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.logging import disable_progress_bar
 
 from .architectures import check_activation, check_mlps
-from .record import read_record
-from .rotation import install_r4
+from .record import CONFIG_KEY, read_record
+from .rotation import R4_MARKER, install_r4
 
 Source: TypeAlias = str | os.PathLike[str]
 
@@ -26,6 +34,12 @@ _LOCATION_OPTIONS = (
     "subfolder",
     "token",
 )
+# The files that a rotation leaves true: the tokenizer, the settings for generating, and the terms.
+_KEPT_FILES = """
+    tokenizer* vocab* tekken* merges.txt special_tokens_map.json added_tokens.json *.model
+    *.tiktoken chat_template* additional_chat_templates/*.jinja generation_config.json
+    *LICEN[CS]E* *[Ll]icen[cs]e* NOTICE* [Nn]otice* COPYING* USE_POLICY* README* [Rr]eadme*
+""".split()  # noqa: SIM905
 
 
 def load(path: Source, **options: Any) -> Any:
@@ -34,14 +48,33 @@ def load(path: Source, **options: Any) -> Any:
     record = read_record(config)
     if record is None:
         raise ValueError(f"{path} is not a rotated checkpoint; load it with transformers")
+    wants_info = options.pop("output_loading_info", False)
     if "R4" not in record.blocks:
-        return read_model(path, **options)
+        model, info = _read_model(path, **options)
+        return (model, info) if wants_info else model
     check_activation(record)
-    loaded = read_model(path, hidden_act=record.activation, **options)
-    model = loaded[0] if options.get("output_loading_info") else loaded
+    with _expecting_r4_markers():
+        model, info = _read_model(path, hidden_act=record.activation, **options)
+    info["unexpected_keys"] = {key for key in info["unexpected_keys"] if R4_MARKER not in key}
     check_mlps(model)
     install_r4(model, record)
-    return loaded
+    return (model, info) if wants_info else model
+
+
+@contextmanager
+def _expecting_r4_markers() -> Iterator[None]:
+    """The model is stock while it loads, so transformers would report the markers as unexpected."""
+
+    def has_more_to_say(entry: logging.LogRecord) -> bool:
+        rows = re.findall(r".*\|.*(?:UNEXPECTED|MISSING|MISMATCH|CONVERSION)", entry.getMessage())
+        return not rows or any(R4_MARKER not in row for row in rows)
+
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(has_more_to_say)
+    try:
+        yield
+    finally:
+        logger.removeFilter(has_more_to_say)
 
 
 @contextmanager
@@ -55,6 +88,11 @@ def _reading(source: Source) -> Iterator[None]:
         raise ValueError(f"{source} cannot be loaded: {error}") from error
 
 
+def hide_progress_bars() -> None:
+    """Those of transformers and of the hub's downloads, which would litter a log."""
+    disable_progress_bar()  # type: ignore[no-untyped-call]
+
+
 def read_config(source: Source, **options: Any) -> Any:
     # transformers would report a mistyped path as a malformed hub name.
     looks_local = os.path.isabs(source) or os.fspath(source).startswith(".")
@@ -64,7 +102,7 @@ def read_config(source: Source, **options: Any) -> Any:
         return AutoConfig.from_pretrained(source, trust_remote_code=False, **options)
 
 
-def read_model(source: Source, *, output_loading_info: bool = False, **options: Any) -> Any:
+def _read_model(source: Source, **options: Any) -> tuple[Any, dict[str, Any]]:
     # Given a config object, transformers would refuse the options that override its fields.
     options = {"trust_remote_code": False, **options}
     with _reading(source):
@@ -77,14 +115,23 @@ def read_model(source: Source, *, output_loading_info: bool = False, **options: 
         raise ValueError(
             f"{source} lacks {len(missing)} of the model's weights, such as {missing[0]}"
         )
-    return loaded if output_loading_info else model
+    return model, info
 
 
-def read_tokenizer(source: Source) -> Any:
-    """The checkpoint's tokenizer, or None for a folder that has none."""
-    if os.path.isdir(source) and not any(
-        name.startswith(("tokenizer", "vocab", "tekken")) for name in os.listdir(source)
-    ):
+def read_whole_model(source: Source) -> Any:
+    """The model, if saving it again would lose none of the checkpoint's tensors."""
+    model, info = _read_model(source)
+    if extra := sorted(info["unexpected_keys"]):
+        raise ValueError(
+            f"{source} has {len(extra)} tensors that a stock {type(model).__name__} lacks, and "
+            f"that would be lost, such as {extra[0]}"
+        )
+    return model
+
+
+def read_tokenizer(source: Path) -> Any:
+    """The folder's tokenizer, or None if it has none."""
+    if not any(name.startswith(("tokenizer", "vocab", "tekken")) for name in os.listdir(source)):
         return None
     with _reading(source):
         return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
@@ -96,10 +143,46 @@ def cast_weights(model: Any, dtype: str) -> None:
         weight.data = weight.data.to(getattr(torch, dtype))
 
 
-def save(model: Any, tokenizer: Any, folder: Path) -> None:
+def local_folder(source: Source) -> Path:
+    """A folder with the checkpoint's config, and whichever it has of the files that are kept."""
+    if os.path.isdir(source):
+        return Path(source)
+    with _reading(source):
+        try:
+            return Path(
+                snapshot_download(str(source), allow_patterns=["config.json", *_KEPT_FILES])
+            )
+        except OSError as error:
+            # Offline, the cache may hold the model without its licence.
+            if not (cached := getattr(error, "snapshot_path", None)):
+                raise
+            print(f"Keeping only the files that are cached. {error}", file=sys.stderr)
+            return Path(cached)
+
+
+def save(model: Any, original: Path, folder: Path) -> None:
+    """Write new weights, and keep the rest as it is in `original`.
+
+    transformers would write the config and the tokenizer in its own newest dialect, from which
+    older versions and other runtimes silently lose such settings as `rope_theta`.
+    """
     try:
         model.save_pretrained(folder)
     except SafetensorError as error:
         raise OSError(f"the weights cannot be written: {error}") from error
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
+    # safetensors makes files that only their owner can read.
+    for weights in folder.glob("*.safetensors"):
+        with suppress(OSError):
+            shutil.copymode(folder / "config.json", weights)
+    config, new = (json.loads((f / "config.json").read_bytes()) for f in (original, folder))
+    config |= {key: new[key] for key in (CONFIG_KEY, "hidden_act", "tie_word_embeddings")}
+    dtype_keys = config.keys() & {"dtype", "torch_dtype"} or {"dtype"}
+    config |= dict.fromkeys(dtype_keys, new["dtype"])
+    # It names the original's file of weights.
+    config.pop("transformers_weights", None)
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    for path in (*original.iterdir(), *original.glob("additional_chat_templates/*")):
+        name = path.relative_to(original).as_posix()
+        if path.is_file() and any(fnmatchcase(name, pattern) for pattern in _KEPT_FILES):
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / name)

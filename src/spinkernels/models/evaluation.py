@@ -85,7 +85,7 @@ class Evaluator:
 
     def evaluate(self, description: str) -> Evaluation:
         passes = (1 + len(SCHEMES)) * len(self._windows)
-        with _in_float32(self._model), tqdm(desc=description, total=passes) as bar:
+        with _in_float32(self._model), tqdm(desc=description, total=passes, disable=None) as bar:
             with _observed(self._model) as outliers:
                 scores = {FLOAT: self._score(bar)}
             for name, bits in SCHEMES.items():

@@ -3,7 +3,10 @@
 from importlib.util import find_spec as _find_spec
 
 if _find_spec("torch") is None:
-    raise ImportError("spinkernels.torch needs PyTorch: pip install 'spinkernels[torch]'")
+    raise ImportError(
+        "spinkernels.torch needs PyTorch: run pip install '.[torch]' in the folder of "
+        "spinkernels' source"
+    )
 
 from .executorch_op import register_executorch_op
 from .modules import GLU, Hadamard, LayerNorm, RMSNorm
