@@ -36,7 +36,7 @@ class Op:
     are its keywords. Those that `operation` has as optional inputs are its parameters, and the
     others are its options, which the planner takes in the same order.
 
-    The rules `axes`, `grain` and `shapes` are passed every keyword by name.
+    The rules `axes` and `grain` are passed every keyword by name, and `shapes` every option.
     """
 
     function: Callable[..., Any]
@@ -48,8 +48,9 @@ class Op:
     axes: Callable[..., Sequence[int]] = lambda axis=-1, **_: [axis]
     #: Along `axes` it can be cut at multiples of this, or not at all if that is None.
     grain: Callable[..., int | None] = lambda **_: None
-    #: Those of the outputs, from that of the first input. The call has been checked.
-    shapes: Callable[..., list[Shape]] = lambda shape, **_: [shape]
+    #: Those of the outputs, from that of the first input, or None if it is the same. The call has
+    #: been checked.
+    shapes: Callable[..., list[Shape]] | None = None
     #: For a transpose, the new order of the axes, from the rank and the options. It
     #: takes the place of the three rules above.
     order: Callable[..., list[int]] | None = None

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 from ..ops import descriptions
 from ..ops.backends import constant_when_traced
@@ -10,25 +11,32 @@ from ..ops.fuse import Pipeline, bound
 from ..ops.stages import GeGLU, Stage, SwiGLU, keywords_of, op_of, parameters_of
 from .eager import Runner
 
+_Outline: TypeAlias = tuple[str, tuple[tuple[int, str], ...]]
+# Stages cannot change, so this is worked out once for each pipeline.
+_outlines: WeakKeyDictionary[Pipeline, _Outline] = WeakKeyDictionary()
+
 
 @constant_when_traced
+def _outline(pipeline: Pipeline) -> _Outline:
+    """The description, and the stage's position and the name of each parameter that is passed."""
+    if pipeline not in _outlines:
+        passed = tuple(
+            (position, name)
+            for position, stage in enumerate(pipeline.stages)
+            for name in descriptions.learned(op_of(stage))
+            if getattr(stage, name) is not None
+        )
+        text = descriptions.write(pipeline.stages, lambda *where: where in passed)
+        _outlines[pipeline] = text, passed
+    return _outlines[pipeline]
+
+
 def describe(pipeline: Pipeline) -> str:
-    stages = pipeline.stages
-    return descriptions.write(stages, lambda at, name: getattr(stages[at], name) is not None)
-
-
-@constant_when_traced
-def _learned_names(pipeline: Pipeline) -> tuple[tuple[str, ...], ...]:
-    return tuple(tuple(descriptions.learned(op_of(stage))) for stage in pipeline.stages)
+    return _outline(pipeline)[0]
 
 
 def learned_parameters(pipeline: Pipeline) -> list[Any]:
-    return [
-        getattr(stage, name)
-        for stage, names in zip(pipeline.stages, _learned_names(pipeline), strict=True)
-        for name in names
-        if getattr(stage, name) is not None
-    ]
+    return [getattr(pipeline.stages[position], name) for position, name in _outline(pipeline)[1]]
 
 
 class Chain:
@@ -39,9 +47,11 @@ class Chain:
         self.stages = [stage for stage, _ in read]
         self._parameters = [(parameters_of(stage), passed) for stage, passed in read]
         self.runner = Runner(bound(Pipeline(*self.stages)).operation)
-        #: Each gives its stage's result shapes, from the shape of the rows that arrive.
+        #: For each stage that changes the rows' shape: its results' shapes, from that of the rows.
         self.shape_rules = [
-            partial(op_of(s).shapes, **op_of(s).defaults | keywords_of(s)) for s in self.stages
+            partial(op.shapes, **op.defaults | keywords_of(stage))
+            for stage in self.stages
+            if (op := op_of(stage)).shapes
         ]
 
     def with_parameters(self, parameters: Sequence[Any]) -> list[tuple[Stage, dict[str, Any]]]:

@@ -42,11 +42,11 @@ def kernel(name: str) -> Callable[..., Any]:
         if argument.name in schema.op.entry_checks
     ]
 
-    def on_cpu(*given: Any, out: Any = None) -> Any:
-        arguments = list(given)
+    def on_cpu(*arguments: Any, out: Any = None) -> Any:
         for index, argument, check in entry_checks:
-            if given[index] is not None:
-                arguments[index] = check(array_of(given[index], argument))
+            if arguments[index] is not None:
+                checked = check(array_of(arguments[index], argument))
+                arguments = (*arguments[:index], checked, *arguments[index + 1 :])
         options, arrays = schema.split(arguments)
         return runner.run(options, out, *arrays)
 

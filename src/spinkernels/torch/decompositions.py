@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..matrices import conventions
-from ..ops.stages import Stage, keywords_of, op_of
+from ..ops.stages import Stage, op_of
 from . import internals, shapes
 from .chains import described
 from .schemas import NAMESPACE
@@ -199,12 +199,12 @@ def dequantize(
 def _run_stage(stage: Stage, x: Tensor, up: Tensor | None, parameters: dict[str, Any]) -> Any:
     op = op_of(stage)
     # Between stages the rows keep their wide type.
-    keywords = op.defaults | keywords_of(stage) | parameters | {"dtype": None}
-    keywords["normalized_shape"] = x.shape[-1:]
-    arguments = [
-        tensor_of(value, name, x.device) if isinstance(value, np.ndarray) else value
-        for name, value in ((name, keywords[name]) for name in op.keywords)
-    ]
+    settled = parameters | {"dtype": None, "normalized_shape": x.shape[-1:]}
+    arguments = []
+    for name, keyword in op.keywords.items():
+        value = settled[name] if name in settled else getattr(stage, name, keyword.default)
+        is_array = isinstance(value, np.ndarray)
+        arguments.append(tensor_of(value, name, x.device) if is_array else value)
     return getattr(getattr(torch.ops, NAMESPACE), op.name)(*(x, up)[: len(op.inputs)], *arguments)
 
 

@@ -24,20 +24,22 @@ def call(name: str, out: Any, *arguments: Any) -> Any:
     """`arguments` follow the operator's schema. `out` is None, or has the form of the result."""
     operator = OPERATORS[name]
     outs = checked_outs(out, len(operator.outputs))
-    tensors = tensors_in(arguments)
+    tensors = tensors_in([arguments[index] for index, _, _ in operator.operands])
     if are_plain(tensors + outs):
         return operator.on_cpu(*arguments, out=out)
 
-    device = tensors[0].device
-    declared = list(zip(operator.names, operator.types, strict=True))
-    given = [_operand(a, *declared[i], device) for i, a in enumerate(arguments)]
+    device, given = tensors[0].device, list(arguments)
+    for index, argument, kind in operator.operands:
+        given[index] = _operand(given[index], argument, kind, device)
     if not is_dynamo_compiling():
         # The dispatcher would accept some bad options, and raise its own errors for others.
         operator.results(*given)
     if outs and torch.is_grad_enabled():
         # The backward pass may need an input that is about to be overwritten.
         given = [a.clone() if any(a is y for y in outs) else a for a in given]
-    result = operator.overload(*[_option(a, declared[i][1], given[0]) for i, a in enumerate(given)])
+    for index, kind in operator.respelt_options:
+        given[index] = _option(given[index], kind, given[0])
+    result = operator.overload(*given)
     if out is None:
         return result
     _write(operator, outs, tensors_in([result]))
@@ -70,7 +72,7 @@ def checked_outs(out: Any, count: int) -> list[Tensor]:
 def _operand(value: Any, name: str, kind: str, device: torch.device) -> Any:
     if kind == "Tensor[]":
         return [_operand(item, "a stage's parameter", "Tensor", device) for item in value]
-    if not kind.startswith("Tensor") or (value is None and kind == "Tensor?"):
+    if value is None and kind == "Tensor?":
         return value
     if not isinstance(value, Tensor):
         return tensor_of(value, name, device)
@@ -96,9 +98,7 @@ def _option(value: Any, kind: str, x: Tensor) -> Any:
         return None
     if kind.startswith("ScalarType"):
         return _requested_dtype(value)
-    if kind.startswith("float"):
-        return float(value)
-    return bool(value) if kind == "bool" else value
+    return bool(value) if kind == "bool" else float(value)
 
 
 def _write(operator: Operator, outs: Sequence[Tensor], results: Sequence[Tensor]) -> None:

@@ -80,7 +80,8 @@ class Runner:
 
     def run(self, options: Options, out: Any, *inputs: Any) -> Any:
         """The result, or a tuple of them. Every tensor must be an ordinary one on the CPU."""
-        if (result := self.repeat(options, out, *inputs)) is not None:
+        may_repeat = not is_observed()
+        if may_repeat and (result := self.repeat_unobserved(options, out, *inputs)) is not None:
             return result
         arrays = [
             None if value is None and name.endswith("?") else array_of(value, name.rstrip("?"))
@@ -97,7 +98,7 @@ class Runner:
         if out is not None:
             internals.increment_versions(results)
         operands = inputs if out is None else inputs + results
-        if _can_repeat(plan, operands, [*arrays, *views]):
+        if may_repeat and _can_repeat(plan, operands, [*arrays, *views]):
             self._remember(plan, options, out, operands)
         if out is not None:
             return out
@@ -123,7 +124,7 @@ class Runner:
 
 def _can_repeat(plan: Plan, operands: Sequence[Any], arrays: Sequence[Array | None]) -> bool:
     specs = [*plan.problem.inputs.values(), *plan.problem.outputs.values()]
-    return not is_observed() and all(
+    return all(
         (array is None and value is None)
         or (
             array is not None

@@ -29,7 +29,8 @@ def run(name: str, *arguments: Any) -> Any:
 
 
 def run_afresh(name: str, options: Options, out: Any, *inputs: Any) -> Any:
-    return call(name, out, *OP_SCHEMAS[name].joined(options, inputs))
+    given = options + inputs
+    return call(name, out, *[given[index] for index in OP_SCHEMAS[name].places])
 
 
 def run_pipeline(pipeline: Pipeline, inputs: Sequence[Any], out: Any) -> Any:

@@ -1,6 +1,6 @@
 # Many of these functions have no annotations.
 # mypy: allow-untyped-calls
-"""Every use of torch's private functions, each beside the public way to do without it.
+"""The private torch functions that this package uses, each beside the public way to do without it.
 
 A private function can change its meaning between releases, and the kernels trust the answers with
 raw addresses. So on a series that is not listed here, only the public ways are taken. Then every

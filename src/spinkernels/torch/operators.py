@@ -20,6 +20,7 @@ from .views import require_dense
 
 Kernel: TypeAlias = Callable[..., Any]
 
+_RESPELT = ("SymInt[]", "ScalarType", "float", "bool")
 _library = torch.library.Library(NAMESPACE, "DEF")
 
 
@@ -67,7 +68,11 @@ class Operator:
         # With `Tag.out`, Inductor would call this overload instead, and fail on dynamic shapes.
         _library.define(schema.out)
         self.overload = getattr(getattr(torch.ops, NAMESPACE), self.name).default
-        self.names, self.types, self._defaults, _ = zip(*schema.arguments, strict=True)
+        self.names, types, self._defaults, _ = zip(*schema.arguments, strict=True)
+        #: The position, name and type of each argument that holds tensors.
+        self.operands = [(i, self.names[i], t) for i, t in enumerate(types) if "Tensor" in t]
+        #: The position and type of each option that a function takes in more forms than torch.
+        self.respelt_options = [(i, t) for i, t in enumerate(types) if t.startswith(_RESPELT)]
         self._default_dtypes = {
             index: getattr(torch, argument.default)
             for index, argument in enumerate(schema.arguments)
@@ -92,8 +97,10 @@ class Operator:
         torch.library.register_fake(self.overload, self._with_defaults(self._fake), lib=_library)
         torch.library.register_vmap(self.overload, self._batched, lib=_library)
 
-    def _completed(self, given: Sequence[Any]) -> list[Any]:
+    def _completed(self, given: tuple[Any, ...]) -> Sequence[Any]:
         """The dispatcher leaves out trailing arguments that have their default value."""
+        if not self._default_dtypes:
+            return (*given, *self._defaults[len(given) :])
         arguments = [*given, *self._defaults[len(given) :]]
         for index, dtype in self._default_dtypes.items():
             if index >= len(given) or given[index] is None:
@@ -110,8 +117,8 @@ class Operator:
 
     def _check_tensors(self, arguments: Sequence[Any]) -> None:
         device = arguments[0].device
-        for name, value in zip(self.names, arguments, strict=True):
-            for x in tensors_in([value]):
+        for index, name, _ in self.operands:
+            for x in tensors_in([arguments[index]]):
                 require_dense(x, name)
                 if x.device != device:
                     raise TypeError(

@@ -5,7 +5,8 @@ Each operator also has an `.out` overload, which is the form that ExecuTorch cal
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from ..ops.declarations import OPS, Keyword, Op
@@ -50,21 +51,24 @@ class OpSchema(Schema):
         super().__init__(name, inputs + [_argument(*k) for k in op.keywords.items()], op.outputs)
         self.op = op
         names, arrays = [*op.inputs, *op.keywords], op.inputs + op.parameters
-        self._options = [names.index(name) for name in op.options]
-        self._arrays = [names.index(name) for name in arrays]
         self._lists = [i for i, each in enumerate(self.arguments) if each.type.endswith("[]")]
-        self._places = [(op.options + arrays).index(name) for name in names]
+        self._options_of = _picker([names.index(name) for name in op.options])
+        self._arrays_of = _picker([names.index(name) for name in arrays])
+        #: Where each argument is, among the options followed by the arrays.
+        self.places = [(op.options + arrays).index(name) for name in names]
 
-    def split(self, arguments: Sequence[Any]) -> tuple[Options, list[Any]]:
-        given = list(arguments)
+    def split(self, arguments: Sequence[Any]) -> tuple[Options, tuple[Any, ...]]:
         for index in self._lists:
-            if isinstance(given[index], list):
-                given[index] = tuple(given[index])
-        return tuple([given[i] for i in self._options]), [given[i] for i in self._arrays]
+            if isinstance(arguments[index], list):
+                arguments = (*arguments[:index], tuple(arguments[index]), *arguments[index + 1 :])
+        return self._options_of(arguments), self._arrays_of(arguments)
 
-    def joined(self, options: Options, arrays: Sequence[Any]) -> list[Any]:
-        given = (*options, *arrays)
-        return [given[index] for index in self._places]
+
+def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """`itemgetter`, which is several times as fast as a loop, but always giving a tuple."""
+    if len(indices) > 1:
+        return itemgetter(*indices)
+    return (lambda values: (values[indices[0]],)) if indices else lambda _: ()
 
 
 def _returns(types: list[str]) -> str:

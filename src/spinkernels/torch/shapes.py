@@ -46,7 +46,7 @@ def _planned_dtypes(operation: Operation, *specs_and_options: Any) -> list[torch
 
 def _dtypes(operation: Operation, options: Options, *inputs: Any) -> list[torch.dtype]:
     """The results' dtypes, once the planner has accepted the call."""
-    arguments = (*(None if x is None else _spec(x) for x in inputs), *example(options))
+    arguments = (*(None if x is None else _spec(x) for x in inputs), *options)
     try:
         hash(arguments)
     except TypeError:
@@ -64,21 +64,27 @@ def _stand_in(base: Tensor | None) -> bytes | None:
     return bytes(shape[0] * shape[1])
 
 
-def _of_op(schema: OpSchema, x: Tensor, *arguments: Any) -> list[Result]:
-    op = schema.op
-    if op.order:
-        return [Result([x.shape[axis] for axis in op.order(x.ndim, *arguments)], x.dtype)]
-    keywords = dict(zip(op.keywords, arguments[len(op.inputs) - 1 :], strict=True))
-    if op.name == "hadamard":
-        if (signs := keywords["signs"]) is not None and signs.ndim != 1:
-            raise ValueError(f"signs has shape {example(signs.shape)}; it must be a vector")
-        keywords["base"] = _stand_in(keywords["base"])
-        arguments = tuple(keywords.values())
-    options, arrays = schema.split((x, *arguments))
+def _permuted(order: Callable[..., list[int]], x: Tensor, *options: Any) -> list[Result]:
+    return [Result([x.shape[axis] for axis in order(x.ndim, *options)], x.dtype)]
+
+
+def _planned(schema: OpSchema, *arguments: Any) -> list[Result]:
+    op, shape = schema.op, arguments[0].shape
+    options, arrays = schema.split(arguments)
+    options = example(options)
     dtypes = _dtypes(op.operation, options, *arrays)
-    if "normalized_shape" in keywords:
-        keywords["normalized_shape"] = example(keywords["normalized_shape"])
-    return list(map(Result, op.shapes(x.shape, **keywords), dtypes))
+    if op.shapes is None:
+        return [Result(shape, dtypes[0])]
+    return list(
+        map(Result, op.shapes(shape, **dict(zip(op.options, options, strict=True))), dtypes)
+    )
+
+
+def _hadamard(schema: OpSchema, *arguments: Any) -> list[Result]:
+    *leading, signs, block, base = arguments
+    if signs is not None and signs.ndim != 1:
+        raise ValueError(f"signs has shape {example(signs.shape)}; it must be a vector")
+    return _planned(schema, *leading, signs, block, _stand_in(base))
 
 
 def fused(x: Tensor, up: Tensor | None, parameters: Sequence[Tensor], stages: str) -> list[Result]:
@@ -92,4 +98,8 @@ def fused(x: Tensor, up: Tensor | None, parameters: Sequence[Tensor], stages: st
 
 def results_of(name: str) -> Callable[..., list[Result]]:
     """A function of the operator's arguments."""
-    return partial(_of_op, OP_SCHEMAS[name]) if name in OP_SCHEMAS else fused
+    if (schema := OP_SCHEMAS.get(name)) is None:
+        return fused
+    if schema.op.order:
+        return partial(_permuted, schema.op.order)
+    return partial(_hadamard if schema.op.name == "hadamard" else _planned, schema)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.masked import MaskedTensor
 
 from ..ops import checks
 from ..ops.arrays import Array, as_array
@@ -33,7 +34,7 @@ def require_dense(tensor: Tensor, name: str) -> None:
         raise TypeError(f"{name} is a nested tensor; pad it, or pass its pieces one at a time")
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} has layout {tensor.layout}; pass {name}.to_dense() instead")
-    if isinstance(tensor, torch.masked.MaskedTensor):
+    if isinstance(tensor, MaskedTensor):
         raise TypeError(f"{name} is a masked tensor; pass {name}.to_tensor(value) instead")
     if tensor.is_quantized:
         raise TypeError(f"{name} is a quantised tensor; pass {name}.dequantize() instead")
