@@ -10,24 +10,14 @@ from numpy.exceptions import AxisError
 
 import spinkernels as sk
 from spinkernels import reference
+from tests.cases import CASES
 from tests.support import ROOT, assert_half_ulp, assert_same_bits, bfloat16
 
 _RNG = np.random.default_rng(0)
 X, UP = _RNG.standard_normal((2, 12, 8, 32))
-WEIGHT, BIAS = _RNG.standard_normal((2, 32))
+WEIGHT = _RNG.standard_normal(32)
 SIGNS = _RNG.choice([-1, 1], 32)
 CHUNKS = ((5, 7), (3, 3, 2), (10, 9, 13))
-# Each takes the library or the reference, and names the axes that may be rechunked.
-CASES = {
-    "hadamard": (lambda m, x: m.hadamard(x, signs=SIGNS, inverse=True), [2]),
-    "hadamard axis": (lambda m, x: m.hadamard(x, 0, convention="spinquant", scale=2), [0]),
-    "hadamard block": (lambda m, x: m.hadamard(x, block=8, base=sk.hadamard_matrix(4)), [2]),
-    "glu": (lambda m, x: m.glu(x, 1), [1]),
-    "swiglu": (lambda m, x: m.swiglu(x, UP), []),
-    "geglu": (lambda m, x: m.geglu(UP, x, approximate="tanh"), []),
-    "layer_norm": (lambda m, x: m.layer_norm(x, weight=WEIGHT, bias=BIAS, eps=0.5), [2]),
-    "rms_norm": (lambda m, x: m.rms_norm(x, WEIGHT), [2]),
-}
 
 
 @pytest.fixture
@@ -48,13 +38,27 @@ def computed(lazy):
     return lazy.compute()
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_lazy_and_right_and_rechunks_only_its_axis(x, case):
-    function, axes = CASES[case]
-    with computing_forbidden():
-        y = function(sk, x)
-    assert all(y.chunks[axis] == CHUNKS[axis] for axis in range(3) if axis not in axes)
-    np.testing.assert_allclose(computed(y), function(reference, X), rtol=0, atol=1e-13)
+def chunks_kept(case, chunks):
+    """The chunks that the result must have, by axis."""
+    if case.op.endswith("_copy"):
+        return {}
+    along = len(case.keywords.get("normalized_shape", [0])) * (case.op not in ("swiglu", "geglu"))
+    cut = {(case.keywords.get("axis", -1) - step) % len(chunks) for step in range(along)}
+    return {axis: sizes for axis, sizes in enumerate(chunks) if axis not in cut}
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_lazy_and_right_and_rechunks_only_its_axis(case):
+    inputs = case.inputs()
+    # Either of a gate's inputs can be the lazy one.
+    for position, x in enumerate(inputs):
+        lazy = da.from_array(x, CHUNKS if x.shape == X.shape else [-(-n // 3) for n in x.shape])
+        with computing_forbidden():
+            results = case.function()(*inputs[:position], lazy, *inputs[position + 1 :])
+        results = results if isinstance(results, tuple) else [results]
+        for axis, sizes in chunks_kept(case, lazy.chunks).items():
+            assert results[0].chunks[axis] == sizes
+        case.check(*map(computed, results))
 
 
 def test_blocks_and_groups_leave_the_axis_cut(x):

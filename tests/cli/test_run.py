@@ -10,6 +10,7 @@ import pytest
 import spinkernels as sk
 from spinkernels import reference
 from spinkernels.files import tiles
+from tests.cases import CASES
 from tests.files.commands import refused, run
 from tests.support import assert_same_bits, run_python
 
@@ -19,32 +20,19 @@ WEIGHT, BIAS = _RNG.standard_normal((2, 32))
 SIGNS = _RNG.choice([-1, 1], 32)
 BASE = -sk.hadamard_matrix(4)
 GATE_HALF, UP_HALF = np.split(X, 2, -1)
-CASES = {
-    "hadamard": lambda: reference.hadamard(X),
-    "hadamard --axis 0": lambda: reference.hadamard(X, 0),
-    "hadamard --axis -2 --scale 2": lambda: reference.hadamard(X, 1, scale=2),
-    "hadamard --axis 0 --inverse --convention spinquant": lambda: reference.hadamard(
-        X, 0, inverse=True, convention="spinquant"
-    ),
-    "hadamard --block 8": lambda: reference.hadamard(X, block=8),
-    "hadamard --block 8 --signs signs.npy": lambda: reference.hadamard(X, block=8, signs=SIGNS),
+# What only the command line can say.
+SPELLINGS = {
     "hadamard --base extra.npz:base": lambda: reference.hadamard(X, base=BASE),
-    "glu": lambda: reference.glu(X),
-    "glu --axis 0": lambda: reference.glu(X, 0),
     "swiglu": lambda: reference.swiglu(GATE_HALF, UP_HALF),
-    "swiglu --up up.npy": lambda: reference.swiglu(X, UP),
     "geglu --approximate tanh": lambda: reference.geglu(GATE_HALF, UP_HALF, approximate="tanh"),
     "layer_norm --weight weight.txt --bias extra.npz:bias --eps 0.5": lambda: reference.layer_norm(
         X, WEIGHT, BIAS, 0.5
     ),
     "layer-norm --normalized-shape 8,32": lambda: reference.native_layer_norm(X, 2)[0],
-    "rms-norm --weight weight.txt": lambda: reference.rms_norm(X, WEIGHT),
     "transpose": lambda: X.swapaxes(1, 2),
     "transpose --axes -1 0": lambda: X.swapaxes(0, 2),
     "permute --axes 2,0,1": lambda: X.transpose(2, 0, 1),
     "swiglu+hadamard": lambda: reference.hadamard(reference.swiglu(GATE_HALF, UP_HALF)),
-    "swiglu+hadamard --up up.npy": lambda: reference.hadamard(reference.swiglu(X, UP)),
-    "glu+rms-norm": lambda: reference.rms_norm(reference.glu(X)),
     "hadamard:block=8:scale=1e+1+rms-norm:weight=extra.npz:bias+hadamard --block 16": lambda: (
         reference.hadamard(
             reference.rms_norm(reference.hadamard(X, block=8, scale=10), BIAS), block=16
@@ -74,11 +62,38 @@ def every_tiling(request, monkeypatch):
     monkeypatch.setattr(tiles, "SHORTEST_RUN_BYTES", request.param[1])
 
 
+def spelt(name, value):
+    flag = "--" + name.replace("_", "-")
+    if isinstance(value, np.ndarray):
+        np.save(f"{name}.npy", value)
+        return [flag, f"{name}.npy"]
+    return [flag] if value is True else [flag, *np.ravel(value)]
+
+
 @pytest.mark.usefixtures("every_tiling")
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_op_matches_the_reference_in_every_layout(case):
+    x, *others = case.inputs()
+    op, keywords = case.op, case.keywords | dict(zip(["up"], others, strict=False))
+    if op in ("t_copy", "transpose_copy"):
+        op, keywords = "transpose", {"axes": tuple(keywords.values()) or (0, 1)}
+    options = [word for name, value in keywords.items() for word in spelt(name, value)]
+    for layout in LAYOUTS.values():
+        np.save("x.npy", layout(x))
+        if op == "native_layer_norm":
+            run(op, "x.npy", "y.npz", "--force", *options)
+            with np.load("y.npz") as results:
+                case.check(*results.values())
+        else:
+            run(op, "x.npy", "y.npy", "--force", *options)
+            case.check(np.load("y.npy"))
+
+
+@pytest.mark.usefixtures("every_tiling")
+@pytest.mark.parametrize("case", SPELLINGS)
+def test_spelling_matches_the_reference_in_every_layout(case):
     op, *options = case.split()
-    expected = CASES[case]()
+    expected = SPELLINGS[case]()
     for layout in LAYOUTS.values():
         np.save("x.npy", layout(X))
         run(op, "x.npy", "y.npy", "--force", *options)

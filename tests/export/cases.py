@@ -1,4 +1,4 @@
-"""Every op and dtype as an export, with inputs and a check against the float64 reference."""
+"""Exports, each with inputs and a check: the table of cases, and a sweep of sizes and dtypes."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -9,6 +9,7 @@ import numpy as np
 import spinkernels as sk
 from spinkernels import reference
 from spinkernels.export import export_kernel
+from tests.cases import FUNCTIONS
 from tests.support import (
     FLOATS,
     assert_hadamard_close,
@@ -25,7 +26,7 @@ STORED_AS = {16: np.int16, 8: np.int8, 4: np.uint8}
 _rng = np.random.default_rng(5)
 
 
-class Case(NamedTuple):
+class Export(NamedTuple):
     stages: Any
     size: Any
     dtype: Any
@@ -59,7 +60,7 @@ def hadamard(size, dtype, order=1, **options):
         x += 1j * normal(dtype, *x.shape)
     expected, axis = reference.hadamard(x, **options), options.get("axis", -1)
     check = partial(assert_hadamard_close, expected=expected, axis=axis, order=order)
-    return Case("hadamard", size, dtype, options, [x], [x], check)
+    return Export("hadamard", size, dtype, options, [x], [x], check)
 
 
 def hadamard_int16(size, convention):
@@ -74,7 +75,7 @@ def hadamard_int16(size, convention):
         else:
             assert np.abs(y - reference.hadamard(x).clip(-32767, 32767)).max() <= 0.51
 
-    return Case("hadamard_int16", size, np.int16, {"convention": convention}, [x], [x], check)
+    return Export("hadamard_int16", size, np.int16, {"convention": convention}, [x], [x], check)
 
 
 def _gate_check(expected, dtype):
@@ -85,7 +86,7 @@ def glu(size, dtype, out_dtype, axis=-1):
     x = normal(dtype, ROWS, *_shape(size))
     expected, options = reference.glu(x, axis), {"out_dtype": out_dtype, "axis": axis}
     check = _gate_check(expected, out_dtype)
-    return Case("glu", size, dtype, options, [x], [expected.astype(out_dtype)], check)
+    return Export("glu", size, dtype, options, [x], [expected.astype(out_dtype)], check)
 
 
 def gate(op, size, dtype, **options):
@@ -95,7 +96,7 @@ def gate(op, size, dtype, **options):
     if op == "geglu" and np.dtype(dtype).itemsize > 2:
         # The exponent's own rounding grows with the gate's square.
         check = partial(np.testing.assert_allclose, desired=expected, rtol=40 * np.finfo(dtype).eps)
-    return Case(op, size, dtype, options, inputs, inputs[:1], check)
+    return Export(op, size, dtype, options, inputs, inputs[:1], check)
 
 
 def gate_range(dtype):
@@ -109,7 +110,7 @@ def gate_range(dtype):
         np.testing.assert_array_equal(wide(y[0, :3]), [np.nan, np.inf, 0])
         check_finite(y.ravel()[3:])
 
-    return Case("swiglu", 40000, dtype, {}, [gates, ups], [gates], check)
+    return Export("swiglu", 40000, dtype, {}, [gates, ups], [gates], check)
 
 
 def norm(op, size, dtype, *, passed, parameter_dtype=None):
@@ -119,7 +120,7 @@ def norm(op, size, dtype, *, passed, parameter_dtype=None):
     options = {"runtime_parameters": names, "parameter_dtype": parameter_dtype}
     inputs = [x, *arrays.values()] if passed else [x]
     check = partial(assert_norm_close, expected=getattr(reference, op)(x, **arrays, eps=1e-3))
-    return Case(
+    return Export(
         op, size, dtype, {"eps": 1e-3, **(options if passed else arrays)}, inputs, [x], check
     )
 
@@ -133,7 +134,7 @@ def native_layer_norm(dtype):
             assert_norm_close(got, wanted)
 
     results, options = [y.astype(dtype) for y in expected], {"normalized_shape": (3, 11)}
-    return Case("native_layer_norm", (3, 11), dtype, options, [x], results, check)
+    return Export("native_layer_norm", (3, 11), dtype, options, [x], results, check)
 
 
 def _quantised(size, bits, group):
@@ -151,7 +152,7 @@ def quantize(size, dtype, bits, group):
         np.testing.assert_array_equal(scales, expected[1])
 
     options = {"bits": bits, "group": group}
-    return Case("quantize", size, dtype, options, [x], _quantised(size, bits, group), check)
+    return Export("quantize", size, dtype, options, [x], _quantised(size, bits, group), check)
 
 
 def dequantize(size, dtype, bits, group):
@@ -159,7 +160,7 @@ def dequantize(size, dtype, bits, group):
     q = sk.quantize(x, bits, group=group)
     check = partial(assert_ulps, expected=reference.dequantize(unpacked(q), q.scales), ulps=0.51)
     options = {"bits": bits, "group": group}
-    return Case("dequantize", size, dtype, options, [q.values, q.scales], [x], check)
+    return Export("dequantize", size, dtype, options, [q.values, q.scales], [x], check)
 
 
 def transpose(size, dtype, rows=ROWS, order=None):
@@ -168,7 +169,7 @@ def transpose(size, dtype, rows=ROWS, order=None):
     expected = x.swapaxes(-2, -1) if order is None else x.transpose(order)
     op, options = ("transpose", {}) if order is None else ("permute", {"axes": order})
     check = partial(assert_same_bits, expected=expected)
-    return Case(op, size, dtype, options, [x], [expected], check, rows)
+    return Export(op, size, dtype, options, [x], [expected], check, rows)
 
 
 def feed_forward(size, dtype, bits, group):
@@ -181,7 +182,7 @@ def feed_forward(size, dtype, bits, group):
         assert np.abs(unpacked(sk.Quantized(values, scales, bits)) - steps).max() <= 0.501
 
     options, results = {"bits": bits, "group": group}, _quantised(size, bits, group)
-    return Case("swiglu+hadamard+quantize", size, dtype, options, inputs, results, check)
+    return Export("swiglu+hadamard+quantize", size, dtype, options, inputs, results, check)
 
 
 def long_chain(dtype):
@@ -191,7 +192,7 @@ def long_chain(dtype):
     rotated = reference.hadamard(reference.rms_norm(reference.glu(x), weight), signs=flips)
     check = partial(assert_norm_close, expected=reference.layer_norm(rotated, bias=bias))
     options = {"runtime_parameters": ["weight"]}
-    return Case(sk.fuse(*stages), 192, dtype, options, [x, weight], [x[:, :96]], check)
+    return Export(sk.fuse(*stages), 192, dtype, options, [x, weight], [x[:, :96]], check)
 
 
 def _float_cases(dtype, other):
@@ -213,7 +214,19 @@ def _float_cases(dtype, other):
     yield "feed_forward", feed_forward(256, dtype, 8, None)
 
 
+def from_table(case):
+    inputs = case.inputs()
+    size, results = case.shape[1:], [case.expected(*inputs)]
+    return Export(
+        case.op, size, inputs[0].dtype, case.keywords, inputs, results, case.check, case.shape[0]
+    )
+
+
 def _all_cases():
+    for name, case in FUNCTIONS.items():
+        # An export cannot move the axis that counts the rows.
+        if name != "transpose_copy":
+            yield f"table_{name}", from_table(case)
     for dtype, other in zip(FLOATS, np.roll(FLOATS, -1), strict=True):
         for name, case in _float_cases(dtype, other):
             yield f"{name}_{np.dtype(dtype).name}", case

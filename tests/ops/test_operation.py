@@ -12,10 +12,18 @@ from hypothesis import strategies as st
 from numpy.lib.stride_tricks import as_strided
 
 import spinkernels as sk
-from tests.functions import FUNCTIONS, sample
+from spinkernels.ops.declarations import OPS
+from tests.cases import CASES, FUNCTIONS, sample
 from tests.support import FLOATS, assert_same_bits, bfloat16, misaligned, wide
 
 every_function = pytest.mark.parametrize("name", FUNCTIONS)
+
+
+def test_the_table_of_cases_has_every_op():
+    """The quantisers' results are not plain arrays, so each layer has tests of its own for them."""
+    ops = OPS.keys() - {"quantize", "dequantize"}
+    assert {case.op for case in CASES.values()} >= ops
+    assert {case.op for case in CASES.values() if case.aten} >= ops - {"hadamard_int16"}
 
 
 def read_only_map(x, folder):
@@ -83,7 +91,7 @@ def test_any_shape_dtype_strides_and_overlap(name, data):
     buffer = sample(name, rng, size, data.draw(st.sampled_from(FLOATS)))
     x = data.draw(views_of_one_buffer(shape, size))(buffer)
     expected = function.run(x.copy())
-    true = function.expected(x)
+    true = function.expected(*[x] * function.input_count)
     tolerance = {2: 2**-7, 4: 1e-5, 8: 1e-12}[x.itemsize]
     np.testing.assert_allclose(
         wide(expected), wide(true), rtol=tolerance, atol=tolerance + (x.dtype == np.int16)

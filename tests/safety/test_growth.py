@@ -8,7 +8,7 @@ import pytest
 import spinkernels as sk
 from spinkernels.ops.plans import current_target, using_target
 from spinkernels.runtime.compiler import compilation_count
-from tests.functions import FUNCTIONS, sample
+from tests.cases import FUNCTIONS, sample
 
 CALLS = {
     **{name: function.run for name, function in FUNCTIONS.items()},

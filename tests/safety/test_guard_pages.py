@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import spinkernels as sk
+from tests.cases import FUNCTIONS
 from tests.support import FLOATS, assert_same_bits
 
 pytestmark = [
@@ -16,6 +17,8 @@ pytestmark = [
     pytest.mark.usefixtures("every_width"),
 ]
 LENGTHS = [*range(1, 20), 31, 33, 63, 64, 65, 127, 130]
+# The transforms and transposes have their own sizes, below.
+ANY_LENGTH = [c for c in FUNCTIONS.values() if "hadamard" not in c.op and "copy" not in c.op]
 
 
 def guarded(x, at_end):
@@ -43,12 +46,12 @@ def check(function, *inputs):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_gates_and_norms(rng, dtype):
+def test_row_ops(rng, dtype):
     for length in LENGTHS:
         x, up = rng.standard_normal((2, 2, length)).astype(dtype)
-        check(sk.glu, np.hstack([x, up]))
-        check(sk.swiglu, x, up)
-        check(sk.geglu, x, up)
+        for case in ANY_LENGTH:
+            inputs = [np.hstack([x, up])] if case.op == "glu" else [x, up][: case.input_count]
+            check(case.function(), *inputs)
         check(sk.rms_norm, x, up[0])
         check(lambda x, w, b, out: sk.native_layer_norm(x, None, w, b, out=out), x, *up)
 

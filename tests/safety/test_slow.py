@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import spinkernels as sk
 from spinkernels import reference
-from tests.functions import FUNCTIONS, sample
+from tests.cases import FUNCTIONS, sample
 from tests.support import FLOATS, assert_half_ulp, assert_same_bits, bfloat16, unpacked, wide
 
 pytestmark = pytest.mark.slow
