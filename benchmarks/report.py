@@ -39,10 +39,13 @@ def figure_row(figure):
 
 
 def write_docs(machine, results, figures):
-    header = ["Case", "Ours, `out=`", "Allocating", "Peers", "Ratio", "Over a copy", "Goal"]
+    header = ["Case", "Ours, `out=`", "Allocating", "Peers", "Ratio", "Over a copy"]
+    # The last column, the goal, is only for the terminal.
+    cases = (case_row(result)[:-1] for result in results)
+    others = (figure_row(figure)[:-1] for figure in figures)
     sections = {
-        "cases": f"{machine}\n\n{_table(header, map(case_row, results))}",
-        "further": _table(["Figure", "Measured", "Goal"], map(figure_row, figures)),
+        "cases": f"{machine}\n\n{_table(header, cases)}",
+        "further": _table(["Figure", "Measured"], others),
     }
     page = DOCS / "performance.md"
     text = page.read_text(encoding="utf-8")
