@@ -101,3 +101,11 @@ def test_quantize_has_no_gradient_and_dequantize_has_one_for_scales():
     q.scales.requires_grad_()
     sk.dequantize(q).sum().backward()
     assert torch.equal(q.scales.grad, q.values.sum(-1, keepdim=True).float())
+
+
+def test_autocast_does_not_round_a_transformed_hadamard():
+    x = randn(3, 24, dtype=torch.float32)
+    with torch.autocast("cpu"):
+        y, tangent = torch.func.jvp(sk.hadamard, (x,), (x,))
+        gradient = torch.func.grad(lambda x: sk.hadamard(x).square().sum() / 2)(x)
+    torch.testing.assert_close((y, tangent, gradient), (sk.hadamard(x), sk.hadamard(x), x))

@@ -5,10 +5,9 @@ import torch
 from torch.autograd import gradcheck
 from torch.fx.experimental.proxy_tensor import make_fx
 
-import spinkernels as sk
 from spinkernels.torch import internals
 from tests.support import run_python
-from tests.torch.cases import CASES, assert_matches, randn
+from tests.torch.cases import CASES, assert_matches
 
 
 @pytest.fixture
@@ -26,14 +25,6 @@ def test_values_gradients_and_tracing(name):
     jacobians = (torch.func.jacrev(f)(*inputs) for f in (case.ours, case.expected))
     torch.testing.assert_close(*jacobians)
     assert "spinkernels" in make_fx(case.ours)(*inputs).code
-
-
-@pytest.mark.usefixtures("unknown_series")
-def test_autocast_leaves_a_decomposition_alone():
-    x = randn(3, 24, dtype=torch.float32)
-    with torch.autocast("cpu"):
-        y, _ = torch.func.jvp(sk.hadamard, (x,), (x,))
-    torch.testing.assert_close(y, sk.hadamard(x))
 
 
 def test_it_starts_without_the_private_functions():

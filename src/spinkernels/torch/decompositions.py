@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from ..matrices import conventions
 from ..ops.stages import Stage, op_of
-from . import internals, shapes
+from . import shapes
 from .chains import described
 from .schemas import NAMESPACE
 from .views import tensor_of
@@ -37,6 +37,19 @@ def _base_matrix(x: Tensor, length: int, convention: str) -> Tensor:
     return tensor_of(conventions.require_base(length, convention).matrix(), "base", x.device)
 
 
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, which autocast would round to half precision."""
+    device = b.device.type
+    has_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    if not has_autocast or b.dtype != torch.float32:
+        return a @ b
+    if device == "mps":
+        with torch.autocast(device, enabled=False):
+            return a @ b
+    # `torch.func` switches autocast back on, but autocast never touches float64, which MPS lacks.
+    return (a.double() @ b.double()).float()
+
+
 def _kronecker(x: Tensor, base: Tensor, length: int) -> Tensor:
     """(base ⊗ H) on each run of `length` along the last axis."""
     order = base.shape[0]
@@ -45,9 +58,7 @@ def _kronecker(x: Tensor, base: Tensor, length: int) -> Tensor:
         a, b = torch.unflatten(runs, -1, (-1, 2, 1 << step)).unbind(-2)
         runs = torch.stack([a + b, a - b], -2).flatten(-3)
     if order > 1:
-        # Autocast would round the operands of a matrix product to half precision.
-        with internals.without_autocast(x.device):
-            runs = (base.to(x.dtype) @ torch.unflatten(runs, -1, (order, -1))).flatten(-2)
+        runs = _product(base.to(x.dtype), torch.unflatten(runs, -1, (order, -1))).flatten(-2)
     return runs.flatten(-2)
 
 

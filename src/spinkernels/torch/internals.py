@@ -9,7 +9,6 @@ call goes through the dispatcher, which gives the same results and costs tens of
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -110,13 +109,6 @@ def below_autograd(overload: Any, keys: Any, *arguments: Any) -> Any:
         return overload.redispatch(lower, *arguments)
     with torch._C._AutoDispatchBelowAutograd():
         return overload(*arguments)
-
-
-def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    if IS_KNOWN_SERIES:
-        return torch._C._DisableAutocast()
-    has_autocast = torch.amp.is_autocast_available(device.type)
-    return torch.autocast(device.type, enabled=False) if has_autocast else nullcontext()
 
 
 def lacks_meta_kernel(overload: Any) -> bool:
