@@ -27,6 +27,7 @@ GOOD = {"stages": "hadamard", "size": 64, "target": "aarch64-linux-gnu", "name":
         *(({"name": name}, "not a C identifier") for name in ["", "2x", "a-b", "../a", "é", "a\n"]),
         *(({"name": name}, "reserved") for name in ["int", "class", "memcpy", "_Bool", "int64_t"]),
         *(({"name": name}, "reserved") for name in ["INT8_MAX", "UINT64_C", "SIZE_MAX"]),
+        *(({"name": name}, "C library") for name in ["tanh", "abs", "erff", "free", "math"]),
         ({"size": 0}, "size must be at least 1"),
         ({"size": 64.0}, "size must be an integer"),
         ({"size": []}, "empty list"),

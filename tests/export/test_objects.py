@@ -97,3 +97,23 @@ def test_apple_objects_name_their_platform_and_oldest_system(tmp_path, target, p
 def test_a_named_cpu_gets_the_widest_kernels_that_it_runs(cpu, tuning):
     target = export_target("x86_64-linux-gnu", cpu)
     assert (target.name, target.cpu) == (tuning, cpu)
+
+
+def arm_listing(folder, stages="rms_norm+hadamard+quantize", target="aarch64-linux-android", **how):
+    path, _ = export_kernel(stages, size=1536, target=target, name="k", directory=folder, **how)
+    return llvm("objdump", "--disassemble", "--no-show-raw-insn", "--mattr=+sve2,+v8.5a", path)
+
+
+@pytest.mark.parametrize("cpu", ["cortex-a710", "cortex-x2", "cortex-a710+sve"])
+def test_sve_is_used_only_when_asked_for(tmp_path, cpu):
+    listing = arm_listing(tmp_path, cpu=cpu, dtype=["float16", "float64"])
+    assert bool(re.search(r"\b[zp]\d+[./]", listing)) == cpu.endswith("+sve")
+
+
+@pytest.mark.parametrize("target", ["aarch64-linux-android", "aarch64-linux-gnu"])
+def test_arm_linux_objects_protect_branches_and_suit_an_early_a53(tmp_path, target):
+    listing = arm_listing(tmp_path, "transpose", target)
+    assert re.search(r"<k>:\n.*\t(bti\s+c|paciasp)", listing)
+    assert "BTI, PAC" in llvm("readelf", "--notes", tmp_path / "k.o")
+    assert not re.search(r"\t(ld|st)\w+\t.*\n.*\t[su]?m(add|sub)l?\tx", listing)
+    assert "+fix-cortex-a53-835769" in export_target(target, "cortex-a76").extensions

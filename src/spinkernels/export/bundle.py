@@ -19,7 +19,7 @@ from .functions import Function, plan_function
 from .header import DTYPE_NAMES, header
 from .names import checked_name
 from .recipes import recipe_for
-from .targets import export_target
+from .targets import export_target, protect_branches
 from .wrapper import emit_function
 
 # Keeps every size and offset within 64 bits.
@@ -97,7 +97,9 @@ def plan_functions(
 def emit_functions(functions: Sequence[Function], target: Target) -> tuple[Program, dict[str, int]]:
     """One program with all the functions, and the bytes of scratch that each needs."""
     program = Program(target)
-    return program, {function.name: emit_function(program, function) for function in functions}
+    scratch_bytes = {function.name: emit_function(program, function) for function in functions}
+    protect_branches(program)
+    return program, scratch_bytes
 
 
 def _listed(value: Any, name: str) -> list[Any]:

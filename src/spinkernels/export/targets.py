@@ -7,6 +7,9 @@ import sys
 from dataclasses import replace
 from functools import cache
 
+from llvmlite import ir
+
+from ..simd.program import Program
 from ..simd.target import AVX2, AVX512, BASELINE, NEON, Target
 
 _ARCHITECTURES = {"aarch64": "aarch64", "arm64": "aarch64", "x86_64": "x86_64", "amd64": "x86_64"}
@@ -24,6 +27,9 @@ _EXAMPLES = (
     "aarch64-linux-gnu, aarch64-linux-android, arm64-apple-macos, arm64-apple-ios, "
     "arm64-apple-ios-simulator, x86_64-linux-gnu, x86_64-linux-android or x86_64-apple-macos"
 )
+_BRANCH_PROTECTION = ('"branch-target-enforcement"', '"sign-return-address"="non-leaf"')
+# How LLVM merges a module flag.
+_MINIMUM = 8
 _X86_LEVELS = {"baseline": BASELINE, "avx2": AVX2, "avx512": AVX512}
 
 # LLVM has no call that checks a CPU's name: it prints a warning and may then abort the process.
@@ -59,12 +65,37 @@ def export_target(triple: str, cpu: str | None = None) -> Target:
     triple = _full_triple(triple)
     if triple.startswith("x86_64"):
         return replace(_x86_target(triple, cpu), triple=triple)
-    if cpu is None:
-        cpu = _oldest_arm_cpu(triple)
-    else:
+    return _arm_target(triple, cpu)
+
+
+def _arm_target(triple: str, given: str | None) -> Target:
+    cpu = _oldest_arm_cpu(triple) if given is None else given.removesuffix("+sve")
+    if given is not None:
         _sample_assembly(triple, cpu)
     # Android and Apple keep x18 for themselves. Leaving it alone everywhere costs nothing.
-    return replace(NEON, triple=triple, cpu=cpu, extensions=f"{NEON.extensions},+reserve-x18")
+    extensions = [NEON.extensions, "+reserve-x18"]
+    # Most phones whose cores have SVE have it switched off.
+    extensions += ["-sve", "-sme"] if given in (None, cpu) else ["+sve"]
+    if "-linux-" in triple:
+        # Early Cortex-A53s can miscompute a 64-bit multiply-add that follows a load or a store.
+        extensions.append("+fix-cortex-a53-835769")
+    return replace(NEON, triple=triple, cpu=cpu, extensions=",".join(extensions))
+
+
+def protect_branches(program: Program) -> None:
+    """Add BTI and PAC on Arm Linux, where one object without them turns them off for the program.
+
+    Older cores run the added instructions as no-ops.
+    """
+    if not program.target.triple.startswith("aarch64-unknown-linux"):
+        return
+    word = ir.IntType(32)
+    for flag in ("branch-target-enforcement", "sign-return-address"):
+        program.module.add_named_metadata("llvm.module.flags", [word(_MINIMUM), flag, word(1)])
+    for function in program.module.functions:
+        if not function.is_declaration:
+            # llvmlite's own `add` knows no attributes in quotes.
+            set.update(function.attributes, _BRANCH_PROTECTION)
 
 
 def _full_triple(given: str) -> str:
