@@ -1,5 +1,6 @@
 """Fast CPU kernels for rotated, quantised transformers."""
 
+from . import startup as _startup  # noqa: F401
 from .ops.fuse import Pipeline, fuse
 from .ops.gates import geglu, glu, swiglu
 from .ops.hadamard import hadamard, hadamard_int16, hadamard_matrix

@@ -1,8 +1,15 @@
 import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
 
+import spinkernels
 from spinkernels.cli import main
 
 
@@ -23,3 +30,25 @@ def test_shards_are_not_written_where_an_old_single_file_would_hide_them(tmp_pat
     assert main(["run", "hadamard", str(source), str(result), "--force"]) == 2
     assert "loaders would read it" in capsys.readouterr().err
     assert [path.name for path in result.iterdir()] == ["model.safetensors"]
+
+
+@pytest.mark.parametrize("how", [["-m", "spinkernels", "info"], ["bin/spinkernels"], ["other.py"]])
+def test_ctrl_c_while_the_package_is_imported(tmp_path, how):
+    (tmp_path / "bin").mkdir()
+    for script in ("bin/spinkernels", "other.py"):
+        (tmp_path / script).write_text("from spinkernels.cli import main")
+    # It is found before the real one, so the signal comes in the middle of the import.
+    (tmp_path / "numpy.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    source = str(Path(spinkernels.__file__).parents[1])
+    done = subprocess.run(
+        [sys.executable, *how],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), source])},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        capture_output=True,
+        text=True,
+    )
+    if how == ["other.py"]:
+        assert "KeyboardInterrupt" in done.stderr
+    else:
+        assert (done.returncode, done.stderr) == (130, "spinkernels: interrupted\n")

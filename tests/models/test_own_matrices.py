@@ -1,4 +1,5 @@
 import hashlib
+import re
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tests.models.tiny import (
     tiny_model,
     weights,
 )
+from tests.support import ROOT
 
 
 def orthogonal(n, seed=0):
@@ -100,3 +102,12 @@ def test_r4_is_the_conventions_transform_with_its_gain(convention, tmp_path):
     matrix = torch.tensor(sk.hadamard_matrix(112, convention=convention), dtype=torch.float32)
     scale = (112 // 28 if convention == "executorch" else 112) ** -0.5
     assert_close_in_norm(input_of(model, place), gated @ matrix.T * scale)
+
+
+def test_the_manuals_examples_run():
+    page = (ROOT / "docs/models.md").read_text("utf-8")
+    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert any('{"R1": r1' in example for example in examples)
+    for example in examples:
+        torch.manual_seed(0)
+        exec(example, {})

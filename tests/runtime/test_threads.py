@@ -1,12 +1,13 @@
 import os
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import spinkernels as sk
-from spinkernels.runtime.cpus import cgroup_quotas, default_thread_count
+from spinkernels.runtime.cpus import cgroup_quotas, default_thread_count, physical_cores
 
 
 @pytest.mark.parametrize(("setting", "threads"), [("3", 3), (" 5,2", 5)])
@@ -23,6 +24,23 @@ def test_otherwise_the_cpus_do(monkeypatch, setting):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
     monkeypatch.setattr("spinkernels.runtime.cpus.cgroup_quotas", lambda *_: [7, 5])
     assert default_thread_count() == 5
+
+
+def test_hyperthreads_count_once(tmp_path):
+    for cpu, siblings in enumerate(["0,2", "1,3", "0,2", "1,3"]):
+        (tmp_path / f"cpu{cpu}/topology").mkdir(parents=True)
+        (tmp_path / f"cpu{cpu}/topology/thread_siblings_list").write_text(siblings)
+    counts = [physical_cores(cpus, tmp_path) for cpus in ({0, 1, 2, 3}, {0, 2}, {0, 1}, {8, 9})]
+    assert counts == [2, 1, 2, 2]
+
+
+def test_a_thread_that_openmp_has_pinned_does_not_lower_the_default(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setenv("OMP_PROC_BIND", "true")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0}, raising=False)
+    monkeypatch.setattr("spinkernels.runtime.cpus.cgroup_quotas", lambda *_: [])
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(get_num_threads=lambda: 6))
+    assert default_thread_count() == 6
 
 
 def test_cgroup_quotas_of_both_versions(tmp_path):

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Sequence
 
-from .. import __version__
+from .. import __version__, startup
 
 _COMMANDS = {
     "demo": "check and time the kernels on transformer-shaped data",
@@ -15,7 +15,7 @@ _COMMANDS = {
     "rotate": "apply SpinQuant's rotations to a Hugging Face model",
     "export": "write a kernel as an object file and a C header",
 }
-_USAGE_ERROR, _INTERRUPTED = 2, 130
+_USAGE_ERROR = 2
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
@@ -41,6 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     arguments = _parser(argv[0] if argv else None).parse_args(argv)
     try:
+        startup.finish()
         return int(arguments.run(arguments) or 0)
     except (ValueError, TypeError, OSError, MemoryError, ImportError) as error:
         message = " ".join(str(error).split()) or type(error).__name__
@@ -48,4 +49,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _USAGE_ERROR
     except KeyboardInterrupt:
         print(f"spinkernels {arguments.command}: interrupted", file=sys.stderr)
-        return _INTERRUPTED
+        return startup.INTERRUPTED

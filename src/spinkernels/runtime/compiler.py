@@ -172,7 +172,7 @@ def load(program: Program, name: str, imports: Mapping[str, int] | None = None) 
         for symbol, address in {**known, **(imports or {})}.items():
             if not llvm.address_of_symbol(symbol):
                 llvm.add_symbol(symbol, address)
-        # Windows probes large stack frames through a function that llvmlite registers.
+        # On Windows, LLVM probes a frame of 4 KiB or more by calling this, and supplies it itself.
         probes = [symbol for symbol in ["__chkstk"] if llvm.address_of_symbol(symbol)]
         code = object_code(program, [*known, *(imports or ()), *probes], jit=True)
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))

@@ -2,19 +2,37 @@
 
 import math
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
+
+_BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 
 
 def default_thread_count() -> int:
-    """OMP_NUM_THREADS if it is set, else what the affinity mask and the cgroup quota allow."""
+    """OMP_NUM_THREADS if it is set, else the cores that the affinity mask and the quota allow."""
     # OpenMP allows a list, one count for each level of nesting.
     requested = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if requested.isdecimal() and int(requested) > 0:
         return int(requested)
-    has_affinity = hasattr(os, "sched_getaffinity")
-    allowed = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    return min([allowed, *cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
+    return min([_cores(), *cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
+
+
+def _cores() -> int:
+    """Physical ones, as torch counts, because its threads are borrowed only at the same count."""
+    torch: Any = sys.modules.get("torch")
+    if any(map(os.environ.get, _BINDING_VARIABLES)) and hasattr(torch, "get_num_threads"):
+        # Its OpenMP has pinned this thread to one place, so the mask no longer tells.
+        return int(torch.get_num_threads())
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    return physical_cores(os.sched_getaffinity(0), Path("/sys/devices/system/cpu"))
+
+
+def physical_cores(cpus: Iterable[int], root: Path) -> int:
+    """The hyperthreads of one core have the same list of siblings."""
+    return len({_read(root / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
 
 
 def cgroup_quotas(membership: Path, root: Path) -> Iterator[int]:

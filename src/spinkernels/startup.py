@@ -1,0 +1,34 @@
+"""Ctrl-C while the command is starting.
+
+Python imports the whole package, and NumPy with it, before it calls the command's `main`. So the
+package imports this first. It does nothing in any other program.
+"""
+
+import os
+import signal
+import sys
+
+INTERRUPTED = 130
+
+
+def _is_the_command() -> bool:
+    program = sys.argv[0] if sys.argv else ""
+    # Until the module is found, only the interpreter's own arguments name it.
+    name = sys.orig_argv[-len(sys.argv)].removeprefix("-m") if program == "-m" else program
+    return os.path.basename(name) in ("spinkernels", "spinkernels.exe")
+
+
+def _stop(_number: int, _frame: object) -> None:
+    # Nothing is written yet, and an exception inside an extension's import would be garbled.
+    os.write(2, b"spinkernels: interrupted\n")
+    os._exit(INTERRUPTED)
+
+
+def finish() -> None:
+    """From here on, Ctrl-C raises KeyboardInterrupt again."""
+    if signal.getsignal(signal.SIGINT) is _stop:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+if _is_the_command() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+    signal.signal(signal.SIGINT, _stop)
