@@ -1,4 +1,6 @@
 import io
+import json
+import os
 import pickle
 import zipfile
 from pathlib import Path
@@ -7,9 +9,10 @@ import numpy as np
 import pytest
 from numpy.lib import format as npy_format
 
+import spinkernels as sk
 from spinkernels import reference
-from tests.files.commands import refused, run
-from tests.support import assert_half_ulp, assert_same_bits, bfloat16
+from tests.files.commands import refused, run, safetensors_bytes
+from tests.support import assert_half_ulp, assert_same_bits, bfloat16, run_python
 
 X = np.arange(24.0).reshape(3, 8)
 
@@ -20,12 +23,12 @@ def npy_bytes(array, version=None):
     return buffer.getvalue()
 
 
-def claiming(shape):
+def claiming(shape, descr="<f8", data=None):
     buffer = io.BytesIO()
     npy_format.write_array_header_1_0(
-        buffer, {"descr": "<f8", "fortran_order": False, "shape": shape}
+        buffer, {"descr": descr, "fortran_order": False, "shape": shape}
     )
-    return buffer.getvalue() + X.tobytes()
+    return buffer.getvalue() + (X.tobytes() if data is None else data)
 
 
 class Tripwire:
@@ -109,3 +112,43 @@ def test_bad_file_is_named_with_its_cause(name):
     _, named, message = refused("hadamard", name, "y.npz").partition(f"{name}: ")
     assert named
     assert cause in message
+
+
+def test_a_bare_python_reads_bfloat16_by_name_and_needs_no_lzma():
+    Path("x.npy").write_bytes(claiming(X.shape, "bfloat16", X.astype(bfloat16).tobytes()))
+    with zipfile.ZipFile("x.npz", "w", zipfile.ZIP_LZMA) as archive:
+        archive.writestr("x.npy", npy_bytes(X))
+    printed = run_python(f"""
+        import os, sys
+        sys.modules["_lzma"] = sys.modules["lzma"] = None
+        sys.modules.pop("zipfile", None)
+        sys.stderr = sys.stdout
+        from spinkernels.cli import main
+        os.chdir({os.getcwd()!r})
+        assert main(["run", "transpose", "x.npy", "y.npz"]) == 0
+        assert main(["run", "transpose", "x.npz", "z.npy"]) == 2
+    """)
+    assert "(missing) lzma module" in printed
+    assert_same_bits(np.load("y.npz")["x"].view(bfloat16), X.T.astype(bfloat16))
+
+
+def test_a_member_is_judged_by_its_contents_and_not_its_name():
+    np.savez("x.npz", **{"x.pkl": X})
+    run("transpose", "x.npz", "y.npz")
+    assert_same_bits(np.load("y.npz")["x.pkl"], X.T)
+    with zipfile.ZipFile("x.npz", "w") as archive:
+        archive.writestr("archive/data.pkl", pickle.dumps(X))
+    assert "it is a pickle" in refused("transpose", "x.npz", "z.npz")
+
+
+def test_what_is_past_a_limit_is_refused_at_once():
+    Path("empty.npy").write_bytes(claiming((0, 10**15), data=b""))
+    assert "rows of no numbers" in refused("transpose", "empty.npy", "y.csv")
+    np.save("x.npy", X)
+    np.save("base.npy", np.zeros((1028, 1028), np.int8))
+    assert "the limit is 1024" in refused("hadamard", "x.npy", "y.npy", "--base", "base.npy")
+    with pytest.raises(ValueError, match="order 1 to 1024"):
+        sk.hadamard(X, base=np.broadcast_to(np.int8(1), (10**7, 10**7)))
+    header = json.dumps({"n" * 70_000: {"dtype": "U8", "shape": [1, 1], "data_offsets": [0, 1]}})
+    Path("long.safetensors").write_bytes(safetensors_bytes(header, b"1"))
+    assert "zip archive cannot store" in refused("transpose", "long.safetensors", "y.npz")

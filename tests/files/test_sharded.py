@@ -141,3 +141,45 @@ def test_failure_leaves_no_new_folder(monkeypatch):
 
     monkeypatch.setattr(os, "fsync", fail)
     assert "out: No space left" in refused("transpose", "in", "out")
+
+
+@pytest.mark.parametrize("name", ["index.fp16.json", "fp16.index.json"])
+def test_a_variant(name):
+    variant = f"model.safetensors.{name}"
+    os.rename(f"in/{INDEX}", f"in/{variant}")
+    run("transpose", "in", "out")
+    run("transpose", f"in/{variant}", f"in/t.safetensors.{name}")
+    assert load(f"out/{variant}") == load(f"in/t.safetensors.{name}") == NEW
+    assert "name the file to read" in refused("transpose", "in", "again")
+
+
+def test_a_folder_with_one_file():
+    Path("hub").mkdir()
+    save_file(TENSORS, "blob")
+    os.symlink("../blob", "hub/model.safetensors")
+    for out in ("out", "y.safetensors", "hub", "in"):
+        run("transpose", "hub", out, "--force")
+    assert os.listdir("in") == os.listdir("out") == ["model.safetensors"]
+    for path in ("out/model.safetensors", "y.safetensors", "hub/model.safetensors"):
+        assert {name: x.tolist() for name, x in load_file(path).items()} == NEW
+    assert load_file("blob")["a"].tolist() == OLD["a"]
+
+
+def test_a_lone_shard_is_not_taken_for_the_checkpoint():
+    Path("part").mkdir()
+    save_file(TENSORS, "part/model-00001-of-00002.safetensors")
+    assert "no index" in refused("transpose", "part", "out")
+
+
+def test_force_removes_the_old_shards_that_no_index_needs():
+    Path("out").mkdir()
+    for name in ("stale", "shared", "adapter"):
+        save_file(TENSORS, f"out/{name}.safetensors")
+    old = {"a": "stale.safetensors", "c": "shared.safetensors"}
+    Path("out", INDEX).write_text(json.dumps({"weight_map": old}))
+    other = {"weight_map": {"c": "shared.safetensors"}}
+    Path("out/other.safetensors.index.json").write_text(json.dumps(other))
+    run("transpose", "in", "out", "--force")
+    assert load(f"out/{INDEX}") == NEW
+    left = {path.stem for path in Path("out").glob("*.safetensors")}
+    assert left == {"one", "two", "shared", "adapter"}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from ..files.formats import read_array
-from ..matrices.conventions import CONVENTIONS
+from ..matrices.conventions import CONVENTIONS, LARGEST_ORDER
 from ..ops.checks import FLOAT_DTYPES
 from ..ops.declarations import Keyword, Op, ops_by_short_name
 from ..ops.stages import STAGES, Stage
@@ -102,7 +102,9 @@ def _value(name: str, given: str | list[str]) -> Any:
     if _KINDS[name] == "bool" and text:
         raise ValueError(f"{_flag(name)} takes no value, but got {text!r}")
     try:
-        return read_array(text) if name == "base" else _FORMS[_KINDS[name]][0](text)
+        if name == "base":
+            return read_array(text, longest=LARGEST_ORDER)
+        return _FORMS[_KINDS[name]][0](text)
     except ValueError as error:
         raise ValueError(f"{_flag(name)}: {error}") from None
 

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from ..files import formats, jobs, text
 from ..files.contents import Contents, Workshop, blaming
-from ..files.drafts import Action, make_drafts, merged
+from ..files.drafts import Action, make_drafts
 from ..files.quantized import Scheme
 from ..files.tiles import Job
 from ..ops.fuse import fuse
@@ -122,8 +122,6 @@ def run(arguments: argparse.Namespace) -> None:
         bar = tqdm(total=total, desc=out.name, unit="B", unit_scale=True, disable=None, leave=False)
         with bar, blaming(out):
             workshop = Workshop(scratch, lambda amount: bar.update(int(amount)))
-            how = {"force": arguments.force, "close_inputs": files.close}
-            if source.index is None or formats.names_one_file(out):
-                formats.write_single(out, merged(drafts.values()), workshop, **how)
-            else:
-                formats.write_checkpoint(out, source, drafts, workshop, **how)
+            formats.write_output(
+                out, source, drafts, workshop, force=arguments.force, close_inputs=files.close
+            )

@@ -9,11 +9,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from .. import atomic
 from ..ops.arrays import Array, spec_of
 from . import npy, npz, safetensors, sharded, text
 from .contents import Contents, Draft, Workshop, blaming, listed
+from .drafts import merged
 from .stored import File, Stored
 from .tiles import scratch_file
 
@@ -21,7 +23,6 @@ _WRITERS = {".npy": npy.write, ".npz": npz.write, ".safetensors": safetensors.wr
 _SUFFIXES = (*_WRITERS, *text.SUFFIXES)
 _KNOWN = f"{', '.join(_SUFFIXES)} or {sharded.INDEX_SUFFIX}"
 _PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle", ".ckpt")
-_PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
 
 
 @dataclass
@@ -31,6 +32,8 @@ class Source:
     path: Path
     shards: dict[str, Contents]
     index: sharded.Index | None = None
+    #: Whether the user named the folder, and so may name a folder for the output.
+    is_folder: bool = False
 
     def tensor(self, name: str | None) -> Stored:
         """The tensor of this name, or with None the only one."""
@@ -74,7 +77,7 @@ def _read_file(
     suffix, start = path.suffix.lower(), file.read(9)
     file.seek(0)
     # The length that starts a safetensors file can look like a pickle, but a brace follows it.
-    if suffix in _PICKLE_SUFFIXES or (_PICKLE_START.match(start) and start[8:] != b"{"):
+    if suffix in _PICKLE_SUFFIXES or (npy.PICKLE_START.match(start) and start[8:] != b"{"):
         raise ValueError(f"it is a pickle, and {npy.PICKLE_REFUSAL}")
     if suffix == ".npy":
         return Contents({path.stem: npy.read(file, size)})
@@ -94,18 +97,19 @@ def open_source(
     """The tensors can be read until `files` closes."""
     dialect = dialect or text.Dialect()
     with blaming(path):
-        if path.is_dir():
-            path = sharded.find_index(path)
+        if is_folder := path.is_dir():
+            path = sharded.find_weights(path)
     with blaming(path):
-        if not path.name.endswith(sharded.INDEX_SUFFIX):
-            return Source(path, {path.name: _read_file(path, files, dialect, scratch)})
+        if not sharded.is_index(path):
+            contents = _read_file(path, files, dialect, scratch)
+            return Source(path, {path.name: contents}, None, is_folder)
         index = sharded.parse_index(_open(path, files)[0].read())
         shards = {}
         for name in sharded.shard_names(index):
             with blaming(name):
                 shards[name] = _read_file(path.parent / name, files, dialect, scratch)
         sharded.check_shards(index, shards)
-        return Source(path, shards, index)
+        return Source(path, shards, index, is_folder)
 
 
 def split_reference(reference: str) -> tuple[Path, str | None]:
@@ -116,11 +120,17 @@ def split_reference(reference: str) -> tuple[Path, str | None]:
     return Path(reference), None
 
 
-def read_array(reference: str, *, vector: bool = False) -> Array:
-    """Load FILE or FILE:TENSOR. With `vector`, one row or column of text has one axis."""
+def read_array(reference: str, *, vector: bool = False, longest: int | None = None) -> Array:
+    """Load FILE or FILE:TENSOR. With `vector`, one row or column of text has one axis.
+
+    An array with an axis over `longest` is refused unread.
+    """
     path, name = split_reference(reference)
     with ExitStack() as files:
-        array = open_source(path, files).tensor(name).read()
+        tensor = open_source(path, files).tensor(name)
+        if longest and max(tensor.shape, default=0) > longest:
+            raise ValueError(f"{path} has shape {tensor.shape}; the limit is {longest} on a side")
+        array = tensor.read()
     return array.ravel() if vector and is_text(path) and 1 in array.shape else array
 
 
@@ -146,7 +156,7 @@ def _checkpoint_files(index_path: Path, shards: Mapping[str, object]) -> Iterato
     return (index_path.parent.resolve() / name for name in (index_path.name, *shards))
 
 
-def write_checkpoint(
+def _write_checkpoint(
     out: Path,
     source: Source,
     drafts: Mapping[str, Draft],
@@ -155,46 +165,53 @@ def write_checkpoint(
     force: bool,
     close_inputs: Callable[[], None],
 ) -> None:
-    """`out` is an index, or a folder for one."""
-    assert source.index is not None
+    """`out` is an index, or a folder."""
     with ExitStack() as cleanup:
         new_folder = None
-        if out.name.endswith(sharded.INDEX_SUFFIX):
-            index_path = out
+        if sharded.is_index(out):
+            path = out
         elif out.is_dir():
-            index_path = out / source.path.name
+            path = out / source.path.name
         elif os.path.lexists(out):
             raise ValueError("it exists, and is not a folder")
         else:
             new_folder = atomic.temporary_name(out, cleanup)
             new_folder.mkdir()
-            index_path = new_folder / source.path.name
-        if index_path.name != source.path.name:
-            drafts = sharded.renamed_shards(drafts, index_path)
+            path = new_folder / source.path.name
+        if path.name != source.path.name:
+            drafts = sharded.renamed_shards(drafts, path)
             ours, theirs = (
                 set(_checkpoint_files(*checkpoint))
-                for checkpoint in ((index_path, drafts), (source.path, source.shards))
+                for checkpoint in ((path, drafts), (source.path, source.shards))
             )
             if ours & theirs:
                 raise ValueError("its shards would replace the input's; choose another name")
-        sharded.write(
-            index_path, source.index, drafts, workshop, force=force, close_inputs=close_inputs
-        )
+        how: dict[str, Any] = {"force": force, "close_inputs": close_inputs}
+        if sharded.is_index(path):
+            sharded.write(path, source.index or {}, drafts, workshop, **how)
+        else:
+            sharded.write_unsharded(path, drafts[path.name], workshop, **how)
         if new_folder:
             atomic.publish(new_folder, out)
 
 
-def names_one_file(out: Path) -> bool:
-    return out.suffix.lower() in _SUFFIXES
-
-
-def write_single(
-    out: Path, draft: Draft, workshop: Workshop, *, force: bool, close_inputs: Callable[[], None]
+def write_output(
+    out: Path,
+    source: Source,
+    drafts: Mapping[str, Draft],
+    workshop: Workshop,
+    *,
+    force: bool,
+    close_inputs: Callable[[], None],
 ) -> None:
-    if not names_one_file(out):
+    """A draft for each of the source's shards, as whatever `out` names."""
+    if out.suffix.lower() in _SUFFIXES:
+        # A symbolic link stays, and what it points to is replaced.
+        with atomic.new_file(Path(os.path.realpath(out)), force=force) as file:
+            _write_file(out, merged(drafts.values()), workshop, file)
+            # Windows cannot replace a file that is open.
+            close_inputs()
+    elif source.index is not None or source.is_folder:
+        _write_checkpoint(out, source, drafts, workshop, force=force, close_inputs=close_inputs)
+    else:
         raise ValueError(f"the name must end in one of {', '.join(_SUFFIXES)}")
-    # A symbolic link stays, and what it points to is replaced.
-    with atomic.new_file(Path(os.path.realpath(out)), force=force) as file:
-        _write_file(out, draft, workshop, file)
-        # Windows cannot replace a file that is open.
-        close_inputs()

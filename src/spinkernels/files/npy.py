@@ -1,19 +1,21 @@
 """NumPy's .npy format. NumPy parses the header, and the data is left in the file."""
 
 import io
+import re
 import struct
 import warnings
 
 import numpy as np
 from numpy.lib import format as npy_format
 
-from ..ops.checks import FLOAT_DTYPES
+from ..ops.checks import FLOAT_DTYPES, named_dtype
 from ..runtime.plan import Spec
 from .contents import Draft, Workshop
 from .stored import File, Stored, checked_spec
 
 _LONGEST_HEADER = 10_000
 _LENGTH_FIELDS = {(1, 0): "<H", (2, 0): "<I", (3, 0): "<I"}
+PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
 PICKLE_REFUSAL = "pickles are never loaded, as they can run code; save plain arrays of numbers"
 
 
@@ -25,6 +27,8 @@ def _take(file: File, count: int, end: int) -> bytes:
 
 def _read_header(file: File, end: int) -> tuple[Spec, bool]:
     magic = _take(file, npy_format.MAGIC_LEN, end)
+    if PICKLE_START.match(magic):
+        raise ValueError(f"it is a pickle, and {PICKLE_REFUSAL}")
     if not magic.startswith(npy_format.MAGIC_PREFIX):
         raise ValueError("not in the .npy format: it does not start with \\x93NUMPY")
     version = magic[-2], magic[-1]
@@ -35,6 +39,9 @@ def _read_header(file: File, end: int) -> tuple[Spec, bool]:
     if length > _LONGEST_HEADER:
         raise ValueError(f"the header claims {length:,} bytes; the limit is {_LONGEST_HEADER:,}")
     header = _take(file, length, end)
+    if re.search(rb"bfloat16|float8_", header):
+        # NumPy knows these names once ml_dtypes is imported.
+        named_dtype("bfloat16")
     try:
         # NumPy has no public reader for version 3, which is version 2 in UTF-8.
         if version == (3, 0):

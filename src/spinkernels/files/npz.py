@@ -2,10 +2,8 @@
 
 import io
 import json
-import lzma
 import shutil
 import zipfile
-import zlib
 from contextlib import suppress
 from dataclasses import replace
 
@@ -19,7 +17,7 @@ from .tiles import scratch_file
 #: The member that holds metadata, as a JSON object in a 0-d string.
 METADATA = "__metadata__"
 _COPY_BYTES = 1 << 20
-_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError)
+_LONGEST_NAME = 0xFFFF - len(".npy")
 
 
 def _extract(archive: zipfile.ZipFile, member: zipfile.ZipInfo, scratch: File) -> Stored:
@@ -54,12 +52,13 @@ def read(file: File, scratch: File) -> Contents:
             for member in members:
                 name = member.filename.removesuffix(".npy")
                 with blaming(f"member {member.filename!r}"):
-                    if name.endswith(".pkl"):
-                        raise ValueError(f"it is a pickle, and {npy.PICKLE_REFUSAL}")
                     if name in tensors:
                         raise ValueError("it appears twice")
                     tensors[name] = _extract(archive, member, scratch)
-    except _ZIP_ERRORS as error:
+    except (OSError, ValueError, MemoryError):
+        raise
+    except Exception as error:
+        # Each decompressor has its own class of error, and Python can be built without any.
         raise ValueError(f"truncated, damaged or not a .npz archive: {error}") from None
     metadata = _take_metadata(tensors)
     compressed = any(member.compress_type != zipfile.ZIP_STORED for member in members)
@@ -73,6 +72,11 @@ def write(file: File, draft: Draft, workshop: Workshop) -> None:
         raise ValueError(f"a tensor is named {METADATA!r}, which is where the metadata goes")
     if any("\0" in name for name in specs):
         raise ValueError("a tensor's name holds a NUL, which a zip archive cannot store")
+    if too_long := [name for name in specs if len(name.encode()) > _LONGEST_NAME]:
+        raise ValueError(
+            f"the name {too_long[0][:40]!r}... has over {_LONGEST_NAME:,} bytes, which a zip "
+            "archive cannot store; write .safetensors"
+        )
     method = zipfile.ZIP_DEFLATED if draft.compressed else zipfile.ZIP_STORED
     with zipfile.ZipFile(file, "w", method) as archive:
         for names, job in draft.jobs:

@@ -2,27 +2,48 @@
 
 import json
 import os
+import re
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from .. import atomic
 from . import safetensors
-from .contents import Contents, Draft, Workshop, blaming, is_text_map, json_object
+from .contents import Contents, Draft, Workshop, blaming, is_text_map, json_object, listed
 
 INDEX_SUFFIX = ".safetensors.index.json"
+# A variant's name goes on either side of "index": model.safetensors.index.fp16.json.
+_INDEX_NAME = re.compile(r"(.*)\.safetensors(\.[\w-]+)?\.index(\.[\w-]+)?\.json", re.DOTALL)
+_USUAL_FILE = "model.safetensors"
 Index = dict[str, Any]
 
 
-def find_index(folder: Path) -> Path:
-    found = sorted(path for path in folder.iterdir() if path.name.endswith(INDEX_SUFFIX))
+def is_index(path: Path) -> bool:
+    return bool(_INDEX_NAME.fullmatch(path.name))
+
+
+def _stem(index_path: Path) -> str:
+    """That of the same checkpoint as one file: model, or model.fp16."""
+    return _INDEX_NAME.sub(r"\1\2\3", index_path.name)
+
+
+def find_weights(folder: Path) -> Path:
+    """The folder's index, or else its one file of tensors. Variants come second, as in loaders."""
+    names = sorted(path.name for path in folder.iterdir())
+    found = (
+        [name for name in names if name.endswith(INDEX_SUFFIX)]
+        or [name for name in names if name == _USUAL_FILE]
+        or [name for name in names if _INDEX_NAME.fullmatch(name)]
+        or [name for name in names if name.endswith(".safetensors")]
+    )
     if len(found) != 1:
-        raise ValueError(
-            f"the folder holds {len(found)} files named *{INDEX_SUFFIX}; name the file to read"
-        )
-    return found[0]
+        held = listed(dict.fromkeys(found)) or f"no *.safetensors or *{INDEX_SUFFIX}"
+        raise ValueError(f"the folder holds {held}; name the file to read")
+    if re.search(r"-\d+-of-0*([2-9]|[1-9]\d+)\b", found[0]):
+        raise ValueError(f"the folder holds the shard {found[0]}, but no index or other shard")
+    return folder / found[0]
 
 
 def parse_index(text: bytes) -> Index:
@@ -48,7 +69,7 @@ def check_shards(index: Index, shards: Mapping[str, Contents]) -> None:
 
 def renamed_shards(drafts: Mapping[str, Draft], index_path: Path) -> dict[str, Draft]:
     """Named after their index, so that two checkpoints can share a folder."""
-    stem = index_path.name.removesuffix(INDEX_SUFFIX)
+    stem = _stem(index_path)
     return {
         f"{stem}-{number:05}-of-{len(drafts):05}.safetensors": draft
         for number, draft in enumerate(drafts.values(), 1)
@@ -66,16 +87,37 @@ def _write_index(path: Path, original: Index, drafts: Mapping[str, Draft]) -> No
         file.write(json.dumps(index, indent=2).encode() + b"\n")
 
 
-def _drop_unless_indexed(shards: Mapping[str, Path], index_path: Path) -> None:
-    """Ask the disk which are in use, since an interrupt can come on either side of a rename."""
+def _indexed(index_path: Path) -> list[str]:
+    """The shards of the index on disk, if there is a sound one."""
     try:
-        in_use = shard_names(parse_index(index_path.read_bytes()))
-    except (FileNotFoundError, ValueError):
-        in_use = []
-    for path in shards.values():
-        if path.name not in in_use:
-            with suppress(OSError):
-                path.unlink()
+        return shard_names(parse_index(index_path.read_bytes())) if index_path.is_file() else []
+    except ValueError:
+        return []
+
+
+def _drop_unless_indexed(folder: Path, shards: Iterable[str]) -> None:
+    """Ask the disk which are in use, since an interrupt can come on either side of a rename."""
+    with suppress(OSError):
+        in_use = {name for path in folder.iterdir() if is_index(path) for name in _indexed(path)}
+        for name in set(shards) - in_use:
+            (folder / name).unlink(missing_ok=True)
+
+
+def write_unsharded(
+    path: Path, draft: Draft, workshop: Workshop, *, force: bool, close_inputs: Callable[[], None]
+) -> None:
+    """A folder's one file. It takes the place of a sharded checkpoint of the same name."""
+    indexes = [p for p in path.parent.iterdir() if is_index(p) and _stem(p) == path.stem]
+    for index_path in indexes:
+        with blaming(index_path.name):
+            atomic.check_replaceable(index_path, force=force)
+    with blaming(path.name), atomic.new_file(path, force=force) as file:
+        safetensors.write(file, draft, workshop)
+        close_inputs()
+    for index_path in indexes:
+        old = set(_indexed(index_path)) - {path.name}
+        index_path.unlink()
+        _drop_unless_indexed(path.parent, old)
 
 
 def write(
@@ -89,8 +131,8 @@ def write(
 ) -> None:
     """At every moment, the index names a whole checkpoint: the old one or the new."""
     folder = index_path.parent
-    single = folder / index_path.name.removesuffix(".index.json")
-    if single != index_path and single.name not in drafts and single.exists():
+    single = folder / f"{_stem(index_path)}.safetensors"
+    if single.name not in drafts and single.exists():
         raise ValueError(f"{single}: loaders would read it and not the shards; move it away first")
     for name in (index_path.name, *drafts):
         with blaming(name):
@@ -108,7 +150,8 @@ def write(
         # under spare names, which frees the usual names for them.
         tag = secrets.token_hex(4)
         spare = {name: (folder / name).with_suffix(f".{tag}.safetensors") for name in drafts}
-        cleanup.callback(_drop_unless_indexed, spare, index_path)
+        passing = [*_indexed(index_path), *(path.name for path in spare.values())]
+        cleanup.callback(_drop_unless_indexed, folder, passing)
         for name in drafts:
             atomic.publish(written[name], spare[name])
         _write_index(index_path, index, {spare[name].name: drafts[name] for name in drafts})

@@ -128,6 +128,8 @@ def write(file: File, draft: Draft, workshop: Workshop, suffix: str) -> None:
             f"a text file holds a matrix of real numbers, but the result is {spec.dtype} "
             f"of shape {spec.shape}; write .npy"
         )
+    if len(spec.shape) == 2 and spec.shape[0] and not spec.size:
+        raise ValueError(f"a text file cannot hold rows of no numbers, {spec.shape}; write .npy")
     result = Stored.at(io.BytesIO(), 0, spec)
     workshop.fill(draft, {name: result})
     matrix = result.read()

@@ -112,14 +112,14 @@ def checked_signs(signs: Any) -> Array:
 
 def checked_base(base: Any) -> bytes:
     """The entries of a caller's base matrix, as `Transform.base` holds them."""
-    matrix = _plus_or_minus_one(base, "base")
+    matrix = as_array(base, "base")
     order = len(matrix) if matrix.ndim else 0
     if matrix.shape != (order, order) or not 1 <= order <= conventions.LARGEST_ORDER:
         raise ValueError(
             f"base has shape {matrix.shape}; it must be square, "
             f"of order 1 to {conventions.LARGEST_ORDER}"
         )
-    return _orthogonal(matrix.astype(np.int8).tobytes())
+    return _orthogonal(_plus_or_minus_one(matrix, "base").astype(np.int8).tobytes())
 
 
 @lru_cache(maxsize=16)
