@@ -79,9 +79,10 @@ KERNELS = [
 ]
 
 
-def hot_loops(kernel, **tuning):
+def hot_loops(kernel, **features):
     """The innermost loops that touch floats or vectors. The others only count tiles."""
-    target = replace(export_target("aarch64-linux-gnu", "cortex-a76"), **tuning)
+    target = export_target("aarch64-linux-gnu", "cortex-a76")
+    target = replace(target, features=replace(target.features, **features))
     program, _ = emit_functions([kernel.function], target)
     loops = inner_loops(compiler.assembly(program))
     return [loop for loop in loops if loop.vector_instructions or loop.scalar_fallbacks]
