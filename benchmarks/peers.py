@@ -53,10 +53,10 @@ def executorch_program(function, *inputs):
     return lambda keep=contents: program.forward(inputs, clone_outputs=False)[0]
 
 
-def onnx_runtime(operator, inputs, out, **attributes):
+def onnx_runtime(operator, inputs, out, constants=(), domain="", **attributes):
     """One ONNX node on one thread, with its inputs and its output bound in advance."""
     import onnxruntime
-    from onnx import helper
+    from onnx import helper, numpy_helper
 
     def declare(name, x):
         return helper.make_tensor_value_info(
@@ -64,11 +64,14 @@ def onnx_runtime(operator, inputs, out, **attributes):
         )
 
     named = {f"x{index}": x for index, x in enumerate(inputs)}
-    node = helper.make_node(operator, list(named), ["y"], **attributes)
+    stored = [numpy_helper.from_array(x, f"c{index}") for index, x in enumerate(constants)]
+    operands = [*named, *(constant.name for constant in stored)]
+    node = helper.make_node(operator, operands, ["y"], domain=domain, **attributes)
     graph = helper.make_graph(
-        [node], "case", [declare(*x) for x in named.items()], [declare("y", out)]
+        [node], "case", [declare(*x) for x in named.items()], [declare("y", out)], stored
     )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)

@@ -1,14 +1,21 @@
 """Fast CPU kernels for rotated, quantised transformers."""
 
+from typing import TYPE_CHECKING, Any
+
 from . import startup as _startup  # noqa: F401
 from .ops.fuse import Pipeline, fuse
 from .ops.gates import geglu, glu, swiglu
 from .ops.hadamard import hadamard, hadamard_int16, hadamard_matrix
+from .ops.linear import linear
 from .ops.norms import layer_norm, native_layer_norm, rms_norm
 from .ops.quantize import Quantized, dequantize, quantize
-from .ops.stages import GLU, GeGLU, Hadamard, LayerNorm, Quantize, RMSNorm, SwiGLU
+from .ops.stages import GLU, GeGLU, Hadamard, LayerNorm, Linear, Quantize, RMSNorm, SwiGLU
 from .ops.transpose import permute_copy, t_copy, transpose_copy
+from .ops.weights import QuantizedWeight, quantize_weight
 from .runtime.threads import get_num_threads, set_num_threads
+
+if TYPE_CHECKING:
+    from .files.store import load, save
 
 __version__ = "0.1.0"
 
@@ -17,9 +24,11 @@ __all__ = [
     "GeGLU",
     "Hadamard",
     "LayerNorm",
+    "Linear",
     "Pipeline",
     "Quantize",
     "Quantized",
+    "QuantizedWeight",
     "RMSNorm",
     "SwiGLU",
     "dequantize",
@@ -31,12 +40,25 @@ __all__ = [
     "hadamard_int16",
     "hadamard_matrix",
     "layer_norm",
+    "linear",
+    "load",
     "native_layer_norm",
     "permute_copy",
     "quantize",
+    "quantize_weight",
     "rms_norm",
+    "save",
     "set_num_threads",
     "swiglu",
     "t_copy",
     "transpose_copy",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # The file formats would add a fifth to the time that this import takes.
+    if name not in ("load", "save"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .files import store
+
+    return getattr(store, name)

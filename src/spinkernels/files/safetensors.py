@@ -6,10 +6,13 @@ The library of that name cannot write a file piece by piece, and is not a core d
 import json
 import math
 import struct
+from collections.abc import Mapping
 from typing import Any
 
+from ..ops.arrays import Array, spec_of
 from ..ops.checks import named_dtype
 from ..runtime.plan import Spec
+from ..simd.target import CACHE_LINE
 from .contents import Contents, Draft, Packed, Workshop, blaming, is_text_map, json_object
 from .stored import File, Stored, checked_spec
 
@@ -98,22 +101,40 @@ def read(file: File, size: int) -> Contents:
     return contents
 
 
-def write(file: File, draft: Draft, workshop: Workshop) -> None:
-    header: dict[str, Any] = {_METADATA: draft.metadata} if draft.metadata else {}
+def _write_header(
+    file: File, specs: Mapping[str, Spec], metadata: Mapping[str, str], packed: Mapping[str, Packed]
+) -> dict[str, Stored]:
+    """Lay the tensors out in the order given, from the start of a cache line."""
+    header: dict[str, Any] = {_METADATA: metadata} if metadata else {}
     places, offset = {}, 0
-    # With the widest elements first, every tensor is aligned.
-    for name, spec in sorted(draft.specs.items(), key=lambda item: -item[1].dtype.itemsize):
+    for name, spec in specs.items():
         if name == _METADATA:
             raise ValueError(f"a tensor is named {name!r}, which is where the metadata goes")
         if spec.dtype.name not in _CODES:
             raise ValueError(f"safetensors cannot hold {name!r}, of dtype {spec.dtype}; write .npz")
         stored_as = _CODES[spec.dtype.name]
-        code, shape = draft.packed.get(name, (stored_as, spec.shape))
+        code, shape = packed.get(name, (stored_as, spec.shape))
         places[name] = offset, Spec(spec.shape, named_dtype(_DTYPE_NAMES[stored_as]))
         offsets = [offset, offset := offset + spec.nbytes]
         header[name] = {"dtype": code, "shape": shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
-    text += b" " * (-len(text) % _LENGTH.size)
+    text += b" " * (-(_LENGTH.size + len(text)) % CACHE_LINE)
     start = file.write(_LENGTH.pack(len(text)) + text)
-    targets = {name: Stored.at(file, start + at, spec) for name, (at, spec) in places.items()}
-    workshop.fill(draft, targets)
+    return {name: Stored.at(file, start + at, spec) for name, (at, spec) in places.items()}
+
+
+def write(file: File, draft: Draft, workshop: Workshop) -> None:
+    # With the widest elements first, every tensor is aligned.
+    specs = dict(sorted(draft.specs.items(), key=lambda item: -item[1].dtype.itemsize))
+    workshop.fill(draft, _write_header(file, specs, draft.metadata, draft.packed))
+
+
+def write_arrays(file: File, arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
+    """Arrays of whole cache lines come first, so that once mapped they begin on one."""
+
+    def alignment(name: str) -> int:
+        return math.gcd(arrays[name].nbytes, CACHE_LINE)
+
+    specs = {name: spec_of(arrays[name]) for name in sorted(arrays, key=alignment, reverse=True)}
+    for name, place in _write_header(file, specs, metadata, {}).items():
+        place.write(arrays[name])

@@ -93,6 +93,8 @@ class RowLoop:
     packing: int = 1
     #: Whether every parameter is bfloat16, like the inputs. See `Row.short_nans`.
     short_parameters: bool = True
+    #: Whether a row's result is a record of "record_bytes", whatever the row's length.
+    writes_records: bool = False
 
     def emit(self, call: Invocation) -> None:
         longest = call.integer("length")
@@ -139,5 +141,6 @@ class RowLoop:
             names = INPUT_NAMES[len(self.inputs)]
             inputs = [rows(*named, offset) for named in zip(names, self.inputs, strict=True)]
         short_nans = self.short_parameters and set(self.inputs) == {BF16}
-        out = rows("out", self.output, offset // self.packing)
+        out_offset = row * call.integer("record_bytes") if self.writes_records else offset
+        out = rows("out", self.output, out_offset // self.packing)
         return row, inputs, replace(out, short_nans=short_nans)

@@ -32,7 +32,7 @@ class QuantizeRows:
         limit = 2 ** (self.bits - 1) - 1
         # All the scales come first, so that no group waits for its own reduction and division.
         for group in loop(0, groups):
-            largest = _largest_magnitude(x.part(group * size, size))
+            largest = largest_magnitude(x.part(group * size, size))
             scale = convert(largest, F32) / limit
             scales[group] = where(scale < float("inf"), scale, float("nan"))
         for group in loop(0, groups):
@@ -74,7 +74,7 @@ def _divide(x: Value, scale: Value) -> Value:
     return concatenate([divided / scale, corrected])
 
 
-def _largest_magnitude(x: Row) -> Value:
+def largest_magnitude(x: Row) -> Value:
     """Compared as integers, a NaN is the largest of all, so it cannot get lost."""
     largest = Accumulator(SIGNED[x.compute.bits], maximum)
     for i in vectors(x):

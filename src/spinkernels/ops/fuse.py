@@ -14,15 +14,16 @@ from ..simd.elements import compute_type
 from ..simd.kernel import emit_kernel
 from ..simd.program import Program
 from . import checks
-from .arrays import as_array
+from .arrays import Array, as_array
 from .backends import backend_for
 from .declarations import BoundOp
 from .gates import gate_specs, halved_shape
+from .linear import multiply, tokens_problem
 from .operation import Operation
 from .plans import current_target
 from .quantize import Quantized, packing, quantize_step
 from .rows import rows_problem
-from .stages import GLU, GeGLU, Quantize, Stage, SwiGLU, parameters_of
+from .stages import GLU, GeGLU, Linear, Quantize, Stage, SwiGLU, parameters_of
 
 MAX_STAGES = 12
 
@@ -30,7 +31,7 @@ MAX_STAGES = 12
 def fuse(*stages: Stage) -> "Pipeline":
     """One kernel that runs the stages in turn on each row, while the row is in cache.
 
-    A gate can only come first, and `Quantize` only last.
+    A gate can only come first, and `Quantize` or `Linear` only last.
     """
     return Pipeline(*stages)
 
@@ -48,11 +49,13 @@ class Pipeline:
             value if value is None or backend_for(value) else as_array(value, name)
             for name, value in named
         )
-        _check_parameters([name for name, _ in named], self._parameters)
+        # A weight's signs are as long as its padded rows, which are not the pipeline's.
+        own = len(named) - isinstance(stages[-1], Linear)
+        _check_parameters([name for name, _ in named[:own]], self._parameters[:own])
         optional = (f"{name}?" for name, _ in named)
         self._operation = Operation(partial(plan_stages, stages), *self._input_names, *optional)
         # A parameter fixes the row length, so every other check can be made now too.
-        arrays = [p for p in self._parameters if p is not None]
+        arrays = [p for p in self._parameters[:own] if p is not None]
         if arrays and all(type(p) is np.ndarray for p in arrays):
             length = len(arrays[0]) * (2 if isinstance(stages[0], GLU) else 1)
             bound(self).problem(*[Spec((length,), checks.FLOAT64)] * len(self._input_names))
@@ -65,6 +68,8 @@ class Pipeline:
             )
         backend = not type(inputs[0]) is type(inputs[-1]) is np.ndarray and backend_for(*inputs)
         last = self.stages[-1]
+        if isinstance(last, Linear) and not backend:
+            return self._multiply(last, list(map(as_array, inputs, self._input_names)), out)
         if not isinstance(last, Quantize):
             if backend:
                 return backend.run_pipeline(self, inputs, out)
@@ -75,6 +80,11 @@ class Pipeline:
         else:
             values, scales = self._operation.call((), arrays, *inputs, *self._parameters)
         return Quantized(values, scales, last.bits, last.group) if out is None else out
+
+    def _multiply(self, last: Linear, inputs: Sequence[Array], out: Any) -> Any:
+        tokens = self._operation.call((), None, *inputs, *self._parameters)
+        dtypes = tuple(x.dtype for x in inputs)
+        return multiply(tokens, last.weight, last.bias, _float_dtype(self.stages[0], dtypes), out)
 
     def __repr__(self) -> str:
         return f"fuse({', '.join(map(repr, self.stages))})"
@@ -130,6 +140,11 @@ def _check_chain(stages: Sequence[Stage]) -> None:
                 f"{stage} is stage {position} of {len(stages)}, but it can only be last: "
                 "it gives integers, and a stage needs floats"
             )
+        if isinstance(stage, Linear) and position < len(stages):
+            raise ValueError(
+                f"{stage} is stage {position} of {len(stages)}, but it can only be last: "
+                "it works on many rows at once"
+            )
 
 
 def _check_parameters(names: Sequence[str], values: Sequence[Any]) -> None:
@@ -144,6 +159,15 @@ def _check_parameters(names: Sequence[str], values: Sequence[Any]) -> None:
             )
 
 
+def _float_dtype(first: Stage, dtypes: Sequence[checks.DType]) -> checks.DType:
+    """The type of a chain's floats, from those of its inputs."""
+    if isinstance(first, GLU) and first.dtype is not None:
+        return checks.requested_dtype(first.dtype)
+    if dtypes[0] == dtypes[-1]:
+        return dtypes[0]
+    return gate_specs(*(Spec((), dtype) for dtype in dtypes))[-1].dtype
+
+
 def plan_stages(stages: Sequence[Stage], *specs: Any) -> Problem:
     """`specs` are those of the inputs, and then of the stages' parameters."""
     first, last, remaining = stages[0], stages[-1], iter(specs)
@@ -155,14 +179,16 @@ def plan_stages(stages: Sequence[Stage], *specs: Any) -> Problem:
         inputs = [out]
     checks.last_axis(out.shape)
     if isinstance(first, GLU):
-        dtype = out.dtype if first.dtype is None else checks.requested_dtype(first.dtype)
-        out = Spec(halved_shape(out.shape, len(out.shape) - 1), dtype)
+        out = Spec(halved_shape(out.shape, len(out.shape) - 1), _float_dtype(first, [out.dtype]))
     *batch, length = shape = out.shape
     if isinstance(last, Quantize):
         _, out = quantize_step(shape, last.bits, last.group)
     compute = compute_type(*(checks.element_of(spec.dtype) for spec in (*inputs, out)))
+    steps = [s._step(shape, compute, [next(remaining) for _ in s._parameters]) for s in stages]
+    if isinstance(last, Linear):
+        return tokens_problem(steps, inputs, out, halves_input=isinstance(first, GLU))
     return rows_problem(
-        [s._step(shape, compute, [next(remaining) for _ in s._parameters]) for s in stages],
+        steps,
         inputs,
         out,
         rows=math.prod(batch),

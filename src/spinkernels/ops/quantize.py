@@ -14,6 +14,7 @@ from .backends import backend_for
 from .declarations import Op, Shape
 from .operation import Operation
 from .rows import Step, rows_problem
+from .weights import QuantizedWeight, dequantize_weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,8 +42,10 @@ def quantize(x: Any, bits: int = 8, *, group: int | None = None) -> Quantized:
     return Quantized(values, scales, int(bits), None if group is None else int(group))
 
 
-def dequantize(q: Quantized, dtype: Any = "float32") -> Any:
-    """The floats that `q` stands for."""
+def dequantize(q: Quantized | QuantizedWeight, dtype: Any = "float32") -> Any:
+    """The floats that `q` stands for. Those of a weight are in its original basis."""
+    if isinstance(q, QuantizedWeight):
+        return dequantize_weight(q, dtype)
     if not isinstance(q, Quantized):
         raise TypeError(f"q must be the Quantized that quantize returns, not {type(q).__name__}")
     if type(q.values) is not ndarray and (backend := backend_for(q.values)):

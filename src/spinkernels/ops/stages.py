@@ -7,13 +7,16 @@ from typing import Any, ClassVar
 from ..runtime.plan import Spec
 from ..simd.elements import Element
 from . import checks
-from .arrays import as_array
+from .arrays import as_array, spec_of
+from .backends import backend_for
 from .declarations import OPS, Op
 from .gates import GLU_STEP, SWIGLU_STEP, geglu_step
 from .hadamard import Settings, checked_base, checked_signs, hadamard_step
+from .linear import bias_spec, check_weight, tokens_step
 from .norms import LAYER_NORM_EPS, RMS_NORM_EPS, as_sizes, checked_eps, norm_step, normalized_sizes
 from .quantize import checked_format, quantize_step
 from .rows import Step
+from .weights import QuantizedWeight
 
 Shape = tuple[int, ...]
 
@@ -161,6 +164,28 @@ class Quantize(Stage):
 
     def _step(self, shape: Shape, compute: Element, parameters: Sequence[Spec | None]) -> Step:
         return quantize_step(shape, self.bits, self.group)[0]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Linear(Stage):
+    """`linear`, as the last stage. `weight` is a `QuantizedWeight`."""
+
+    weight: QuantizedWeight
+    bias: Any = None
+    _parameters = ("_signs",)
+
+    def __post_init__(self) -> None:
+        check_weight(self.weight, "weight")
+        if self.bias is not None and not backend_for(self.bias):
+            bias_spec(spec_of(as_array(self.bias, "bias")), len(self.weight))
+
+    @property
+    def _signs(self) -> Any:
+        return self.weight.signs
+
+    def _step(self, shape: Shape, compute: Element, parameters: Sequence[Spec | None]) -> Step:
+        columns, block, _ = self.weight.basis
+        return tokens_step(shape, self.weight.shape[1], columns, block, compute)
 
 
 #: The stage of each op that has one. Pickles name these classes, so they stay in this module.

@@ -51,6 +51,14 @@ class Problem:
     in_place: bool = False
     #: False where the arguments hold strides, and the caller rules out overlap.
     contiguous: bool = True
+    #: For a kernel that does much with each byte: the bytes that a copy would move meanwhile.
+    arithmetic_cost: int = 0
+
+    @property
+    def cost(self) -> int:
+        """How long it takes, counted in bytes moved. Threads are given out by it."""
+        specs = [*self.inputs.values(), *self.outputs.values()]
+        return sum(spec.nbytes for spec in specs if spec) + self.arithmetic_cost
 
     @property
     def signature(self) -> Signature:
@@ -84,9 +92,7 @@ class Plan:
 
     def __init__(self, problem: Problem, target: Target) -> None:
         self.problem = problem
-        specs = [*problem.inputs.values(), *problem.outputs.values()]
-        work_bytes = sum(spec.nbytes for spec in specs if spec)
-        block = _pack_block(problem, target)
+        work_bytes, block = problem.cost, _pack_block(problem, target)
         self.run, self.run_at = (
             partial(launch, block, None)
             if work_bytes < threads.LARGE_JOB_BYTES

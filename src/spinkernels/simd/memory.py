@@ -107,7 +107,7 @@ def in_order(value: Value) -> Value:
     """
     if tuning().spills_cheaply or value.width * value.element.size != 16:
         return value
-    return _pinned(value, "w")
+    return pinned(value)
 
 
 def side_by_side(value: Value) -> Value:
@@ -118,12 +118,13 @@ def side_by_side(value: Value) -> Value:
     lanes = AVX2.lanes(value.element)
     if not tuning().interleaves_chains or value.width <= lanes:
         return value
-    return concatenate([_pinned(part, "x") for part in value.split(lanes)])
+    return concatenate([pinned(part) for part in value.split(lanes)])
 
 
-def _pinned(value: Value, register_class: str) -> Value:
+def pinned(value: Value) -> Value:
+    """One whole register, computed before any later pinned one. It emits no instruction."""
     if program().target.emulated:
         return value
     signature = ir.FunctionType(value.ir.type, [value.ir.type])
-    constraints = f"={register_class},0"
+    constraints = "=v,0" if features().family == "x86" else "=w,0"
     return value.like(builder().asm(signature, "", constraints, [value.ir], side_effect=True))

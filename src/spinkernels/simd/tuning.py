@@ -43,6 +43,17 @@ class Tuning:
     #: Whether to call the instructions in `avx2.py`, which LLVM does not find by itself.
     uses_avx2_integers: bool = False
 
+    #: The product's tile for many tokens, as panels and tokens. Its totals fill the registers.
+    staged_tile: tuple[int, int] = (1, 2)
+    #: Up to this many tokens, weights are unpacked in registers and not into scratch.
+    most_direct_tokens: int = 4
+    #: Unpacked weights share the first-level cache with the tokens that stream through it.
+    staged_weight_bytes: int = 16 * _KIB
+    #: The tokens that share one unpacking of the weight.
+    token_block_bytes: int = 512 * _KIB
+    #: How far ahead of a few tokens the weight is prefetched.
+    weights_ahead_bytes: int = 2 * _KIB
+
 
 AVX2_TUNING = Tuning(
     "AMD Zen 3",
@@ -52,6 +63,15 @@ AVX2_TUNING = Tuning(
     interleaves_chains=True,
     converts_in_registers=True,
     uses_avx2_integers=True,
+    staged_tile=(1, 4),
 )
-AVX512_TUNING = Tuning(aligns_stores=True, masks_stores=True)
-ARM_TUNING = Tuning(spills_cheaply=False)
+AVX512_TUNING = Tuning(
+    "Intel Ice Lake",
+    aligns_stores=True,
+    masks_stores=True,
+    staged_tile=(3, 8),
+    staged_weight_bytes=24 * _KIB,
+    token_block_bytes=1100 * _KIB,
+    weights_ahead_bytes=4 * _KIB,
+)
+ARM_TUNING = Tuning(spills_cheaply=False, staged_tile=(1, 4))

@@ -1,0 +1,219 @@
+"""The loops of the product, which every method shares."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from ...simd import memory
+from ...simd.control import Variable, loop, when
+from ...simd.elements import F32, I32, U16, Element, compute_type
+from ...simd.kernel import Invocation
+from ...simd.program import features, target, tuning
+from ...simd.rows import Row, Span, vectors
+from ...simd.values import Index, Value, as_value, constant, fma, minimum, where
+from .layout import (
+    LINE,
+    PANEL,
+    TOKEN_GROUPS,
+    TOKEN_SCALE,
+    TOKEN_SUM,
+    PackedGroup,
+    token_group_bytes,
+)
+from .methods import Operands, method_for
+
+#: A staged item has at most this many tokens, whose partial sums wait in scratch.
+MOST_BLOCK_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Product:
+    """out[token, row] = token scale · row scale · Σ integer · code · group scale + bias[row].
+
+    Operands: "tokens", "codes", "group_scales", "row_scales", "bias" and "out". Arguments: "rows",
+    "groups", "token_bytes", "count" of tokens, and "block", the tokens in an item. An item is one
+    tile's rows for one block. A tile that reaches past the last row or token repeats it.
+    """
+
+    bits: int
+    output: Element
+    bias: Element | None
+    #: The tile whose totals stay in registers.
+    panels: int
+    tokens: int
+    #: Whether weights are unpacked once into scratch for a block's tiles, or by each in registers.
+    staged: bool
+    #: Whether the result is added to "out", as a residual connection does.
+    adds: bool = False
+
+    def emit(self, call: Invocation) -> None:
+        _Writer(self, call).emit()
+
+
+def _spans(row: Row) -> Iterable[Span]:
+    if isinstance(row.length, Value):
+        return vectors(row, unroll=1)
+    return (Span(start, row.lanes) for start in range(0, row.length, row.lanes))
+
+
+class _Writer:
+    def __init__(self, kernel: Product, call: Invocation) -> None:
+        self.kernel, self.call = kernel, call
+        self.method = method_for(features(), kernel.bits, kernel.tokens)
+        self.lanes, self.tile_rows = target().lanes(I32), kernel.panels * PANEL
+        self.groups = call.integer("groups")
+        self.panel_bytes = self.groups * (kernel.bits * LINE)
+        waiting = (MOST_BLOCK_TOKENS if kernel.staged else 0) + kernel.tokens
+        self.sums = call.scratch(I32, waiting * self.tile_rows)
+
+    def emit(self) -> None:
+        call = self.call
+        tiles = (call.integer("rows") + (self.tile_rows - 1)) // self.tile_rows
+        # A division would take as long as a short row does.
+        block = Variable(as_value(0))
+        with when(call.begin >= tiles):
+            block.value = call.begin // tiles
+        for item in loop(call.begin, call.end):
+            block.value += (item >= (block.value + 1) * tiles).to(block.value.element)
+            first = block.value * call.integer("block")
+            stop = minimum(first + call.integer("block"), call.integer("count"))
+            emit_item = self._staged_item if self.kernel.staged else self._direct_item
+            emit_item(item - block.value * tiles, first, stop)
+
+    def _panels(self, tile: Value) -> list[tuple[Value, Value]]:
+        """Where each panel's codes and scales begin."""
+        last = (self.call.integer("rows") - 1) // PANEL
+        indices = (minimum(tile * self.kernel.panels + i, last) for i in range(self.kernel.panels))
+        return [
+            (
+                self.call.address("codes").advance(index * self.panel_bytes),
+                self.call.address("group_scales").advance(index * self.groups * (PANEL // 2)),
+            )
+            for index in indices
+        ]
+
+    def _unpack(self, panels: list[tuple[Value, Value]], group: Index) -> Operands:
+        each = [self.method.operands(PackedGroup(self.kernel.bits, *p, group)) for p in panels]
+        return lambda step: [register for operands in each for register in operands(step)]
+
+    def _direct_item(self, tile: Value, first: Value, stop: Value) -> None:
+        """A few tokens are bound by memory, so the weight is read once, in order."""
+        panels, bits = self._panels(tile), self.kernel.bits
+
+        def operands(group: Index) -> Operands:
+            ahead = tuning().weights_ahead_bytes
+            for codes, scales in panels:
+                for line in range(bits):
+                    memory.prefetch(codes.advance(group * (bits * LINE) + (ahead + line * LINE)))
+                if bits != 8:
+                    memory.prefetch(scales.advance(group * (PANEL // 2) + ahead // 8))
+            return self._unpack(panels, group)
+
+        for token in loop(first, stop, self.kernel.tokens):
+            for span, total in self._multiply(operands, token, 0, self.groups):
+                self.sums[span] = total
+            self._finish(self.sums, tile, token, stop)
+
+    def _staged_item(self, tile: Value, first: Value, stop: Value) -> None:
+        """Many tokens are bound by the dot instruction, so a run of groups is unpacked once."""
+        panels, width = self._panels(tile), features().vector_bytes
+        step_bytes = self.kernel.panels * LINE
+        group_bytes = self.method.steps * step_bytes
+        # Runs of equal length, since a short last one would be mostly overhead.
+        longest = tuning().staged_weight_bytes // group_bytes
+        runs = (self.groups + (longest - 1)) // longest
+        run = (self.groups + runs - 1) // runs
+        staging = self.call.scratch(U16, longest * group_bytes // 2).address
+        for start in loop(0, self.groups, run):
+            end = minimum(start + run, self.groups)
+            for group in loop(start, end):
+                unpacked, slot = self._unpack(panels, group), (group - start) * group_bytes
+                for step in range(self.method.steps):
+                    for index, register in enumerate(unpacked(step)):
+                        place = staging.advance(slot + (step * step_bytes + index * width))
+                        memory.store(place, register)
+            # Each tile of tokens fetches a share of the weights that are unpacked next.
+            following = where(
+                end < self.groups,
+                end * (self.kernel.bits * LINE),
+                self.panel_bytes * self.kernel.panels,
+            )
+            for token in loop(first, stop, self.kernel.tokens):
+                share = minimum((token - first) // self.kernel.tokens, self.kernel.bits - 1) * run
+
+                wanted = [codes.advance(following + share * LINE) for codes, _ in panels]
+                operands = partial(self._staged_operands, staging, start, wanted)
+                sums = self.sums.part((token - first) * self.tile_rows, self.sums.length)
+                totals = list(self._multiply(operands, token, start, end))
+                with when(as_value(start) == 0):
+                    for span, total in totals:
+                        sums[span] = total
+                with when(as_value(start) != 0):
+                    for span, total in totals:
+                        sums[span] += total
+                with when(end == self.groups):
+                    self._finish(sums, tile, token, stop)
+
+    def _staged_operands(
+        self, staging: Value, start: Index, wanted: list[Value], group: Index
+    ) -> Operands:
+        for lines in wanted:
+            memory.prefetch(lines.advance((group - start) * LINE), cache_level=2)
+        width, step_bytes = features().vector_bytes, self.kernel.panels * LINE
+        slot = staging.advance((group - start) * (self.method.steps * step_bytes))
+        return lambda step: [
+            memory.load(slot.advance(step * step_bytes + offset), U16, width // 2)
+            for offset in range(0, step_bytes, width)
+        ]
+
+    def _token(self, index: Index) -> Value:
+        return self.call.address("tokens").advance(index * self.call.integer("token_bytes"))
+
+    def _multiply(
+        self, operands: Callable[[Index], Operands], token: Index, start: Index, end: Index
+    ) -> Iterator[tuple[Span, Value]]:
+        """The microkernel: a tile's totals over a run of groups, and their places in the sums."""
+        last, starts = self.call.integer("count") - 1, range(0, self.tile_rows, self.lanes)
+        tokens = [self._token(minimum(token + i, last)) for i in range(self.kernel.tokens)]
+        totals = [[Variable(constant(0, I32, self.lanes)) for _ in starts] for _ in tokens]
+        group_bytes = token_group_bytes(features())
+        for group in loop(start, end):
+            places = [t.advance(group * group_bytes).advance(TOKEN_GROUPS) for t in tokens]
+            before = [[total.value for total in row] for row in totals]
+            after = self.method.accumulate(before, operands(group), places)
+            for row, values in zip(totals, after, strict=True):
+                for total, value in zip(row, values, strict=True):
+                    total.value = value
+        for index, values in enumerate(
+            self.method.in_order([[t.value for t in r] for r in totals])
+        ):
+            for first_row, value in zip(starts, values, strict=True):
+                yield Span(index * self.tile_rows + first_row, self.lanes), value
+
+    def _finish(self, sums: Row, tile: Value, first: Index, stop: Value) -> None:
+        """Turn a tile's integer sums into results."""
+        kernel, call = self.kernel, self.call
+        compute, rows = compute_type(kernel.output), call.integer("rows")
+        start = tile * self.tile_rows
+
+        def write(length: Index) -> None:
+            def part(name: str, element: Element, offset: Index = 0) -> Row:
+                return Row(call.address(name), element, 0, compute).part(offset + start, length)
+
+            row_scales = part("row_scales", F32)
+            for token in loop(first, minimum(first + kernel.tokens, stop)):
+                record, out = self._token(token), part("out", kernel.output, token * rows)
+                scale = memory.load(record.advance(TOKEN_SCALE), compute)
+                excess = memory.load(record.advance(TOKEN_SUM), I32) * self.method.offset
+                totals = sums.part((token - first) * self.tile_rows, length)
+                for i in _spans(out):
+                    bias = part("bias", kernel.bias)[i] if kernel.bias else 0.0
+                    # The scales meet first, so that nothing overflows unless the result does.
+                    y = fma((totals[i] - excess).to(compute), row_scales[i] * scale, bias)
+                    out[i] = out[i] + y if kernel.adds else y
+
+        is_whole = rows - start >= self.tile_rows
+        with when(is_whole, likely=True):
+            write(self.tile_rows)
+        with when(~is_whole):
+            write(rows - start)

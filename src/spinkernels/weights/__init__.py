@@ -1,0 +1,1 @@
+"""Quantised weights in NumPy: their rotation, their rounding and their packed form."""

@@ -1,0 +1,126 @@
+"""Choosing codes and scales: to nearest, or by GPTQ (Frantar et al., 2022).
+
+GPTQ is written in the form that QuIP (Chee et al., 2023) calls LDLQ, which needs one Cholesky
+factor and no inverse. Arrays here are transposed, so that a column of the weight is contiguous.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..kernels.linear.layout import GROUP, LARGEST_SCALE, code_offset
+from .packing import Rounded
+
+Floats = NDArray[np.float32]
+
+_DAMPING = 0.01
+# Errors reach the columns of a later batch through one large product.
+_BATCH = 8 * GROUP
+# The scales that a group tries, around the one that just covers it. More gain under 0.3%.
+_CANDIDATES = {4: (-1, 0, 1), 5: (0, 1), 8: (0,)}
+
+
+class Feedback(NamedTuple):
+    """H = U·diag(costs)·Uᵀ, where U is upper triangular with ones on its diagonal."""
+
+    #: Uᵀ: how much of each earlier column's error a column makes up for.
+    lower: Floats
+    costs: Floats
+
+
+def feedback_from(hessian: Floats) -> Feedback:
+    """It overwrites `hessian`."""
+    mean = float(np.mean(hessian.diagonal(), dtype=np.float64))
+    hessian[np.diag_indices_from(hessian)] += _DAMPING * mean or 1
+    try:
+        root = np.linalg.cholesky(hessian[::-1, ::-1], upper=True)[::-1, ::-1]
+    except np.linalg.LinAlgError:
+        raise ValueError("hessian has a negative eigenvalue, so it is not x.T @ x") from None
+    diagonal = root.diagonal()
+    return Feedback(root / diagonal[:, None], diagonal * diagonal)
+
+
+def _covering_steps(values: Floats, bits: int, axis: int) -> Floats:
+    """The least step at which no value is off by more than half of it."""
+    limit = code_offset(bits)
+    steps: Floats = np.maximum(values.max(axis) / (limit - 0.5), values.min(axis) / (-limit - 0.5))
+    return steps
+
+
+def _in_row_units(weight: Floats, bits: int) -> tuple[Floats, Floats]:
+    """The weight over its row scales, and those scales."""
+    scales = _covering_steps(weight, bits, 1)
+    scales /= LARGEST_SCALE[bits]
+    return np.divide(weight, np.where(scales > 0, scales, 1)[:, None], dtype=np.float32), scales
+
+
+def _candidates(group: Floats, bits: int) -> Floats:
+    """From (GROUP, n) values, (candidates, n) scales."""
+    offsets = np.array(_CANDIDATES[bits], np.float32)[:, None]
+    scales: Floats = np.rint(_covering_steps(group, bits, 0)) + offsets
+    return scales.clip(1, LARGEST_SCALE[bits])
+
+
+def _nearest_codes(values: Floats, scales: Floats | float, bits: int) -> Floats:
+    codes: Floats = values / scales
+    limit = code_offset(bits)
+    return np.minimum(np.maximum(np.rint(codes, codes), -limit, out=codes), limit - 1, out=codes)
+
+
+def round_to_nearest(weight: Floats, bits: int) -> Rounded:
+    """Each group takes the candidate scale with the least squared error."""
+    values, row_scales = _in_row_units(weight, bits)
+    groups = np.ones((len(weight), weight.shape[1] // GROUP), np.uint8)
+    if bits == 8:
+        return Rounded(_nearest_codes(values, 1, bits).astype(np.int8), groups, row_scales)
+    side_by_side = np.ascontiguousarray(values.reshape(-1, GROUP).T)
+    candidates, losses = _candidates(side_by_side, bits), []
+    for scales in candidates:
+        errors = _nearest_codes(side_by_side, scales, bits)
+        errors *= scales
+        errors -= side_by_side
+        losses.append(np.einsum("kn,kn->n", errors, errors))
+    best = np.choose(np.argmin(losses, axis=0), candidates)
+    codes = _nearest_codes(side_by_side, best, bits).astype(np.int8).T.reshape(weight.shape)
+    return Rounded(codes, best.astype(np.uint8).reshape(groups.shape), row_scales)
+
+
+def round_with_feedback(weight: Floats, bits: int, feedback: Feedback) -> Rounded:
+    """Round column by column, each making up for the errors of those before it."""
+    values, row_scales = _in_row_units(weight, bits)
+    # A column's values give way to its errors once it is rounded.
+    errors, lower = np.ascontiguousarray(values.T), feedback.lower
+    codes = np.empty(errors.shape, np.int8)
+    scales = np.empty((len(errors) // GROUP, len(weight)), np.uint8)
+    for batch in range(0, len(errors), _BATCH):
+        from_earlier = lower[batch : batch + _BATCH, :batch] @ errors[:batch]
+        for start in range(batch, min(batch + _BATCH, len(errors)), GROUP):
+            group = slice(start, start + GROUP)
+            owed = from_earlier[start - batch :][:GROUP]
+            owed += lower[group, batch:start] @ errors[batch:start]
+            within = Feedback(lower[group, group], feedback.costs[group])
+            codes[group], chosen = _round_group(errors[group], owed, bits, within)
+            errors[group] -= codes[group] * chosen
+            scales[start // GROUP] = chosen
+    return Rounded(codes.T, scales.T, row_scales)
+
+
+def _round_group(
+    values: Floats, owed: Floats, bits: int, within: Feedback
+) -> tuple[Floats, Floats]:
+    """The codes and the scales. Every candidate is rounded in full, so its true loss decides."""
+    scales = _candidates(values + np.linalg.inv(within.lower) @ owed, bits)
+    targets = values + owed
+    codes, errors = np.empty((2, GROUP, *scales.shape), np.float32)
+    flat_errors, losses = errors.reshape(GROUP, -1), np.zeros_like(scales)
+    for column in range(GROUP):
+        target = (within.lower[column, :column] @ flat_errors[:column]).reshape(scales.shape)
+        target += targets[column]
+        codes[column] = _nearest_codes(target, scales, bits)
+        rounded = codes[column] * scales
+        np.subtract(values[column], rounded, out=errors[column])
+        target -= rounded
+        losses += within.costs[column] * target * target
+    best, rows = losses.argmin(axis=0), np.arange(values.shape[1])
+    return codes[:, best, rows], scales[best, rows]
