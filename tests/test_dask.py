@@ -123,6 +123,30 @@ def test_pipelines(x):
     assert np.abs(computed(sk.dequantize(q)) - expected).max() <= np.abs(expected).max() / 32767
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_linear(x, dtype):
+    w, bias = sk.quantize_weight(UP[:, 0]), WEIGHT[:12].copy()
+    step = sk.fuse(sk.SwiGLU(), sk.Hadamard(), sk.Linear(weight=w, bias=bias))
+    rows, x = X.astype(dtype), x.astype(dtype)
+    expected = sk.linear(rows, w, bias), step(UP, rows), sk.linear(rows, w[::-1], bias)
+    with computing_forbidden():
+        lazy = sk.linear(x, w, bias), step(UP, x), sk.linear(x, w[::-1], bias)
+        for call, error, cause in [
+            (lambda: sk.linear(x[..., 1:], w), ValueError, "K = 32"),
+            (lambda: sk.linear(x, w, WEIGHT), ValueError, "bias has shape"),
+            (lambda: sk.linear(x, w, out=x), TypeError, "out cannot"),
+        ]:
+            with pytest.raises(error, match=cause):
+                call()
+    bias[:] = 0
+    assert lazy[0].chunks == (*CHUNKS[:2], (12,))
+    assert lazy[0].name != lazy[2].name
+    for y, wanted in zip(lazy, expected, strict=True):
+        assert_same_bits(computed(y), wanted)
+    kept = sk.linear(x[x[:, 0, 0] > 0], w).compute()
+    assert_same_bits(kept, sk.linear(rows[rows[:, 0, 0] > 0], w))
+
+
 @pytest.mark.parametrize("shape", [(), (0, 8), (3, 0)])
 def test_empty_and_0d(shape):
     x = np.ones(shape)

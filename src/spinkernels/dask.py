@@ -13,13 +13,16 @@ from typing import Any
 
 import dask.array
 import numpy as np
+from dask.base import tokenize
+from dask.delayed import delayed
 
 from .ops import checks
 from .ops.arrays import Array, as_array
 from .ops.declarations import OPS
 from .ops.fuse import Pipeline, bound
 from .ops.operation import Options
-from .ops.stages import parameters_of
+from .ops.stages import Linear, Stage, parameters_of
+from .ops.weights import QuantizedWeight
 from .runtime.plan import Problem, Spec
 
 # Dask's own annotations are incomplete.
@@ -142,8 +145,29 @@ run_afresh = run
 
 def run_pipeline(pipeline: Pipeline, given: Sequence[Any], out: Any) -> Any:
     _refuse_out(out)
-    pipeline = Pipeline(*(replace(s, **_copied(parameters_of(s))) for s in pipeline.stages))
+    pipeline = Pipeline(*(replace(s, **_copied(_arrays_of(s))) for s in pipeline.stages))
     inputs = list(map(_lazy, given, bound(pipeline).operation.input_names))
     problem = bound(pipeline).problem(*(_spec(x, -1) for x in inputs))
-    function = partial(_pipeline_on_chunks, pipeline)
-    return _map("pipeline", function, problem, *_chunked(given, inputs, [-1], None))
+    inputs = _chunked(given, inputs, [-1], None)
+    if isinstance(pipeline.stages[-1], Linear):
+        return _multiplied(pipeline, inputs)
+    return _map("pipeline", partial(_pipeline_on_chunks, pipeline), problem, *inputs)
+
+
+def run_linear(x: Any, w: QuantizedWeight, bias: Any, out: Any) -> Any:
+    return run_pipeline(Pipeline(Linear(weight=w, bias=bias)), [x], out)
+
+
+def _arrays_of(stage: Stage) -> dict[str, Any]:
+    return {"bias": stage.bias} if isinstance(stage, Linear) else parameters_of(stage)
+
+
+def _multiplied(pipeline: Pipeline, inputs: Sequence[Any]) -> Any:
+    no_rows = pipeline(*(np.empty((0, x.shape[-1]), x.dtype) for x in inputs))
+    chunks = (*inputs[0].chunks[:-1], no_rows.shape[-1:])
+    meta = np.empty((0,) * len(chunks), no_rows.dtype)
+    # With a key of its own, the weight goes to each worker once, and not with every task.
+    shared = delayed(pipeline, name=f"weight-{tokenize(pipeline)}", traverse=False)
+    return _da.map_blocks(
+        Pipeline.__call__, shared, *inputs, token="linear", chunks=chunks, meta=meta
+    )

@@ -91,6 +91,8 @@ def operator_samples(dtype=torch.float32):
     x, up, weight = randn(3, 24, dtype=dtype), randn(3, 24, dtype=dtype, seed=1), randn(24).float()
     q = sk.quantize(x, 4, group=8)
     quantizing = sk.fuse(sk.GeGLU(), sk.Hadamard(), sk.Quantize(bits=4, group=8))
+    w = sk.quantize_weight(randn(19, 24))
+    weight = [*map(torch.tensor, w.packed), torch.tensor(w.signs)]
     return samples | {
         "hadamard_transposed": samples["hadamard"],
         # The table has no options that change the result's type.
@@ -99,4 +101,5 @@ def operator_samples(dtype=torch.float32):
         "dequantize": (q.values, q.scales, 4, 8, dtype),
         "fused": (x, up, [weight], describe(cases.CASES["fused mlp"].function())),
         "fused_quantize": (x, up, [], describe(quantizing)),
+        "linear": (x, *weight, randn(19).float(), 4, 24, w.basis.block),
     }

@@ -27,6 +27,7 @@ OPERATORS = {
     LLAMA_OPERATOR: "x out",
     "spinkernels::fused.out": "x up parameters stages out",
     "spinkernels::fused_quantize.out": "x up parameters stages values scales",
+    "spinkernels::linear.out": "x codes group_scales row_scales signs bias bits width block out",
     **{
         f"spinkernels::{name}.out": " ".join([*op.inputs, *op.keywords, *op.outputs])
         for name, op in OPS.items()

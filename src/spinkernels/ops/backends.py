@@ -6,6 +6,7 @@ it may depend on its library.
     run(name, options, out, *inputs)     the op of that name, with what `Operation.call` takes
     run_afresh(...)                      the same, but never as a repeat, which skips all checks
     run_pipeline(pipeline, inputs, out)
+    run_linear(x, w, bias, out)
 
 Several results, and their `out`, are a tuple.
 """

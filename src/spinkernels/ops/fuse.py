@@ -84,7 +84,7 @@ class Pipeline:
     def _multiply(self, last: Linear, inputs: Sequence[Array], out: Any) -> Any:
         tokens = self._operation.call((), None, *inputs, *self._parameters)
         dtypes = tuple(x.dtype for x in inputs)
-        return multiply(tokens, last.weight, last.bias, _float_dtype(self.stages[0], dtypes), out)
+        return multiply(tokens, last.weight, last.bias, float_dtype(self.stages[0], dtypes), out)
 
     def __repr__(self) -> str:
         return f"fuse({', '.join(map(repr, self.stages))})"
@@ -159,7 +159,7 @@ def _check_parameters(names: Sequence[str], values: Sequence[Any]) -> None:
             )
 
 
-def _float_dtype(first: Stage, dtypes: Sequence[checks.DType]) -> checks.DType:
+def float_dtype(first: Stage, dtypes: Sequence[checks.DType]) -> checks.DType:
     """The type of a chain's floats, from those of its inputs."""
     if isinstance(first, GLU) and first.dtype is not None:
         return checks.requested_dtype(first.dtype)
@@ -179,7 +179,7 @@ def plan_stages(stages: Sequence[Stage], *specs: Any) -> Problem:
         inputs = [out]
     checks.last_axis(out.shape)
     if isinstance(first, GLU):
-        out = Spec(halved_shape(out.shape, len(out.shape) - 1), _float_dtype(first, [out.dtype]))
+        out = Spec(halved_shape(out.shape, len(out.shape) - 1), float_dtype(first, [out.dtype]))
     *batch, length = shape = out.shape
     if isinstance(last, Quantize):
         _, out = quantize_step(shape, last.bits, last.group)

@@ -9,6 +9,7 @@ if _find_spec("torch") is None:
     )
 
 from .executorch_op import register_executorch_op
+from .linear import Linear
 from .modules import GLU, Hadamard, LayerNorm, RMSNorm
 
-__all__ = ["GLU", "Hadamard", "LayerNorm", "RMSNorm", "register_executorch_op"]
+__all__ = ["GLU", "Hadamard", "LayerNorm", "Linear", "RMSNorm", "register_executorch_op"]

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from ..ops import descriptions
 from ..ops.backends import constant_when_traced
 from ..ops.fuse import Pipeline, bound
-from ..ops.stages import GeGLU, Stage, SwiGLU, keywords_of, op_of, parameters_of
+from ..ops.stages import GLU, GeGLU, Linear, Stage, SwiGLU, keywords_of, op_of, parameters_of
 from .eager import Runner
 
 _Outline: TypeAlias = tuple[str, tuple[tuple[int, str], ...]]
@@ -18,15 +18,21 @@ _outlines: WeakKeyDictionary[Pipeline, _Outline] = WeakKeyDictionary()
 
 @constant_when_traced
 def _outline(pipeline: Pipeline) -> _Outline:
-    """The description, and the stage's position and the name of each parameter that is passed."""
+    """The description, and the stage's position and the name of each parameter that is passed.
+
+    A last `Linear` is left out, since it is an operator of its own. It gets rows in a wide type.
+    """
     if pipeline not in _outlines:
+        stages = pipeline.stages
+        if isinstance(stages[-1], Linear):
+            stages = tuple(GLU() if isinstance(s, GLU) else s for s in stages[:-1])
         passed = tuple(
             (position, name)
-            for position, stage in enumerate(pipeline.stages)
+            for position, stage in enumerate(stages)
             for name in descriptions.learned(op_of(stage))
             if getattr(stage, name) is not None
         )
-        text = descriptions.write(pipeline.stages, lambda *where: where in passed)
+        text = descriptions.write(stages, lambda *where: where in passed)
         _outlines[pipeline] = text, passed
     return _outlines[pipeline]
 

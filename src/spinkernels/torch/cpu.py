@@ -9,6 +9,7 @@ from ..ops.declarations import OPS
 from ..ops.hadamard import HADAMARD, Settings
 from ..ops.operation import Operation
 from ..runtime.plan import Problem, Spec
+from . import product
 from .chains import described
 from .eager import Runner
 from .schemas import OP_SCHEMAS
@@ -34,7 +35,7 @@ RUNNERS["hadamard_transposed"] = Runner(Operation(_plan_transposed, "x", "signs?
 
 def kernel(name: str) -> Callable[..., Any]:
     if name not in OP_SCHEMAS:
-        return _fused
+        return product.on_cpu if name == "linear" else _fused
     schema, runner = OP_SCHEMAS[name], RUNNERS[name]
     entry_checks = [
         (index, argument.name, schema.op.entry_checks[argument.name])

@@ -6,6 +6,7 @@ stall the device. A result may have any strides and a wider dtype, which the cal
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..kernels.linear import layout
 from ..matrices import conventions
 from ..ops.stages import Stage, op_of
+from ..weights.basis import CONVENTION
 from . import shapes
 from .chains import described
 from .schemas import NAMESPACE
@@ -37,7 +40,7 @@ def _base_matrix(x: Tensor, length: int, convention: str) -> Tensor:
     return tensor_of(conventions.require_base(length, convention).matrix(), "base", x.device)
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
+def float_product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, which autocast would round to half precision."""
     device = b.device.type
     has_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
@@ -58,7 +61,7 @@ def _kronecker(x: Tensor, base: Tensor, length: int) -> Tensor:
         a, b = torch.unflatten(runs, -1, (-1, 2, 1 << step)).unbind(-2)
         runs = torch.stack([a + b, a - b], -2).flatten(-3)
     if order > 1:
-        runs = _product(base.to(x.dtype), torch.unflatten(runs, -1, (order, -1))).flatten(-2)
+        runs = float_product(base.to(x.dtype), torch.unflatten(runs, -1, (order, -1))).flatten(-2)
     return runs.flatten(-2)
 
 
@@ -205,6 +208,46 @@ def dequantize(
         values = (nibbles.int() ^ 8) - 8
     groups = _in_groups(values.to(compute_dtype(dtype)), group)
     return (groups * scales.unsqueeze(-1)).flatten(-2)
+
+
+def weight_integers(codes: Tensor, group_scales: Tensor, rows: int, bits: int) -> Tensor:
+    """A packed weight as int8 of shape (rows, columns), before its rows' scales."""
+    # The axes are panel, group, line or quad, row, and column in the quad.
+    unsigned = lines = torch.unflatten(codes, -1, (layout.PANEL, layout.QUAD))
+    if bits != 8:
+        quads = [
+            reduce(
+                torch.bitwise_or, [lines[:, :, at] >> shift & mask for at, shift, mask in pieces]
+            )
+            for pieces in layout.PIECES[bits]
+        ]
+        unsigned = torch.stack(quads, 2)
+    integers = (unsigned - layout.code_offset(bits)).to(torch.int8)
+    if bits != 8:
+        scales = torch.stack([group_scales, group_scales >> 4], 2).flatten(1, 2)
+        scales = (scales & layout.LARGEST_SCALE[bits] - 1) + 1
+        integers = integers * scales.to(torch.int8)[:, :, None, :, None]
+    return integers.permute(0, 3, 1, 2, 4).flatten(2).flatten(0, 1)[:rows]
+
+
+def rotated(x: Tensor, signs: Tensor | None, block: int | None, *, back: bool = False) -> Tensor:
+    """Padded rows into a weight's basis, or back out of it."""
+    if block is None:
+        return x
+    operator = getattr(torch.ops, NAMESPACE).hadamard
+    y: Tensor = operator(x, -1, CONVENTION, back, None, signs, block, None)
+    return y
+
+
+def linear(x: Tensor, *arguments: Any) -> Tensor:
+    codes, group_scales, row_scales, signs, bias, bits, width, block = arguments
+    integers = weight_integers(codes, group_scales, row_scales.shape[0], bits)
+    rows = rotated(functional.pad(widened(x), (0, integers.shape[1] - width)), signs, block)
+    fixed = rows.detach()
+    step = fixed.abs().amax(-1, keepdim=True) / 127
+    # The gradient passes straight through the rounding.
+    tokens = (fixed / step.masked_fill(step == 0, 1)).round() * step + (rows - fixed)
+    return _affine(float_product(tokens, integers.to(rows.dtype).T), row_scales.detach(), bias)
 
 
 def _run_stage(stage: Stage, x: Tensor, up: Tensor | None, parameters: dict[str, Any]) -> Any:

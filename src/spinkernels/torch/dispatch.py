@@ -42,7 +42,7 @@ def call(name: str, out: Any, *arguments: Any) -> Any:
     result = operator.overload(*given)
     if out is None:
         return result
-    _write(operator, outs, tensors_in([result]))
+    write_outs(operator, outs, tensors_in([result]))
     return out
 
 
@@ -83,7 +83,7 @@ def _operand(value: Any, name: str, kind: str, device: torch.device) -> Any:
 
 
 @constant_when_traced
-def _requested_dtype(dtype: Any) -> torch.dtype:
+def requested_dtype(dtype: Any) -> torch.dtype:
     return torch_dtype(checks.requested_dtype(dtype))
 
 
@@ -97,11 +97,11 @@ def _option(value: Any, kind: str, x: Tensor) -> Any:
     if value is None:
         return None
     if kind.startswith("ScalarType"):
-        return _requested_dtype(value)
+        return requested_dtype(value)
     return bool(value) if kind == "bool" else float(value)
 
 
-def _write(operator: Operator, outs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+def write_outs(operator: Operator, outs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
     for name, out, y in zip(operator.outputs, outs, results, strict=True):
         if out.dtype != y.dtype or out.device != y.device:
             raise TypeError(

@@ -15,7 +15,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from . import internals
-from .decompositions import compute_dtype, inverse_rms, widened
+from .decompositions import (
+    compute_dtype,
+    float_product,
+    inverse_rms,
+    rotated,
+    weight_integers,
+    widened,
+)
 from .schemas import NAMESPACE
 
 Gradients: TypeAlias = Sequence[Tensor | None]
@@ -109,6 +116,17 @@ def _rms_norm(
     ]
 
 
+def _linear(grads: Sequence[Tensor], needs: Needs, x: None, *arguments: Any) -> Gradients:
+    """As if the tokens were not rounded. The weight is frozen."""
+    codes, group_scales, row_scales, signs, bias, bits, width, block = arguments
+    grad, of_x = widened(grads[0]), None
+    if needs[0]:
+        integers = weight_integers(codes, group_scales, row_scales.shape[0], bits)
+        in_basis = float_product(grad * row_scales.detach(), integers.to(grad.dtype))
+        of_x = rotated(in_basis, signs, block, back=True)[..., :width]
+    return [of_x, None, None, None, None, grad.sum_to_size(bias.shape) if needs[5] else None]
+
+
 class Rule(NamedTuple):
     gradients: Callable[..., Gradients]
     #: A linear operator's rule gets None for `x`, which can then be freed or overwritten.
@@ -127,6 +145,7 @@ RULES = {
     "layer_norm": Rule(_layer_norm),
     "native_layer_norm": Rule(_layer_norm),
     "rms_norm": Rule(_rms_norm),
+    "linear": Rule(_linear, linear=True),
 }
 #: These have no gradient at all.
 INTEGER_RESULTS = ("hadamard_int16", "quantize", "fused_quantize")

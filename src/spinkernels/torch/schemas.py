@@ -95,9 +95,17 @@ _FUSED = [
     SchemaArgument("parameters", "Tensor[]"),
     SchemaArgument("stages", "str"),
 ]
+# `product.py` explains these.
+_LINEAR = [
+    *(SchemaArgument(name, "Tensor") for name in ("x", "codes", "group_scales", "row_scales")),
+    *(SchemaArgument(name, "Tensor?") for name in ("signs", "bias")),
+    *(SchemaArgument(name, "int") for name in ("bits", "width")),
+    SchemaArgument("block", "int?"),
+]
 SCHEMAS: dict[str, Schema] = {
     **OP_SCHEMAS,
     "fused": Schema("fused", _FUSED, ["out"]),
     # A pipeline that ends in Quantize.
     "fused_quantize": Schema("fused_quantize", _FUSED, ["values", "scales"]),
+    "linear": Schema("linear", _LINEAR, ["out"]),
 }

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..ops.operation import Operation, Options
 from ..runtime.plan import Spec
+from . import product
 from .chains import described
 from .internals import is_jit_tracing
 from .schemas import OP_SCHEMAS, OpSchema
@@ -96,10 +97,20 @@ def fused(x: Tensor, up: Tensor | None, parameters: Sequence[Tensor], stages: st
     return list(map(Result, shapes, dtypes))
 
 
+def _linear(x: Tensor, *arguments: Any) -> list[Result]:
+    *packed, signs, bias, bits, width, block = arguments
+    rows, columns = example(product.rows_and_columns(packed[0], packed[2]))
+    _dtypes(product.ROUNDING.operation, (width, columns, block), x, signs)
+    # Of the tokens, the product's planner reads only the leading axes, which `x` shares.
+    options = rows, columns, bits, numpy_dtype(x.dtype)
+    (dtype,) = _dtypes(product.MULTIPLYING.operation, options, x, *packed, bias)
+    return [Result([*x.shape[:-1], packed[2].shape[0]], dtype)]
+
+
 def results_of(name: str) -> Callable[..., list[Result]]:
     """A function of the operator's arguments."""
     if (schema := OP_SCHEMAS.get(name)) is None:
-        return fused
+        return _linear if name == "linear" else fused
     if schema.op.order:
         return partial(_permuted, schema.op.order)
     return partial(_hadamard if schema.op.name == "hadamard" else _planned, schema)

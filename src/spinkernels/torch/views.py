@@ -86,6 +86,13 @@ def tensor_of(value: Any, name: str, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+def shared_tensor(array: Array, name: str, device: torch.device) -> Tensor:
+    """`tensor_of`, without the copy where torch allows. It is for arrays that never change."""
+    if torch.compiler.is_dynamo_compiling() or not (array.flags.writeable and array.size):
+        return tensor_of(array, name, device)
+    return torch.from_numpy(array).to(device)
+
+
 @constant_when_traced
 def _copied(value: Any, name: str) -> Tensor:
     array = as_array(value, name)
@@ -94,4 +101,7 @@ def _copied(value: Any, name: str) -> Tensor:
         return torch.from_numpy(array.astype(np.float32, "C")).bfloat16()
     if native.kind not in "biufc":
         raise TypeError(f"{name} has dtype {array.dtype}; it must hold numbers")
+    if not array.size:
+        # `torch.export.save` fails on an empty tensor whose storage is NumPy's.
+        return torch.empty(array.shape, dtype=torch_dtype(native))
     return torch.from_numpy(array.astype(native, "C"))

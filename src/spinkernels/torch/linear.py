@@ -1,0 +1,125 @@
+"""A layer with a quantised weight."""
+
+import json
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..ops import weights
+from ..ops.arrays import as_array
+from ..ops.linear import bias_spec, check_weight
+from ..ops.weights import QuantizedWeight, quantize_weight
+from ..runtime.plan import Spec
+from ..weights.packing import Packed
+from .dispatch import call
+from .views import numpy_dtype, shared_tensor, tensor_of
+
+# Where torch puts what `get_extra_state` returns.
+_DESCRIPTION = "_extra_state"
+
+
+class Linear(nn.Module):
+    """`linear`, with a frozen weight. The input and the bias get gradients.
+
+    The state dict has the weight's packed arrays, and its versioned description as UTF-8 JSON.
+    """
+
+    codes: Tensor
+    group_scales: Tensor
+    row_scales: Tensor
+    signs: Tensor | None
+    bias: nn.Parameter | None
+
+    def __init__(self, weight: QuantizedWeight, bias: Any = None) -> None:
+        super().__init__()
+        check_weight(weight, "weight")
+        self.out_features, self.in_features = weight.shape
+        cpu = torch.device("cpu")
+        for name, array in weight.packed._asdict().items():
+            self.register_buffer(name, shared_tensor(array, name, cpu).clone())
+        self._set_format(weights.describe(weight))
+        if bias is not None:
+            if not isinstance(bias, Tensor):
+                bias = tensor_of(bias, "bias", cpu)
+            bias_spec(Spec(tuple(bias.shape), numpy_dtype(bias.dtype)), self.out_features)
+            if not isinstance(bias, nn.Parameter):
+                bias = nn.Parameter(bias.detach().clone())
+        self.register_parameter("bias", bias)
+        self.register_load_state_dict_pre_hook(_check_state)  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def from_float(cls, layer: nn.Linear, bits: int = 4, hessian: Any = None) -> Self:
+        """`layer` is left as it is. `hessian` is `x.T @ x` of its typical inputs, for GPTQ."""
+        if not isinstance(layer, nn.Linear):
+            raise TypeError(f"layer must be a torch.nn.Linear, not {type(layer).__name__}")
+        bias = layer.bias
+        if bias is not None:
+            bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
+        return cls(quantize_weight(layer.weight, bits, hessian=hessian), bias).train(layer.training)
+
+    def _set_format(self, description: Any) -> None:
+        _, self.bits, basis = weights.read_description(description)
+        self._columns, self._block = basis.columns, basis.block
+        self._description = json.dumps(description)
+        signs = None if basis.signs is None else torch.tensor(basis.signs, device=self.codes.device)
+        self.register_buffer("signs", signs, persistent=False)
+
+    def forward(self, input: Tensor) -> Any:
+        if not isinstance(input, Tensor):
+            raise TypeError(f"input must be a tensor, not {type(input).__name__}")
+        packed = self.codes, self.group_scales, self.row_scales
+        rest = self.signs, self.bias, self.bits, self.in_features, self._block
+        return call("linear", None, input, *packed, *rest)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, bits={self.bits}"
+        )
+
+    def get_extra_state(self) -> Tensor:
+        """A tensor, so that a state dict can go in a safetensors file."""
+        return torch.tensor(list(self._description.encode()), dtype=torch.uint8, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self._set_format(_parsed(state))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`half`, `to` and the like move the weight, but must not round its scales."""
+        parts = [id(buffer) for buffer in self.buffers(recurse=False)]
+
+        def keeping_the_format(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            is_cast = id(tensor) in parts and result.dtype != tensor.dtype
+            return tensor.to(result.device) if is_cast else result
+
+        super()._apply(keeping_the_format, recurse)  # type: ignore[no-untyped-call]
+        return self
+
+
+def _parsed(description: Tensor) -> Any:
+    try:
+        return json.loads(bytes(description.tolist()))
+    except (ValueError, TypeError):
+        raise ValueError("the weight's description is damaged: it is not JSON in uint8") from None
+
+
+def _check_state(layer: Linear, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Before the layer changes. It takes the stored bits and rotation, whatever its own were."""
+    keys = [prefix + name for name in (_DESCRIPTION, *Packed._fields)]
+    if missing := [key for key in keys if key not in state]:
+        if missing == keys:
+            return
+        raise ValueError(f"the state dict has part of a quantised weight, without {missing[0]!r}")
+    try:
+        arrays = [as_array(state[key].detach().cpu(), key) for key in keys[1:]]
+        stored = weights.restore(_parsed(state[keys[0]]), *arrays)
+        if stored.shape != (shape := (layer.out_features, layer.in_features)):
+            raise ValueError(f"the stored weight has shape {stored.shape}, and the layer {shape}")
+    except ValueError as error:
+        raise ValueError(f"{prefix.rstrip('.') or 'the state dict'}: {error}") from None
+    for name in Packed._fields:
+        if (own := getattr(layer, name)).shape != state[prefix + name].shape:
+            setattr(layer, name, own.new_empty(state[prefix + name].shape))
