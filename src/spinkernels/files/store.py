@@ -3,6 +3,7 @@
 import json
 import mmap
 import os
+import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
         if not isinstance(name, str):
             raise TypeError(f"a tensor's name must be a string, not {name!r}")
         if isinstance(value, QuantizedWeight):
-            descriptions[name] = describe(value)
+            descriptions[name] = describe(value) | {"crc32": _checksum(value)}
             parts = {f"{name}.{part}": array for part, array in value.packed._asdict().items()}
         else:
             parts = {name: as_array(value.detach() if hasattr(value, "detach") else value, name)}
@@ -40,6 +41,14 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
         arrays |= parts
     with blaming(path), atomic.new_file(Path(path).resolve(), force=True) as file:
         safetensors.write_arrays(file, arrays, {WEIGHTS_KEY: json.dumps(descriptions)})
+
+
+def _checksum(weight: QuantizedWeight) -> int:
+    """Any bytes are valid codes, so without it damage would be a silently wrong result."""
+    total = zlib.crc32(json.dumps(describe(weight), sort_keys=True).encode())
+    for array in weight.packed:
+        total = zlib.crc32(array.data, total)
+    return total
 
 
 def load(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -71,6 +80,8 @@ def _read(file: File, array_of: Callable[[Stored], Array]) -> dict[str, Any]:
         with blaming(f"weight {name!r}"):
             parts = [stored.pop(f"{name}.{part}", None) for part in Packed._fields]
             weights[name] = restore(description, *(array_of(part) for part in parts if part))
+            if description.get("crc32") != _checksum(weights[name]):
+                raise ValueError("the weight is damaged: its checksum does not match")
     if both := weights.keys() & stored.keys():
         raise ValueError(f"{min(both)!r} names both a weight and an array")
     return weights | {name: array_of(tensor) for name, tensor in stored.items()}
