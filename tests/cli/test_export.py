@@ -6,7 +6,17 @@ from spinkernels.cli import main
 from spinkernels.export import export_kernel
 
 SIGNS = np.resize(np.float32([1, -1, -1]), 64)
+WEIGHT = sk.quantize_weight(np.arange(192.0).reshape(3, 64))
 TARGET = "aarch64-linux-android"
+
+
+@pytest.fixture(autouse=True)
+def inputs(tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path_factory.mktemp("inputs"))
+    np.save("signs.npy", SIGNS)
+    sk.save("one.safetensors", {"w": WEIGHT, "b": SIGNS[:3]})
+    sk.save("two.safetensors", {"v": WEIGHT[:2], "w": WEIGHT})
+    sk.save("floats.safetensors", {"w": np.ones((3, 64))})
 
 
 def export(words, directory):
@@ -49,13 +59,16 @@ def export(words, directory):
             "swiglu+hadamard+quantize",
             {"block": 32, "bits": 4},
         ),
+        ("linear --weight one.safetensors --cpu i8mm", sk.Linear(weight=WEIGHT), {"cpu": "i8mm"}),
+        (
+            "layer-norm:weight=signs.npy+linear --weight two.safetensors:w --cpu dotprod "
+            "--bias one.safetensors:b",
+            sk.fuse(sk.LayerNorm(weight=SIGNS), sk.Linear(weight=WEIGHT, bias=SIGNS[:3])),
+            {"cpu": "dotprod"},
+        ),
     ],
 )
-def test_the_command_writes_what_python_does(
-    tmp_path, monkeypatch, capsys, words, stages, keywords
-):
-    monkeypatch.chdir(tmp_path)
-    np.save("signs.npy", SIGNS)
+def test_the_command_writes_what_python_does(tmp_path, capsys, words, stages, keywords):
     assert export(words, tmp_path / "a" / "b") == 0
     where = {"size": 64, "target": TARGET, "name": "kernel", "directory": tmp_path / "python"}
     expected = export_kernel(stages, **where | keywords)
@@ -74,6 +87,15 @@ def test_the_command_writes_what_python_does(
         ("hadamard --size big", "--size must be a length"),
         ("hadamard --size 64 --bits 4", "--bits is not an option"),
         ("hadamard --size 64 --out-dtype float16", "it is for glu"),
+        ("hadamard", "needs a size"),
+        ("linear --size 64", "linear needs --weight FILE"),
+        ("linear --weight none.safetensors", "none.safetensors"),
+        ("linear --weight signs.npy", "signs.npy"),
+        ("linear --weight floats.safetensors", "holds no quantised weight"),
+        ("linear --weight two.safetensors", "'v', 'w'; name one as FILE:NAME"),
+        ("linear --weight one.safetensors:b", "none is named 'b'"),
+        ("linear --weight one.safetensors --bits 8", "--bits is not an option"),
+        ("linear --weight one.safetensors --cpu avx2", "try dotprod, i8mm"),
     ],
 )
 def test_a_mistake_is_one_line_and_writes_nothing(tmp_path, capfd, words, cause):

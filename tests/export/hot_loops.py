@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from spinkernels.export.bundle import emit_functions, plan_functions
 from spinkernels.export.targets import export_target
+from spinkernels.ops.plans import planning_for
 from spinkernels.runtime import compiler
 
 _VECTOR = re.compile(r"\bq\d+\b|\bv\d+\.(16b|8b|8h|4h|4s|2s|2d)")
@@ -83,7 +84,8 @@ def hot_loops(kernel, **features):
     """The innermost loops that touch floats or vectors. The others only count tiles."""
     target = export_target("aarch64-linux-gnu", "cortex-a76")
     target = replace(target, features=replace(target.features, **features))
-    program, _ = emit_functions([kernel.function], target)
+    with planning_for(target):
+        program, _ = emit_functions([kernel.function], target)
     loops = inner_loops(compiler.assembly(program))
     return [loop for loop in loops if loop.vector_instructions or loop.scalar_fallbacks]
 

@@ -58,6 +58,9 @@ class Machine(NamedTuple):
 
 NEON = Machine("aarch64", None, "cortex-a53")
 CORTEX_A76 = Machine("aarch64", "cortex-a76", "cortex-a76")
+DOTPROD = Machine("aarch64", "dotprod", "cortex-a76")
+# No named core of qemu 7.2 has i8mm. Its pointer authentication is slow to emulate.
+I8MM = Machine("aarch64", "i8mm", "max,sve=off,pauth=off")
 # An Opteron of 2003: it stops at SSE2.
 SSE2 = Machine("x86_64", None, "Opteron_G1")
 # qemu 7.2 faults on lanes that a masked load leaves out, so these tails need a real CPU.

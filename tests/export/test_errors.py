@@ -5,6 +5,7 @@ import spinkernels as sk
 from spinkernels.export import export_kernel
 
 GOOD = {"stages": "hadamard", "size": 64, "target": "aarch64-linux-gnu", "name": "kernel"}
+LINEAR = {"stages": "linear", "weight": sk.quantize_weight(np.ones((3, 64)))}
 
 
 @pytest.mark.parametrize(
@@ -47,6 +48,17 @@ GOOD = {"stages": "hadamard", "size": 64, "target": "aarch64-linux-gnu", "name":
         ({"stages": "rms_norm", "parameter_dtype": "float32"}, "none is named"),
         ({"stages": "rms_norm", "weight": np.ones(64), "executorch": True}, "passes weight itself"),
         ({"size": 448, "executorch": "llama"}, 'with the convention "executorch"'),
+        ({"size": None}, r"hadamard\(\) needs a size"),
+        ({"stages": "linear"}, "linear needs a weight"),
+        ({"stages": "linear", "weight": np.ones((3, 64))}, "must be the QuantizedWeight"),
+        (LINEAR | {"size": 65}, "length 65, but the weight has K = 64"),
+        (LINEAR | {"weight": LINEAR["weight"][:0]}, "weight has no rows"),
+        (LINEAR | {"bias": np.ones(4)}, r"bias has shape \(4,\)"),
+        (LINEAR | {"bits": 4}, "linear has no option bits; it has weight, bias"),
+        (LINEAR | {"dtype": "int8"}, "dtype for linear must be one of"),
+        (LINEAR | {"stages": "linear+hadamard"}, "can only be last"),
+        (LINEAR | {"runtime_parameters": ["signs"]}, "'signs' cannot.*has weight, bias"),
+        (LINEAR | {"executorch": True}, "passes weight itself"),
         ({"executorch": "aten"}, "executorch must be"),
     ],
 )

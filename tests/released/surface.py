@@ -111,12 +111,16 @@ def surface():
     return dict([*_python(), *_flags(), *_operators(), *_c_declarations()])
 
 
+def _is_now_optional(was, now):
+    return was.endswith(REQUIRED) and now.startswith(was.removesuffix(REQUIRED) + "default ")
+
+
 def breaks(released, today):
     """What would stop a program that was written against `released`."""
     changed = [
         f"{key}: was {fact}, is {today.get(key, 'gone')}"
         for key, fact in released.items()
-        if today.get(key) != fact
+        if today.get(key) != fact and not _is_now_optional(fact, today.get(key, ""))
     ]
     demanded = [
         f"{key}: is new and {REQUIRED}"

@@ -56,6 +56,7 @@ def test_nothing_in_the_interface_is_removed_or_changed():
     [
         ({"f": "callable", "f | x": "0, required", "f | y": "1, default 2"}, 0),
         ({"f": "callable", "f | x": "0, required", "g": "callable", "g | x": "0, required"}, 0),
+        ({"f": "callable", "f | x": "0, default 2"}, 0),
         ({"f": "callable"}, 1),
         ({"f": "callable", "f | x": "1, required"}, 1),
         ({"f": "callable", "f | x": "0, required", "f | y": "1, required"}, 1),

@@ -8,15 +8,20 @@ from ..export import export_kernel
 from ..ops.fuse import fuse
 from .ops import CHAIN_HELP, Request, add_op_options, parse_ops, stages_of
 
+_LINEAR_HELP = (
+    "linear, alone or last, multiplies by the --weight FILE[:NAME] that spinkernels.save wrote, "
+    "and adds any --bias"
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("stages", metavar="STAGES", help=CHAIN_HELP)
+    parser.add_argument("stages", metavar="STAGES", help=f"{CHAIN_HELP}. {_LINEAR_HELP}")
     listed: dict[str, Any] = {"nargs": "+", "action": "extend"}
     parser.add_argument(
         "--size",
-        required=True,
         metavar="N",
-        help="the length of an input row, or its shape as in 64x128; several give a function each",
+        help="the length of an input row, or its shape as in 64x128; several give a function each. "
+        "Only linear can do without",
         **listed,
     )
     parser.add_argument(
@@ -32,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cpu",
         metavar="NAME",
-        help="a name that LLVM knows, or avx2 or avx512 (default: the triple's baseline)",
+        help="neon, dotprod, i8mm, avx2, avx2-vnni, avx512, avx512-vnni, or a name that LLVM knows "
+        "(default: the triple's baseline)",
     )
     parser.add_argument("--name", required=True, help="the name of the C function and its files")
     parser.add_argument("-o", "--output", required=True, metavar="DIR", help="where to write")
@@ -62,7 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
     stages, options = _stages_and_options(arguments)
     paths = export_kernel(
         stages,
-        size=[_shape(text) for text in _split(arguments.size)],
+        size=[_shape(text) for text in _split(arguments.size)] if arguments.size else None,
         dtype=_split(arguments.dtype) if arguments.dtype else None,
         target=arguments.target,
         cpu=arguments.cpu,
@@ -83,7 +89,12 @@ def _stages_and_options(arguments: argparse.Namespace) -> tuple[Any, dict[str, A
         (quantize,) = parse_ops(arguments.stages.removeprefix("de"), arguments)
         ops = [Request("dequantize", quantize.options)]
     else:
-        ops = parse_ops(arguments.stages, arguments)
+        ops = parse_ops(arguments.stages, arguments, linear=True)
+    if any(op.name == "linear" and "weight" not in op.options for op in ops):
+        raise ValueError(
+            "linear needs --weight FILE. If the caller passes the weight, give one with the same "
+            "shape, bits and seed, and add --runtime-parameters weight"
+        )
     first = ops[0]
     if arguments.out_dtype is not None:
         if first.name != "glu":

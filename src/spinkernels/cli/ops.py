@@ -2,14 +2,15 @@
 
 import argparse
 import re
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from ..files.formats import read_array
+from ..files.store import read_weight
 from ..matrices.conventions import CONVENTIONS, LARGEST_ORDER
 from ..ops.checks import FLOAT_DTYPES
 from ..ops.declarations import Keyword, Op, ops_by_short_name
-from ..ops.stages import STAGES, Stage
+from ..ops.stages import STAGES, Linear, Stage
 
 OPS = {name.replace("_", "-"): op for name, op in ops_by_short_name().items()}
 CHAIN_HELP = (
@@ -37,6 +38,8 @@ def _integers(text: str) -> tuple[int, ...]:
     return tuple(int(word) for word in text.replace(",", " ").split())
 
 
+#: The options that each op takes.
+_Options: TypeAlias = Mapping[str, Collection[str]]
 _TAKEN_BY = {name: _keywords(op) for name, op in OPS.items()}
 _KINDS = {name: each.kind for keywords in _TAKEN_BY.values() for name, each in keywords.items()}
 # How each kind of value is parsed, and shown in the help.
@@ -97,11 +100,13 @@ def add_op_options(parser: argparse.ArgumentParser, *, omit: Collection[str] = (
             group.add_argument(_flag(name), dest=destination, help=_help(name), **form)
 
 
-def _value(name: str, given: str | list[str]) -> Any:
+def _value(op: str, name: str, given: str | list[str]) -> Any:
     text = given if isinstance(given, str) else ",".join(given)
     if _KINDS[name] == "bool" and text:
         raise ValueError(f"{_flag(name)} takes no value, but got {text!r}")
     try:
+        if (op, name) == ("linear", "weight"):
+            return read_weight(text)
         if name == "base":
             return read_array(text, longest=LARGEST_ORDER)
         return _FORMS[_KINDS[name]][0](text)
@@ -109,7 +114,7 @@ def _value(name: str, given: str | list[str]) -> Any:
         raise ValueError(f"{_flag(name)}: {error}") from None
 
 
-def _parse_op(text: str, offered: Collection[str]) -> Request:
+def _parse_op(text: str, offered: Collection[str], taken_by: _Options) -> Request:
     # A colon that no option follows is part of a value, as in FILE:TENSOR.
     any_setting = "|".join(
         name.replace("_", "[-_]") + ("(?:[=:]|$)" if kind == "bool" else "=")
@@ -117,35 +122,40 @@ def _parse_op(text: str, offered: Collection[str]) -> Request:
     )
     spelling, *settings = re.split(f":(?={any_setting})", text.strip())
     name = spelling.lower().replace("_", "-").removesuffix("-copy")
-    if name not in OPS:
-        raise ValueError(f"{spelling!r} is not an op; the ops are {', '.join(OPS)}")
+    if name not in taken_by:
+        raise ValueError(f"{spelling!r} is not an op; the ops are {', '.join(taken_by)}")
     options = {}
     for setting in settings:
         key, _, value = setting.partition("=")
         option = key.replace("-", "_")
-        if option not in _TAKEN_BY[name] or option not in offered:
+        if option not in taken_by[name] or option not in offered:
             raise ValueError(f"{name} takes no option {key!r}")
-        options[option] = _value(option, value)
+        options[option] = _value(name, option, value)
     return Request(name, options)
 
 
-def parse_ops(chain: str, arguments: argparse.Namespace) -> list[Request]:
-    """The ops of a chain, each with the options from `add_op_options` that it takes."""
+def parse_ops(chain: str, arguments: argparse.Namespace, *, linear: bool = False) -> list[Request]:
+    """The ops of a chain, each with the options from `add_op_options` that it takes.
+
+    With `linear` that is an op too, and it keeps --weight and --bias from the norms.
+    """
+    taken_by: _Options = {**_TAKEN_BY, **({"linear": ("weight", "bias")} if linear else {})}
     offered = {
         name: getattr(arguments, _DESTINATION.format(name))
         for name in _KINDS
         if hasattr(arguments, _DESTINATION.format(name))
     }
     # The plus of an exponent, as in scale=1e+3, joins nothing.
-    ops = [_parse_op(text, offered) for text in re.split(r"\+(?!\d)", chain)]
+    ops = [_parse_op(text, offered, taken_by) for text in re.split(r"\+(?!\d)", chain)]
     for name, given in offered.items():
         if given is None:
             continue
-        takers = [op for op in ops if name in _TAKEN_BY[op.name]]
+        takers = [op for op in ops if name in taken_by[op.name]]
         if not takers:
             others = ", ".join(_takers(name))
             raise ValueError(f"{_flag(name)} is not an option of {chain}; it is for {others}")
-        value = _value(name, given)
+        takers = [op for op in takers if op.name == "linear"] or takers
+        value = _value(takers[0].name, name, given)
         for op in takers:
             op.options.setdefault(name, value)
     return ops
@@ -155,11 +165,12 @@ def stages_of(ops: Sequence[Request]) -> list[Stage]:
     """The stages to pass to `fuse`."""
     stages = []
     for name, options in ops:
-        if OPS[name].name not in STAGES:
+        kind = Linear if name == "linear" else STAGES.get(OPS[name].name)
+        if kind is None:
             fusable = ", ".join(STAGES).replace("_", "-")
             raise ValueError(f"{name} cannot be fused; a chain is made of {fusable}")
         keywords = dict(options)
         if keywords.pop("axis", -1) != -1:
             raise ValueError("a fused chain works along the last axis; leave --axis out")
-        stages.append(STAGES[OPS[name].name](**keywords))
+        stages.append(kind(**keywords))
     return stages

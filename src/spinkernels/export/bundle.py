@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import atomic
 from ..ops import checks
+from ..ops.plans import current_target, planning_for
 from ..runtime import compiler
 from ..runtime.plan import Spec
 from ..simd.program import Program
@@ -29,7 +30,7 @@ _LARGEST_ROW = 1 << 40
 def export_kernel(
     stages: Any,
     *,
-    size: Any,
+    size: Any = None,
     dtype: Any = None,
     target: str,
     cpu: str | None = None,
@@ -44,7 +45,8 @@ def export_kernel(
 
     `stages` is an op such as "hadamard", a chain such as "swiglu+hadamard+quantize", a stage or a
     pipeline. `options` are the ops' keywords. `size` is the length of an input row, or its shape
-    as a tuple. A list of sizes or of dtypes gives one function for each.
+    as a tuple. A list of sizes or of dtypes gives one function for each. "linear" takes a
+    `QuantizedWeight` as `weight`, and then needs no size.
 
     Arrays among the options are stored in the object. `runtime_parameters` names those, "weight"
     and "bias", that the C caller passes instead; they have `parameter_dtype`, or else `dtype`.
@@ -52,12 +54,13 @@ def export_kernel(
     `executorch` also writes a binding and a CMake file. It is "llama" for ExecuTorch's own
     Hadamard operator, "spinkernels" for this package's operators, or True for the first that fits.
     """
-    functions = plan_functions(
-        stages, size, dtype, name, runtime_parameters, parameter_dtype, options
-    )
     machine = export_target(target, cpu)
-    binding = {} if executorch is False else binding_files(name, functions, executorch)
-    program, scratch_bytes = emit_functions(functions, machine)
+    with planning_for(machine):
+        functions = plan_functions(
+            stages, size, dtype, name, runtime_parameters, parameter_dtype, options
+        )
+        binding = {} if executorch is False else binding_files(name, functions, executorch)
+        program, scratch_bytes = emit_functions(functions, machine)
     texts = {f"{name}.h": header(name, machine, functions, scratch_bytes), **binding}
     files = {f"{name}.o": compiler.object_code(program)}
     files |= {file: text.encode() for file, text in texts.items()}
@@ -78,6 +81,8 @@ def plan_functions(
     recipe = recipe_for(
         "hadamard_int16" if stages == "hadamard" and is_int16 else stages, options or {}
     )
+    if size is None:
+        size = recipe.implied_size()
     if dtype is None:
         dtype = "int16" if recipe.op == "hadamard_int16" else "float32"
     runtime = [runtime_parameters] if isinstance(runtime_parameters, str) else runtime_parameters
@@ -95,7 +100,11 @@ def plan_functions(
 
 
 def emit_functions(functions: Sequence[Function], target: Target) -> tuple[Program, dict[str, int]]:
-    """One program with all the functions, and the bytes of scratch that each needs."""
+    """One program with all the functions, and the bytes of scratch that each needs.
+
+    The functions were planned for `target`, whose `planning_for` is still in force.
+    """
+    assert current_target() == target
     program = Program(target)
     scratch_bytes = {function.name: emit_function(program, function) for function in functions}
     protect_branches(program)

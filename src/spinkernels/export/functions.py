@@ -1,17 +1,18 @@
 """The C function that an export defines: its arguments, and the problem behind them."""
 
-import string
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ..ops import checks, norms
 from ..ops.arrays import Array, as_array, spec_of
+from ..ops.fuse import float_dtype
 from ..ops.hadamard import checked_signs
 from ..runtime.plan import Problem, Spec
+from .product import Products, plan_products
 from .recipes import Recipe
 
 
@@ -38,21 +39,19 @@ class Function:
     recipe: Recipe
     #: The size and the dtype that were asked for.
     row: Spec
-    #: The work for one row.
+    #: The work for one row. Where there are `products`, it ends with the tokens that they take.
     problem: Problem
+    products: Products | None
     arguments: tuple[Argument, ...]
     #: The parameters that are stored in the object, by operand.
     constants: Mapping[str, Array]
+    #: The kinds of parameter that those are.
+    stored: tuple[str, ...]
 
     @property
     def moves_rows(self) -> bool:
         """Whether this transposes the (rows, size) matrix itself."""
         return self.recipe.permutation(self.row)[:1] == [1]
-
-    @property
-    def stored(self) -> list[str]:
-        """The kinds of parameter that the object holds."""
-        return list(dict.fromkeys(operand.rstrip(string.digits) for operand in self.constants))
 
     def having(self, role: str) -> list[Argument]:
         return [argument for argument in self.arguments if argument.role == role]
@@ -70,35 +69,78 @@ def plan_function(
     Where an array is given for one, it only says which stages have it, and in what dtype.
     """
     kinds = [kind for kind, _ in recipe.parameters]
-    if unknown := [kind for kind in runtime if kind not in kinds or kind == "signs"]:
-        known = ", ".join(dict.fromkeys(kind for kind in kinds if kind != "signs")) or "none"
-        raise ValueError(f"{unknown[0]!r} cannot be a run-time parameter; {recipe} has {known}")
     arrays = [_parameter_array(kind, value) for kind, value in recipe.parameters]
-    given = {kind for kind, array in zip(kinds, arrays, strict=True) if array is not None}
+    specs = _parameter_specs(recipe, row, arrays, runtime, parameter_dtype)
+    # The product's bias comes last, and is no operand of the kernel that rounds the tokens.
+    own = specs[:-1] if recipe.linear else specs
+    problem = recipe.problem(row, own)
+
+    operands = list(problem.inputs.items())
+    batched = len(operands) - len(own)
+    arguments = [Argument(key, key, spec, "input") for key, spec in operands[:batched] if spec]
+    parameters = [
+        _Parameter(*operand, kind, array)
+        for operand, kind, array in zip(operands[batched:], kinds, arrays, strict=False)
+    ]
+    outputs, products = problem.outputs, None
+    if recipe.linear:
+        weight, dtype = recipe.linear.weight, float_dtype(recipe.chain[0], [row.dtype])
+        products = plan_products(weight, row, dtype, specs[-1])
+        inputs = products.forms[0].inputs
+        parts = [(part, "weight", array) for part, array in weight.packed._asdict().items()]
+        for operand, kind, array in [*parts, ("bias", "bias", arrays[-1])]:
+            parameters.append(_Parameter(operand, inputs[operand], kind, array))
+        outputs = {"out": Spec((*row.shape[:-1], len(weight)), dtype)}
+
+    constants, stored, repeats = {}, [], Counter(kinds)
+    for operand, spec, kind, array in parameters:
+        if spec is None or not spec.size:
+            continue
+        if kind in runtime:
+            is_plain = repeats[kind] == 1 and operand.startswith(kind)
+            arguments.append(Argument(kind if is_plain else operand, operand, spec, "parameter"))
+        else:
+            constants[operand] = np.ascontiguousarray(array, spec.dtype)
+            stored.append(kind)
+    result = "values" if "scales" in outputs else "y"
+    for operand, spec in outputs.items():
+        arguments.append(Argument(result if operand == "out" else operand, operand, spec, "output"))
+    held = tuple(dict.fromkeys(stored))
+    return Function(name, recipe, row, problem, products, tuple(arguments), constants, held)
+
+
+class _Parameter(NamedTuple):
+    operand: str
+    spec: Spec | None
+    kind: str
+    array: Array | None
+
+
+def _parameter_specs(
+    recipe: Recipe,
+    row: Spec,
+    arrays: Sequence[Array | None],
+    runtime: Collection[str],
+    parameter_dtype: Any,
+) -> list[Spec | None]:
+    kinds = [kind for kind, _ in recipe.parameters]
+    quantised = ["weight"] if recipe.linear else []
+    known = [kind for kind in dict.fromkeys(quantised + kinds) if kind != "signs"]
+    if unknown := [kind for kind in runtime if kind not in known]:
+        raise ValueError(
+            f"{unknown[0]!r} cannot be a run-time parameter; "
+            f"{recipe} has {', '.join(known) or 'none'}"
+        )
+    given = quantised + [kind for kind, a in zip(kinds, arrays, strict=True) if a is not None]
     specs: list[Spec | None] = []
-    for kind, array in zip(kinds, arrays, strict=True):
+    for position, (kind, array) in enumerate(zip(kinds, arrays, strict=True), 1):
         spec = None if array is None else spec_of(array)
         if kind in runtime and kind not in given:
-            spec = Spec(_parameter_shape(recipe, row), row.dtype)
+            spec = Spec(_parameter_shape(recipe, row, is_last=position == len(kinds)), row.dtype)
         if spec and kind in runtime and parameter_dtype is not None:
             spec = Spec(spec.shape, checks.requested_dtype(parameter_dtype, "parameter_dtype"))
         specs.append(spec)
-    problem = recipe.problem(row, specs)
-
-    operands = list(problem.inputs.items())
-    batched = len(operands) - len(kinds)
-    arguments = [Argument(key, key, spec, "input") for key, spec in operands[:batched] if spec]
-    constants, repeats = {}, Counter(kinds)
-    for (operand, spec), kind, array in zip(operands[batched:], kinds, arrays, strict=True):
-        if spec and kind not in runtime:
-            constants[operand] = np.ascontiguousarray(array, spec.dtype)
-        elif spec:
-            c_name = kind if repeats[kind] == 1 else operand
-            arguments.append(Argument(c_name, operand, spec, "parameter"))
-    result = "values" if "scales" in problem.outputs else "y"
-    for operand, spec in problem.outputs.items():
-        arguments.append(Argument(result if operand == "out" else operand, operand, spec, "output"))
-    return Function(name, recipe, row, problem, tuple(arguments), constants)
+    return specs
 
 
 def _parameter_array(kind: str, value: Any) -> Array | None:
@@ -109,6 +151,8 @@ def _parameter_array(kind: str, value: Any) -> Array | None:
     return checked_signs(value) if kind == "signs" else as_array(value, kind)
 
 
-def _parameter_shape(recipe: Recipe, row: Spec) -> tuple[int, ...]:
+def _parameter_shape(recipe: Recipe, row: Spec, *, is_last: bool) -> tuple[int, ...]:
+    if recipe.linear and is_last:
+        return (len(recipe.linear.weight),)
     sizes = norms.normalized_sizes(recipe.options.get("normalized_shape"), row.shape)
     return (sizes[0] // 2,) if recipe.halves_rows else sizes

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 
 from .. import __version__
+from ..ops.weights import QuantizedWeight
 from ..runtime.plan import Spec
 from ..simd.target import Target
 from .functions import Argument, Function
@@ -76,6 +77,8 @@ def _declaration(function: Function, scratch_bytes: int) -> str:
     ]
     if function.stored:
         lines += ["", f"Stored in the object: {', '.join(function.stored)}."]
+    if function.recipe.linear and "weight" not in function.stored:
+        lines += ["", *textwrap.wrap(_passed_weight(function.recipe.linear.weight), 96)]
     pointers = [
         f"{'' if a.role == 'output' else 'const '}{_C_TYPES[a.spec.dtype.name]} *{a.name}"
         for a in function.arguments
@@ -84,6 +87,15 @@ def _declaration(function: Function, scratch_bytes: int) -> str:
         f"{_comment(lines)}\n"
         f"int {function.name}({', '.join(pointers)}, int64_t rows, void *scratch);\n"
         f"#define {scratch_macro(function)} {scratch_bytes}"
+    )
+
+
+def _passed_weight(weight: QuantizedWeight) -> str:
+    rotation = "rotate=False" if weight.basis.block is None else f"seed={weight.basis.seed}"
+    return (
+        f"The weight's arrays are those that spinkernels.save writes, for any weight of shape "
+        f"{weight.shape} that was quantised with bits={weight.bits}, {rotation}. Another seed "
+        "cannot be detected, and gives wrong results. For speed, align codes to 64 bytes."
     )
 
 

@@ -21,7 +21,7 @@ _FALLBACKS = {
 def matrix_problem(row: Spec) -> Problem:
     """The plan for a typical height, which `fit_to_height` then corrects."""
     problem = T_COPY.planner(Spec((_TYPICAL_ROWS, *row.shape), row.dtype))
-    return replace(problem, items=problem.items // _integer(problem, "columns_tiles"))
+    return replace(problem, items=problem.items // problem.integer("columns_tiles"))
 
 
 def fit_to_height(problem: Problem, row: Spec, height: Value) -> tuple[Index, dict[str, Value]]:
@@ -29,18 +29,12 @@ def fit_to_height(problem: Problem, row: Spec, height: Value) -> tuple[Index, di
 
     The kernel names a plane's axes after the result, where the height counts the columns.
     """
-    size, tile = row.dtype.itemsize, _integer(problem, "columns_per_tile")
+    size, tile = row.dtype.itemsize, problem.integer("columns_per_tile")
     tiles = (height + (tile - 1)) // tile
     arguments = {"columns": height, "columns_tiles": tiles, "rows_out_stride": height * size}
-    planned = Method(_integer(problem, "method"))
+    planned = Method(problem.integer("method"))
     method: Index = Method.ELEMENTS
     for wider in _FALLBACKS.get(planned, ()):
         fits = height >= block_shape(size, wider)[1]
         method = arguments["method"] = where(fits, int(wider), method)
     return tiles * problem.items, arguments
-
-
-def _integer(problem: Problem, name: str) -> int:
-    value = problem.arguments[name]
-    assert isinstance(value, int)
-    return value

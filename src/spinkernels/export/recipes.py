@@ -4,7 +4,7 @@ Options have the names and the meanings that they have in the public functions, 
 shape (rows, *size).
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -12,10 +12,11 @@ import numpy as np
 
 from ..ops import checks, fuse, quantize, stages, transpose
 from ..ops.declarations import Op, ops_by_short_name
-from ..ops.stages import STAGES, Stage, brief_repr, keywords_of, op_of, parameters_of
+from ..ops.stages import STAGES, Linear, Stage, brief_repr, keywords_of, op_of, parameters_of
 from ..runtime.plan import Problem, Spec
 
 _OPS = ops_by_short_name()
+_STAGES = {**STAGES, "linear": Linear}
 
 
 def row_axis(axis: Any, row: Spec) -> int:
@@ -58,21 +59,30 @@ def _permutation_problem(row: Spec, order: list[int]) -> Problem:
 
 @dataclass(frozen=True)
 class Recipe:
-    """One op with all its options, or else a chain of two or more stages."""
+    """One op with all its options, or else a chain: two or more stages, or `Linear` alone."""
 
     op: str
     options: Mapping[str, Any]
     chain: tuple[Stage, ...] = ()
 
     @property
+    def linear(self) -> Linear | None:
+        return self.chain[-1] if self.chain and isinstance(self.chain[-1], Linear) else None
+
+    @property
     def parameters(self) -> list[tuple[str, Any]]:
         """Each shared array, or None, with its name, in the order in which kernels take them."""
         if self.chain:
-            return [item for stage in self.chain for item in parameters_of(stage).items()]
+            named = [item for stage in self.chain for item in parameters_of(stage).items()]
+            if linear := self.linear:
+                named[-1:] = ("signs", linear.weight.signs), ("bias", linear.bias)
+            return named
         return [(name, self.options[name]) for name in _OPS[self.op].parameters]
 
     @property
     def formula(self) -> str:
+        if self.op == "linear":
+            return "y is close to x @ weight.T + bias. Each row of x is rounded to 8 bits."
         if self.chain:
             return "The stages run in turn along the last axis."
         return _OPS[self.op].formula
@@ -81,6 +91,11 @@ class Recipe:
     def halves_rows(self) -> bool:
         """Whether later stages see rows half as long as the input's."""
         return bool(self.chain) and isinstance(self.chain[0], stages.GLU)
+
+    def implied_size(self) -> int:
+        if self.linear is None:
+            raise TypeError(f"{self} needs a size: the length of an input row, or its shape")
+        return self.linear.weight.shape[1] * (2 if self.halves_rows else 1)
 
     def permutation(self, row: Spec) -> list[int]:
         """The new order of the whole input's axes. It is empty unless this op reorders them."""
@@ -99,7 +114,7 @@ class Recipe:
 
     def problem(self, row: Spec, parameters: list[Spec | None]) -> Problem:
         if self.chain:
-            inputs = [row] * len(op_of(self.chain[0]).inputs)
+            inputs = [row] * (1 if self.op == "linear" else len(op_of(self.chain[0]).inputs))
             return fuse.plan_stages(self.chain, *inputs, *parameters)
         if order := self.permutation(row):
             return _permutation_problem(row, order)
@@ -123,14 +138,19 @@ def recipe_for(what: Any, options: Mapping[str, Any]) -> Recipe:
         if options:
             raise TypeError(f"{what!r} holds its own options, so {', '.join(options)} is not used")
         chain = (what,) if isinstance(what, Stage) else what.stages
-        if len(chain) > 1:
-            return Recipe("fused", {}, chain)
+        if len(chain) > 1 or isinstance(chain[0], Linear):
+            return _chained(chain)
         own = {_option_name(name): value for name, value in keywords_of(chain[0]).items()}
         return _op(op_of(chain[0]).name, own)
     if not isinstance(what, str):
         raise TypeError(f"stages must be a name, a stage or a pipeline, not {what!r}")
     names = [name.strip().replace("-", "_").removesuffix("_copy") for name in what.split("+")]
-    return _op(names[0], options) if len(names) == 1 else _chain(names, options)
+    is_op = len(names) == 1 and names != ["linear"]
+    return _op(names[0], options) if is_op else _chain(names, options)
+
+
+def _chained(chain: Sequence[Stage]) -> Recipe:
+    return Recipe("fused" if len(chain) > 1 else "linear", {}, fuse.Pipeline(*chain).stages)
 
 
 def _defaults(name: str) -> dict[str, Any]:
@@ -155,7 +175,7 @@ def _refuse_unused(options: Mapping[str, Any], accepted: list[str], what: str) -
 
 def _op(name: str, options: Mapping[str, Any]) -> Recipe:
     if name not in _OPS:
-        raise ValueError(f"{name!r} is not an op; choose from {', '.join(_OPS)}")
+        raise ValueError(f"{name!r} is not an op; choose from {', '.join(_OPS)}, linear")
     defaults = _defaults(name)
     _refuse_unused(options, list(defaults), name)
     if (out_dtype := options.get("out_dtype")) is not None:
@@ -164,14 +184,22 @@ def _op(name: str, options: Mapping[str, Any]) -> Recipe:
 
 
 def _chain(names: list[str], options: Mapping[str, Any]) -> Recipe:
-    """An option goes to every stage that has it."""
+    """An option goes to every stage that has it, but linear keeps its own from the norms."""
+    if "linear" in names and "weight" not in options:
+        raise TypeError(
+            "linear needs a weight. If the caller passes it, give one with the same shape, bits "
+            "and seed, and name weight as a run-time parameter"
+        )
+    kept = ("weight", "bias") if "linear" in names else ()
+    shared = {key: value for key, value in options.items() if key not in kept}
     chain = []
     accepted: list[str] = []
     for name in names:
-        if name not in STAGES:
-            raise ValueError(f"{name!r} is not a stage of a chain; use {', '.join(STAGES)}")
-        own = {_option_name(field.name): field.name for field in fields(STAGES[name])}
+        if name not in _STAGES:
+            raise ValueError(f"{name!r} is not a stage of a chain; use {', '.join(_STAGES)}")
+        own = {_option_name(field.name): field.name for field in fields(_STAGES[name])}
         accepted += own
-        chain.append(STAGES[name](**{own[key]: options[key] for key in own if key in options}))
+        given = options if name == "linear" else shared
+        chain.append(_STAGES[name](**{own[key]: given[key] for key in own if key in given}))
     _refuse_unused(options, list(dict.fromkeys(accepted)), "+".join(names))
-    return Recipe("fused", {}, fuse.Pipeline(*chain).stages)
+    return _chained(chain)

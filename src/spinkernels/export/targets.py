@@ -10,7 +10,7 @@ from functools import cache
 from llvmlite import ir
 
 from ..simd.program import Program
-from ..simd.target import AVX2, AVX512, BASELINE, NEON, Target
+from ..simd.target import AVX2, AVX2_VNNI, AVX512, AVX512_VNNI, BASELINE, NEON, TARGETS, Target
 
 _ARCHITECTURES = {"aarch64": "aarch64", "arm64": "aarch64", "x86_64": "x86_64", "amd64": "x86_64"}
 _LINUX = re.compile(
@@ -30,7 +30,14 @@ _EXAMPLES = (
 _BRANCH_PROTECTION = ('"branch-target-enforcement"', '"sign-return-address"="non-leaf"')
 # How LLVM merges a module flag.
 _MINIMUM = 8
-_X86_LEVELS = {"baseline": BASELINE, "avx2": AVX2, "avx512": AVX512}
+_X86_LEVELS = {name: each for name, each in TARGETS.items() if each.features.family == "x86"}
+# By their own names, and without "neon-".
+_ARM_LEVELS = {
+    spelling: each
+    for name, each in TARGETS.items()
+    if each.features.family == "arm"
+    for spelling in (name, name.removeprefix("neon-"))
+}
 
 # LLVM has no call that checks a CPU's name: it prints a warning and may then abort the process.
 # So another process compiles a sample, whose instructions also show what the CPU can do.
@@ -52,7 +59,16 @@ define float @widen(half %a, float %b) {
   %result = call float @llvm.fmuladd.f32(float %wide, float %b, float %b)
   ret float %result
 }
-''')))
+declare i32 @llvm.vector.reduce.add.v16i32(<16 x i32>)
+''' + ''.join(f'''
+define i32 @dot_{widening}(<16 x i8> %a, <16 x i8> %b) {{
+  %wide_a = {widening} <16 x i8> %a to <16 x i32>
+  %wide_b = sext <16 x i8> %b to <16 x i32>
+  %products = mul <16 x i32> %wide_a, %wide_b
+  %sum = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %products)
+  ret i32 %sum
+}}
+''' for widening in ('sext', 'zext')))))
 """
 
 
@@ -62,24 +78,31 @@ def export_target(triple: str, cpu: str | None = None) -> Target:
         raise TypeError(f"target must be a triple such as 'aarch64-linux-android', not {triple!r}")
     if not isinstance(cpu, str | None):
         raise TypeError(f"cpu must be a name such as 'cortex-a76', not {cpu!r}")
-    triple = _full_triple(triple)
+    triple, cpu = _full_triple(triple), cpu and cpu.lower()
     if triple.startswith("x86_64"):
         return replace(_x86_target(triple, cpu), triple=triple)
     return _arm_target(triple, cpu)
 
 
 def _arm_target(triple: str, given: str | None) -> Target:
-    cpu = _oldest_arm_cpu(triple) if given is None else given.removesuffix("+sve")
-    if given is not None:
-        _sample_assembly(triple, cpu)
+    name = _oldest_arm_cpu(triple) if given is None else given.removesuffix("+sve")
+    if name in _ARM_LEVELS:
+        cpu, level = _oldest_arm_cpu(triple), _ARM_LEVELS[name]
+    elif given is None:
+        cpu, level = name, _ARM_LEVELS["dotprod"] if name == "apple-m1" else NEON
+    else:
+        # usdot comes with smmla.
+        sample = _sample_assembly(triple, name).split()
+        dots = {word.partition(".")[0] for word in sample} & {"sdot", "usdot"}
+        cpu, level = name, _ARM_LEVELS[["neon", "dotprod", "i8mm"][len(dots)]]
     # Android and Apple keep x18 for themselves. Leaving it alone everywhere costs nothing.
-    extensions = [NEON.extensions, "+reserve-x18"]
+    extensions = [level.extensions, "+reserve-x18"]
     # Most phones whose cores have SVE have it switched off.
-    extensions += ["-sve", "-sme"] if given in (None, cpu) else ["+sve"]
+    extensions += ["-sve", "-sme"] if given in (None, name) else ["+sve"]
     if "-linux-" in triple:
         # Early Cortex-A53s can miscompute a 64-bit multiply-add that follows a load or a store.
         extensions.append("+fix-cortex-a53-835769")
-    return replace(NEON, triple=triple, cpu=cpu, extensions=",".join(extensions))
+    return replace(level, triple=triple, cpu=cpu, extensions=",".join(extensions))
 
 
 def protect_branches(program: Program) -> None:
@@ -123,12 +146,14 @@ def _x86_target(triple: str, cpu: str | None) -> Target:
     if cpu is None:
         return BASELINE
     for name, level in _X86_LEVELS.items():
+        # A level comes before its extended form, which has the same CPU.
         if cpu in (name, level.cpu):
             return level
     sample = _sample_assembly(triple, cpu)
     has_avx2 = re.search(r"vpaddw.*%[yz]mm", sample) and "vfmadd" in sample and "vcvt" in sample
     has_avx512 = has_avx2 and re.search(r"vpaddw.*%zmm", sample)
-    return replace(AVX512 if has_avx512 else AVX2 if has_avx2 else BASELINE, cpu=cpu)
+    wide, narrow = (AVX512_VNNI, AVX2_VNNI) if "vpdpbusd" in sample else (AVX512, AVX2)
+    return replace(wide if has_avx512 else narrow if has_avx2 else BASELINE, cpu=cpu)
 
 
 def _probe(triple: str, cpu: str) -> subprocess.CompletedProcess[str]:
@@ -152,7 +177,7 @@ def _sample_assembly(triple: str, cpu: str) -> str:
         if probe.returncode == 0 and "not a recognized processor" not in probe.stderr:
             return probe.stdout
     others = [name for name in _known_cpus(triple) if name != cpu]
-    usual = _X86_LEVELS if triple.startswith("x86_64") else ["cortex-a76", "apple-m1"]
+    usual = _X86_LEVELS if triple.startswith("x86_64") else ["dotprod", "i8mm", "cortex-a76"]
     suggestions = difflib.get_close_matches(cpu, others, cutoff=0.7) or usual
     raise ValueError(
         f"cpu {cpu!r} is not a 64-bit CPU that LLVM knows for {triple}; "

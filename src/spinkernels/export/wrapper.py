@@ -6,7 +6,7 @@ The kernel is inlined, so that every size and option becomes a constant.
 import math
 import operator
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from functools import reduce
 from itertools import combinations
@@ -23,9 +23,10 @@ from ..simd.elements import I32, I64, POINTER, U64
 from ..simd.kernel import emit_kernel
 from ..simd.program import Program, builder
 from ..simd.target import CACHE_LINE
-from ..simd.values import Index, Value, as_value, constant
+from ..simd.values import Index, Value, as_value, constant, minimum
 from .functions import Argument, Function
 from .matrix import fit_to_height, matrix_problem
+from .product import most_tokens
 
 # More than any address space holds, and little enough that no address computation wraps.
 _MOST_BYTES = 1 << 56
@@ -46,25 +47,35 @@ def emit_function(program: Program, function: Function) -> int:
     parameters = [*[POINTER] * len(function.arguments), I64, POINTER]
     # Opened first, so that none of the kernel's tables can take its name.
     with program.function(function.name, I32, parameters) as exported:
-        kernel, scratch_bytes = _emit_inlined(program, f"{function.name}.kernel", problem)
+        problems = [problem, *(function.products.forms if function.products else ())]
+        kernels, sizes = zip(*(_emit_inlined(program, function, p) for p in problems), strict=True)
+        # The kernels take turns in one scratch, which a block of rounded tokens follows. A line to
+        # spare means that the caller need not align it.
+        working = math.ceil(max(sizes) / CACHE_LINE) * CACHE_LINE
+        records = function.products.records_bytes if function.products else 0
+        scratch_bytes = working + records + CACHE_LINE
         *pointers, rows, unaligned = map(Value, exported.args, parameters)
         addresses = dict(zip(function.arguments, pointers, strict=True))
         _check(function, addresses, rows, _Range(unaligned, scratch_bytes))
         aligned = unaligned.advance(-unaligned.to(I64) & (CACHE_LINE - 1))
-        _run(function, _Launch(kernel, problem, aligned), addresses, rows)
+        launch, *forms = (_Launch(*each, aligned) for each in zip(kernels, problems, strict=True))
+        if forms:
+            _run_product(function, launch, forms, addresses, rows, aligned.advance(working))
+        else:
+            _run(function, launch, addresses, rows)
         leave(constant(Status.OK, I32))
     return scratch_bytes
 
 
-def _emit_inlined(program: Program, name: str, problem: Problem) -> tuple[ir.Function, int]:
-    """The kernel, and its scratch with a line to spare, so that the caller need not align it."""
+def _emit_inlined(program: Program, caller: Function, problem: Problem) -> tuple[ir.Function, int]:
+    """The kernel, and the bytes of its scratch."""
     assert problem.kernel is not None
-    interrupted = program.builder
+    interrupted, name = program.builder, program.module.get_unique_name(f"{caller.name}.kernel")
     kernel, scratch = emit_kernel(program, name, problem.kernel, problem.signature)
     program.builder = interrupted
     kernel.linkage = "private"
     kernel.attributes.add("alwaysinline")
-    return kernel, (math.ceil(problem.scratch_bytes(scratch) / CACHE_LINE) + 1) * CACHE_LINE
+    return kernel, problem.scratch_bytes(scratch)
 
 
 class _Range(NamedTuple):
@@ -128,16 +139,52 @@ class _Launch(NamedTuple):
         builder().call(self.kernel, [value.ir for value in values])
 
 
+def _constants(function: Function) -> dict[str, Value]:
+    return {name: memory.table(array.tobytes()) for name, array in function.constants.items()}
+
+
+def _operands(
+    addresses: Mapping[Argument, Value], index: Index, parts: int = 1
+) -> dict[str, Value]:
+    """For the row at `index`, or for that part where each row has several."""
+    return {
+        argument.operand: address.advance(
+            0 if argument.shared else index * (argument.spec.nbytes // parts)
+        )
+        for argument, address in addresses.items()
+    }
+
+
+def _run_product(
+    function: Function,
+    rounding: _Launch,
+    forms: Sequence[_Launch],
+    addresses: Mapping[Argument, Value],
+    rows: Value,
+    records: Value,
+) -> None:
+    """Round a block of tokens into `records`, and multiply by the form that suits so many."""
+    products, constants = function.products, _constants(function)
+    assert products is not None
+    tokens = rows * products.tokens_in_row
+    for first in loop(0, tokens, products.block):
+        count, fewest = minimum(tokens - first, products.block), 1
+        operands = constants | _operands(addresses, first, products.tokens_in_row)
+        rounding.call(operands | {"out": records}, count)
+        for form in forms:
+            most = most_tokens(form.problem)
+            with when((count >= fewest) & (count <= most)):
+                form.call(operands | {"tokens": records}, form.problem.items, count=count)
+            fewest = most + 1
+
+
 def _run(
     function: Function, launch: _Launch, addresses: Mapping[Argument, Value], rows: Value
 ) -> None:
-    constants = {name: memory.table(array.tobytes()) for name, array in function.constants.items()}
+    constants = _constants(function)
 
     def operands(row: Index) -> dict[str, Value]:
-        return constants | {
-            argument.operand: address.advance(0 if argument.shared else row * argument.spec.nbytes)
-            for argument, address in addresses.items()
-        }
+        return constants | _operands(addresses, row)
 
     if function.moves_rows:
         items, changed = fit_to_height(launch.problem, function.row, rows)

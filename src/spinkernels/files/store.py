@@ -15,7 +15,8 @@ from ..ops.arrays import Array, as_array
 from ..ops.weights import QuantizedWeight, describe, restore
 from ..weights.packing import Packed
 from . import safetensors
-from .contents import blaming, json_object
+from .contents import blaming, json_object, listed
+from .formats import split_reference
 from .stored import File, Stored
 
 #: The key in the file's metadata. Its value is JSON, with a description for each weight's name.
@@ -68,6 +69,22 @@ def load_mapped(path: Path) -> dict[str, Any]:
     mappings: list[Any] = []
     with open(path, "rb") as file, blaming(path):
         return _read(file, view)
+
+
+def read_weight(reference: str) -> QuantizedWeight:
+    """The weight of FILE:NAME, or the only one in FILE."""
+    path, name = split_reference(reference)
+    weights = {key: w for key, w in load_mapped(path).items() if isinstance(w, QuantizedWeight)}
+    if not weights:
+        raise ValueError(
+            f"{path} holds no quantised weight; make one with quantize_weight and save"
+        )
+    if name is None and len(weights) == 1:
+        (name,) = weights
+    if name not in weights:
+        cause = "name one as FILE:NAME" if name is None else f"none is named {name!r}"
+        raise ValueError(f"{path} holds the quantised weights {listed(weights)}; {cause}")
+    return weights[name]
 
 
 def _read(file: File, array_of: Callable[[Stored], Array]) -> dict[str, Any]:

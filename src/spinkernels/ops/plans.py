@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -16,13 +17,25 @@ T = TypeVar("T")
 _PLANS_KEPT = 256
 _caches: WeakSet[Any] = WeakSet()
 _override: Target | None = None
+_exported: ContextVar[Target | None] = ContextVar("exported", default=None)
 
 
 def current_target() -> Target:
-    return _override or default_target()
+    return _exported.get() or _override or default_target()
+
+
+@contextmanager
+def planning_for(target: Target) -> Iterator[None]:
+    """Make this thread's planners work for another machine. Nothing can be run meanwhile."""
+    token = _exported.set(target)
+    try:
+        yield
+    finally:
+        _exported.reset(token)
 
 
 def plan_for(problem: Problem) -> Plan:
+    assert _exported.get() is None, "a plan for another machine would be cached for this one"
     return Plan(problem, current_target())
 
 

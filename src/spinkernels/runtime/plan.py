@@ -64,6 +64,11 @@ class Problem:
     def signature(self) -> Signature:
         return Signature((*self.inputs, *self.outputs), tuple(self.arguments))
 
+    def integer(self, name: str) -> int:
+        value = self.arguments[name]
+        assert isinstance(value, int)
+        return value
+
     def argument_words(self) -> list[int]:
         words: list[int] = []
         for value in self.arguments.values():
