@@ -30,8 +30,14 @@ def test_the_manual_shows_the_example_as_it_is():
     assert code in (ROOT / "docs" / "deploying.md").read_text()
 
 
-def test_the_manuals_python_runs(tmp_path, monkeypatch):
+def test_the_manuals_exports_run_and_declare_what_it_shows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    manual = (ROOT / "docs" / "deploying.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], {})
-    assert {path.name for path in tmp_path.glob("build/*.o")} == {"rotate.o", "norm.o", "step.o"}
+    manual = (ROOT / "docs" / "deploying.md").read_text().partition("\n## ExecuTorch")[0]
+    exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), {})
+    for command in re.findall(r"^spinkernels (.*linear.*)", manual.replace("\\\n", ""), re.M):
+        assert main(shlex.split(command)) == 0
+    names = {path.stem for path in tmp_path.glob("build/*.o")}
+    assert names == {"rotate", "norm", "step", "down", "any_down"}
+    for name in ("down", "any_down"):
+        shown = re.search(rf"^int {name}\([^;]*;", manual, re.M)[0]
+        assert " ".join(shown.split()) in (tmp_path / "build" / f"{name}.h").read_text()

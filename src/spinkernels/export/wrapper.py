@@ -51,7 +51,7 @@ def emit_function(program: Program, function: Function) -> int:
         kernels, sizes = zip(*(_emit_inlined(program, function, p) for p in problems), strict=True)
         # The kernels take turns in one scratch, which a block of rounded tokens follows. A line to
         # spare means that the caller need not align it.
-        working = math.ceil(max(sizes) / CACHE_LINE) * CACHE_LINE
+        working: int = math.ceil(max(sizes) / CACHE_LINE) * CACHE_LINE
         records = function.products.records_bytes if function.products else 0
         scratch_bytes = working + records + CACHE_LINE
         *pointers, rows, unaligned = map(Value, exported.args, parameters)
