@@ -1,4 +1,4 @@
-"""Speeding up and rotating Hugging Face models. This needs the extra `models`."""
+"""Speeding up, quantising and rotating Hugging Face models. This needs the extra `models`."""
 
 try:
     import torch  # noqa: F401
@@ -11,6 +11,7 @@ except ModuleNotFoundError as error:
 
 from .acceleration import accelerate, swapped_modules
 from .checkpoint import load
+from .quantization import quantize
 from .rotation import rotate
 
-__all__ = ["accelerate", "load", "rotate", "swapped_modules"]
+__all__ = ["accelerate", "load", "quantize", "rotate", "swapped_modules"]

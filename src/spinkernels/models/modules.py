@@ -22,14 +22,12 @@ from transformers.models.qwen2.modeling_qwen2 import Qwen2MLP, Qwen2RMSNorm
 from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP, Qwen3RMSNorm
 
 from .. import GeGLU, Pipeline, SwiGLU, fuse, glu, layer_norm, rms_norm
-from ..torch.internals import IS_KNOWN_SERIES, is_observed
+from ..torch.internals import aten_glu, is_observed
 
 #: Where PyTorch needs just one op, fewer elements than this do not repay our call, which takes
 #: tens of microseconds after a matrix product has emptied the caches.
 SINGLE_OP_ELEMENTS = 1 << 20
 
-# The private function skips a wrapper, which pays for the checks before it.
-_glu = torch._C._nn.glu if IS_KNOWN_SERIES else nn.functional.glu
 _SWIGLU = fuse(SwiGLU())
 #: The gate that each activation class makes.
 GATES: dict[type, Pipeline] = {
@@ -81,7 +79,8 @@ class FastGLU(nn.GLU):
     def forward(self, input: Tensor) -> Tensor:
         if _is_large(input) and _kernel_pays(input):
             return glu(input, self.dim)
-        return _glu(input, self.dim)
+        # Skipping the wrapper pays for the checks above.
+        return aten_glu(input, self.dim)
 
 
 class _LlamaStyleNorm(nn.Module):

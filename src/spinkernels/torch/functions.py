@@ -67,12 +67,9 @@ def run_pipeline(pipeline: Pipeline, inputs: Sequence[Any], out: Any) -> Any:
 def run_linear(x: Tensor, w: QuantizedWeight, bias: Any, out: Any) -> Any:
     (rows, width), (columns, block, _) = w.shape, w.basis
     if not is_observed():
-        tokens = product.ROUNDING.repeat_unobserved((width, columns, block), None, x, w.signs)
-        if tokens is not None:
-            options = rows, columns, w.bits, numpy_dtype(x.dtype)
-            result = product.MULTIPLYING.repeat_unobserved(options, out, tokens, *w.packed, bias)
-            if result is not None:
-                return result
+        form = rows, columns, w.bits, width, block
+        if (result := product.repeat(form, out, x, *w.packed, w.signs, bias)) is not None:
+            return result
         if are_plain(tensors_in([x, bias, checked_outs(out, 1)])):
             return product.on_cpu(x, *w.packed, w.signs, bias, w.bits, width, block, out=out)
     packed = [shared_tensor(array, "w", x.device) for array in w.packed]

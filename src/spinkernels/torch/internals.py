@@ -45,6 +45,10 @@ if IS_KNOWN_SERIES:
 increment_versions: Callable[[Any], None] = (
     torch._C._increment_version if IS_KNOWN_SERIES else torch.autograd.graph.increment_version
 )
+#: `torch.nn.functional.glu`, without its Python wrapper.
+aten_glu: Callable[[Tensor, int], Tensor] = (
+    torch._C._nn.glu if IS_KNOWN_SERIES else torch.nn.functional.glu
+)
 
 
 def is_observed() -> bool:

@@ -1,11 +1,12 @@
 """A layer with a quantised weight."""
 
 import json
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from ..ops import weights
 from ..ops.arrays import as_array
@@ -13,8 +14,12 @@ from ..ops.linear import bias_spec, check_weight
 from ..ops.weights import QuantizedWeight, quantize_weight
 from ..runtime.plan import Spec
 from ..weights.packing import Packed
+from . import product
+from .decompositions import rotated, weight_integers
 from .dispatch import call
+from .internals import is_observed
 from .views import numpy_dtype, shared_tensor, tensor_of
+from .weight_view import WeightView
 
 # Where torch puts what `get_extra_state` returns.
 _DESCRIPTION = "_extra_state"
@@ -35,11 +40,10 @@ class Linear(nn.Module):
     def __init__(self, weight: QuantizedWeight, bias: Any = None) -> None:
         super().__init__()
         check_weight(weight, "weight")
-        self.out_features, self.in_features = weight.shape
-        cpu = torch.device("cpu")
-        for name, array in weight.packed._asdict().items():
-            self.register_buffer(name, shared_tensor(array, name, cpu).clone())
-        self._set_format(weights.describe(weight))
+        cpu, arrays = torch.device("cpu"), weight.packed._asdict()
+        # A copy, since `load_state_dict` writes to it.
+        parts = {name: shared_tensor(array, name, cpu).clone() for name, array in arrays.items()}
+        self._set_weight(parts, weights.describe(weight), torch.float32)
         if bias is not None:
             if not isinstance(bias, Tensor):
                 bias = tensor_of(bias, "bias", cpu)
@@ -47,7 +51,6 @@ class Linear(nn.Module):
             if not isinstance(bias, nn.Parameter):
                 bias = nn.Parameter(bias.detach().clone())
         self.register_parameter("bias", bias)
-        self.register_load_state_dict_pre_hook(_check_state)  # type: ignore[no-untyped-call]
 
     @classmethod
     def from_float(cls, layer: nn.Linear, bits: int = 4, hessian: Any = None) -> Self:
@@ -57,21 +60,49 @@ class Linear(nn.Module):
         bias = layer.bias
         if bias is not None:
             bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
-        return cls(quantize_weight(layer.weight, bits, hessian=hessian), bias).train(layer.training)
+        quantized = cls(quantize_weight(layer.weight, bits, hessian=hessian), bias)
+        quantized._dtype = layer.weight.dtype
+        return quantized.train(layer.training)
+
+    def _set_weight(self, parts: dict[str, Tensor], description: Any, dtype: torch.dtype) -> None:
+        for name, part in parts.items():
+            self.register_buffer(name, part)
+        self._set_format(description)
+        #: That of `weight`, which follows `to`.
+        self._dtype = dtype
+        self.register_load_state_dict_pre_hook(_check_state)  # type: ignore[no-untyped-call]
 
     def _set_format(self, description: Any) -> None:
-        _, self.bits, basis = weights.read_description(description)
-        self._columns, self._block = basis.columns, basis.block
+        shape, self.bits, basis = weights.read_description(description)
+        self.out_features, self.in_features = shape
+        self._block = basis.block
+        self._form = shape[0], basis.columns, self.bits, shape[1], basis.block
         self._description = json.dumps(description)
         signs = None if basis.signs is None else torch.tensor(basis.signs, device=self.codes.device)
         self.register_buffer("signs", signs, persistent=False)
 
     def forward(self, input: Tensor) -> Any:
-        if not isinstance(input, Tensor):
-            raise TypeError(f"input must be a tensor, not {type(input).__name__}")
-        packed = self.codes, self.group_scales, self.row_scales
-        rest = self.signs, self.bias, self.bits, self.in_features, self._block
-        return call("linear", None, input, *packed, *rest)
+        return self._multiply(input, self.bias)
+
+    def _multiply(self, x: Tensor, bias: Tensor | None) -> Any:
+        # Four calls of `nn.Module.__getattr__` would cost as much as a small product.
+        parts = self._buffers
+        arrays = parts["codes"], parts["group_scales"], parts["row_scales"], parts["signs"], bias
+        if not is_observed() and (y := product.repeat(self._form, None, x, *arrays)) is not None:
+            return y
+        if not isinstance(x, Tensor):
+            raise TypeError(f"input must be a tensor, not {type(x).__name__}")
+        return call("linear", None, x, *arrays, self.bits, self.in_features, self._block)
+
+    @property
+    def weight(self) -> Tensor:
+        """The floats that the weight stands for, as a tensor that cannot be written to."""
+        return self._dequantized() if is_compiling() else WeightView.of(self, self._dtype)
+
+    def _dequantized(self) -> Tensor:
+        integers = weight_integers(self.codes, self.group_scales, self.out_features, self.bits)
+        rows = rotated(integers.float(), self.signs, self._block, back=True)
+        return (rows[:, : self.in_features] * self.row_scales[:, None]).to(self._dtype)
 
     def extra_repr(self) -> str:
         return (
@@ -96,7 +127,19 @@ class Linear(nn.Module):
             return tensor.to(result.device) if is_cast else result
 
         super()._apply(keeping_the_format, recurse)  # type: ignore[no-untyped-call]
+        self._dtype = fn(torch.empty(0, dtype=self._dtype)).dtype
         return self
+
+
+def convert(layers: Mapping[nn.Module, type[Linear]], weight: QuantizedWeight) -> None:
+    """Turn float layers that share a weight into these classes. Each keeps its bias and hooks."""
+    template = Linear(weight)
+    parts = {name: getattr(template, name) for name in Packed._fields}
+    for layer, kind in layers.items():
+        dtype = layer.get_parameter("weight").dtype
+        del layer.weight
+        layer.__class__ = kind
+        cast(Linear, layer)._set_weight(parts, weights.describe(weight), dtype)
 
 
 def _parsed(description: Tensor) -> Any:

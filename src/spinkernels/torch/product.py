@@ -55,6 +55,19 @@ def rows_and_columns(codes: Any, row_scales: Any) -> tuple[Any, Any]:
     return row_scales.shape[0], codes.shape[1] * GROUP
 
 
+def repeat(form: tuple[Any, ...], out: Any, x: Any, *arrays: Any) -> Any:
+    """The result if `on_cpu` has seen a call just like this one, else None.
+
+    `form` is the rows, columns, bits, width and block. Ask only if not `is_observed()`.
+    """
+    (rows, columns, bits, width, block), (codes, groups, scales, signs, bias) = form, arrays
+    tokens = ROUNDING.repeat_unobserved((width, columns, block), None, x, signs)
+    if tokens is None:
+        return None
+    options = rows, columns, bits, numpy_dtype(x.dtype)
+    return MULTIPLYING.repeat_unobserved(options, out, tokens, codes, groups, scales, bias)
+
+
 def on_cpu(x: Tensor, *arguments: Any, out: Any = None) -> Any:
     """The weight's parts and the bias may also be NumPy arrays."""
     codes, group_scales, row_scales, signs, bias, bits, width, block = arguments
