@@ -1,37 +1,110 @@
-"""Time a SpinQuant feed-forward .pte in the ExecuTorch runtime, on our kernel and on its own.
+"""Time a rotated 4-bit feed-forward block in the ExecuTorch runtime, on our kernels and on its own.
 
-    python -m benchmarks.executorch_program [--cpu NAME]
+    python -m benchmarks.executorch_program [--cpu NAME] [--folder DIR]
 
-A runtime holds one kernel for an operator, so each gets a process, and the two take turns.
+Its own are XNNPACK's 4-bit weights with 8-bit activations, lowered as its Llama exporter does, and
+its Hadamard. A runtime holds one kernel for an operator, so each side gets a process, and the
+programs take turns.
 """
 
 import argparse
+import copy
 import ctypes
 import importlib
 import multiprocessing
+import pickle
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-import torch
-from executorch.extension.pybindings import portable_lib
-
-from spinkernels.export import export_kernel
-from spinkernels.runtime.host import cpu_name
-from tests.export import programs
-from tests.export.native import HOST
+import numpy as np
 
 from .timing import ROUNDS, best_times, format_time
 
-# Widths and hidden sizes. The second is Llama 3 8B's hidden size, in a narrower block.
+# Widths and hidden sizes: Llama 3.2 1B's, and Llama 3 8B's hidden size in a narrower block.
 BLOCKS = [(2048, 8192), (1024, 14336)]
 TOKENS = [1, 128]
+# The weights that share a scale in XNNPACK. 32 is as in ours, and 128 is the exporter's default.
+GROUPS = [32, 128]
 EXECUTORCH_KERNELS = "executorch.extension.llm.custom_ops.custom_ops"
+# Rounding a block's three weights to 4 bits costs about 0.2. A wrong program gives 1 or more.
+_MOST_ERROR = 0.3
+
+
+class Case(NamedTuple):
+    """Files of programs that compute nearly the same."""
+
+    label: str
+    ours: str
+    theirs: dict[str, str]
+    x: np.ndarray
+    expected: np.ndarray
+
+
+def _on_xnnpack(block, group):
+    import torch
+    from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
+    from torchao.utils import unwrap_tensor_subclass
+
+    block = copy.deepcopy(block)
+    options = {"weight_dtype": torch.int4, "weight_granularity": PerGroup(group)}
+    quantize_(block, Int8DynamicActivationIntxWeightConfig(**options))
+    return unwrap_tensor_subclass(block)
+
+
+def prepare(folder, cpu):
+    """Write the programs, the library of our kernels, and the list of cases."""
+    import torch
+    from executorch.extension.llm.export.partitioner_lib import get_xnnpack_partitioner
+
+    from spinkernels.export import export_kernel
+    from tests.export import programs
+    from tests.export.native import HOST
+
+    def write(name, function, x, partitioner=None):
+        file = f"{name}_{'x'.join(map(str, x.shape))}.pte"
+        (folder / file).write_bytes(programs.lowered(function, [x], partitioner=partitioner))
+        return file
+
+    importlib.import_module(EXECUTORCH_KERNELS)
+    torch.manual_seed(0)
+    where = {"target": HOST, "cpu": cpu, "directory": folder}
+    transform, sizes = torch.ops.llama.fast_hadamard_transform, [hidden for _, hidden in BLOCKS]
+    request = {"size": sizes, "convention": "executorch", "executorch": "llama"}
+    export_kernel("hadamard", name="fht", **request, **where)
+    # The quantised products first, and then whatever else XNNPACK can take.
+    xnnpack = [get_xnnpack_partitioner(only_products) for only_products in (True, False)]
+    names, cases = ["fht"], []
+    for width, hidden in BLOCKS:
+        block = programs.FeedForward(width, hidden).requires_grad_(False)
+        for layer in block.children():
+            torch.nn.init.normal_(layer.weight, std=layer.in_features**-0.5)
+        ours = programs.QuantisedFeedForward(block)
+        names += ours.export(f"block{hidden}", **where)
+        peers = {group: _on_xnnpack(block, group) for group in GROUPS}
+        for tokens in TOKENS:
+            x = torch.randn(tokens, width)
+            theirs = {
+                f"groups of {group}": write(f"xnnpack{group}", peer, x, xnnpack)
+                for group, peer in peers.items()
+            }
+            label, file = f"block, {width} → {hidden}", write("ours", ours, x)
+            cases.append(Case(label, file, theirs, x.numpy(), block(x).numpy()))
+        for tokens in TOKENS:
+            x = torch.randn(tokens, hidden)
+            label, file = f"transform alone, {hidden}", write("transform", transform, x)
+            cases.append(Case(label, file, {"": file}, x.numpy(), transform(x).numpy()))
+    library = programs.build_library(folder, names, "Release")
+    (folder / "cases").write_bytes(pickle.dumps((cpu, library, list(map(tuple, cases)))))
+
 
 _loaded = {}
 
 
 def _start_worker(library):
+    from executorch.extension.pybindings import portable_lib
+
     if library is None:
         importlib.import_module(EXECUTORCH_KERNELS)
     else:
@@ -39,71 +112,67 @@ def _start_worker(library):
     portable_lib._unsafe_reset_threadpool(1)
 
 
-def _load(path, x):
-    module, inputs = portable_lib._load_for_executorch(path), [torch.from_numpy(x)]
-    _loaded["run"] = lambda: module.forward(inputs)
-    return _loaded["run"]()[0].numpy()
+def _load(slot, path, x):
+    import torch
+    from executorch.extension.pybindings import portable_lib
+
+    module, inputs = portable_lib._load_for_executorch(str(path)), [torch.from_numpy(x)]
+    _loaded[slot] = lambda: module.forward(inputs)
+    return _loaded[slot]()[0].numpy()
 
 
-def _one_round():
-    return best_times(_loaded, rounds=1)["run"]
+def _one_round(slot):
+    return best_times({slot: _loaded[slot]}, rounds=1)[slot]
 
 
-def _compare(workers, function, x, path, rounds):
-    """Each worker's best time, once its result has been checked against eager PyTorch."""
-    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+def _measure(contenders, case, rounds):
+    """Each one's best time, and its relative error against eager float32."""
+    errors = []
+    for slot, (worker, path) in enumerate(contenders):
+        result = worker.submit(_load, slot, path, case.x).result()
+        errors.append(np.linalg.norm(result - case.expected) / np.linalg.norm(case.expected))
+        assert errors[-1] < (_MOST_ERROR if case.label.startswith("block") else 1e-5), path
+    turns = [
+        [worker.submit(_one_round, slot).result() for slot, (worker, _) in enumerate(contenders)]
+        for _ in range(rounds)
+    ]
+    return list(zip(np.min(turns, axis=0), errors, strict=True))
 
-    # As on a phone, XNNPACK does the matrix products.
-    path.write_bytes(programs.lowered(function, [x], partitioner=[XnnpackPartitioner()]))
-    for worker in workers:
-        result = torch.from_numpy(worker.submit(_load, str(path), x.numpy()).result())
-        torch.testing.assert_close(result, function(x), rtol=1e-4, atol=1e-4)
-    times = [[worker.submit(_one_round).result() for worker in workers] for _ in range(rounds)]
-    return map(min, zip(*times, strict=True))
 
-
-def _cases():
-    for width, hidden in BLOCKS:
-        block = programs.FeedForward(width, hidden).requires_grad_(False)
-        for tokens in TOKENS:
-            transform = torch.ops.llama.fast_hadamard_transform
-            yield f"transform alone, {hidden}", transform, torch.randn(tokens, hidden)
-            yield f"feed-forward, {width} → {hidden}", block, torch.randn(tokens, width)
+def compare(folder, rounds):
+    cpu, library, cases = pickle.loads((folder / "cases").read_bytes())
+    print(f"One thread, exported for {cpu}.\n")
+    print("| Program | Tokens | ExecuTorch's own | Ours | Ratio | Errors |")
+    print("|---|--:|--:|--:|--:|--:|")
+    spawn = multiprocessing.get_context("spawn")
+    with (
+        ProcessPoolExecutor(1, spawn, _start_worker, [None]) as theirs,
+        ProcessPoolExecutor(1, spawn, _start_worker, [library]) as ours,
+    ):
+        for case in map(Case._make, cases):
+            contenders = [(ours, folder / case.ours)]
+            contenders += [(theirs, folder / file) for file in case.theirs.values()]
+            (after, our_error), *others = _measure(contenders, case, rounds)
+            for variant, (before, error) in zip(case.theirs, others, strict=True):
+                label = f"{case.label}, {variant}" if variant else case.label
+                times = f"{format_time(before)} | {format_time(after)} | {before / after:.2f}"
+                errors = f"{error:.3f}, {our_error:.3f}" if variant else ""
+                print(f"| {label} | {len(case.x)} | {times} | {errors} |", flush=True)
 
 
 def main():
+    from spinkernels.runtime.host import cpu_name
+
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cpu", default=cpu_name(), help="the CPU to export for (default: this)")
     parser.add_argument("--rounds", type=int, default=ROUNDS)
+    parser.add_argument("--folder", type=Path, help="keep the programs here, or use those it has")
     arguments = parser.parse_args()
-    importlib.import_module(EXECUTORCH_KERNELS)
-    with tempfile.TemporaryDirectory() as name:
-        directory = Path(name)
-        export_kernel(
-            "hadamard",
-            size=[hidden for _, hidden in BLOCKS],
-            convention="executorch",
-            target=HOST,
-            cpu=arguments.cpu,
-            name="fht",
-            directory=directory,
-            executorch="llama",
-        )
-        library = str(programs.build_library(directory, ["fht"], "Release"))
-        spawn = multiprocessing.get_context("spawn")
-        with (
-            ProcessPoolExecutor(1, spawn, _start_worker, [None]) as theirs,
-            ProcessPoolExecutor(1, spawn, _start_worker, [library]) as ours,
-        ):
-            print(f"float32, one thread, exported for {arguments.cpu}.\n")
-            print(
-                "| Program | Tokens | ExecuTorch's kernel | Ours | Ratio |\n|---|--:|--:|--:|--:|"
-            )
-            for index, (label, function, x) in enumerate(_cases()):
-                path = directory / f"{index}.pte"
-                before, after = _compare([theirs, ours], function, x, path, arguments.rounds)
-                times = f"{format_time(before)} | {format_time(after)} | {before / after:.2f}"
-                print(f"| {label} | {len(x)} | {times} |", flush=True)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = (arguments.folder or Path(temporary)).resolve()
+        if not (folder / "cases").exists():
+            prepare(folder, arguments.cpu)
+        compare(folder, arguments.rounds)
 
 
 if __name__ == "__main__":

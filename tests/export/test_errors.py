@@ -59,6 +59,7 @@ LINEAR = {"stages": "linear", "weight": sk.quantize_weight(np.ones((3, 64)))}
         (LINEAR | {"stages": "linear+hadamard"}, "can only be last"),
         (LINEAR | {"runtime_parameters": ["signs"]}, "'signs' cannot.*has weight, bias"),
         (LINEAR | {"executorch": True}, "passes weight itself"),
+        (LINEAR | {"stages": "glu+linear", "size": 128, "executorch": True}, "operator of its own"),
         ({"executorch": "aten"}, "executorch must be"),
     ],
 )

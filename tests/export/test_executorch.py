@@ -25,6 +25,7 @@ BASE = -sk.hadamard_matrix(12)
 WEIGHT = torch.linspace(0.5, 2, 96)
 FEED_FORWARD = sk.fuse(sk.SwiGLU(), sk.Hadamard(signs=SIGNS), sk.Quantize(bits=4, group=32))
 NORMALISE = sk.fuse(sk.RMSNorm(weight=WEIGHT), sk.Hadamard(block=32))
+BYTES = sk.quantize_weight(np.sin(np.arange(480.0)).reshape(5, 96), 8, rotate=False)
 PASSED = {"runtime_parameters": ["weight"]}
 
 EXPORTS = {
@@ -43,6 +44,7 @@ EXPORTS = {
     "widen": ("dequantize", 96, {"bits": 4, "group": 32}),
     "feed_forward": (FEED_FORWARD, 96, {}),
     "normalise": (NORMALISE, 96, PASSED),
+    "bytes": ("linear", 96, {"weight": BYTES, "runtime_parameters": ["weight", "bias"]}),
     "backward": ("hadamard", 96, {"inverse": True, "scale": 0.3, "base": BASE, "block": 48}),
 }
 
@@ -65,6 +67,7 @@ def every_operator(x, up, integers):
         *(q.values, q.scales, sk.dequantize(q)),
         *(fused.values, fused.scales),
         NORMALISE(x),
+        sk.linear(x, BYTES, WEIGHT[:5]),
     )
 
 
@@ -75,15 +78,18 @@ def outcomes(tmp_path_factory):
     for name, (stages, size, options) in EXPORTS.items():
         where = {"target": HOST, "name": name, "directory": directory}
         export_kernel(stages, size=size, executorch=True, **where, **options)
-    library = programs.build_library(directory, list(EXPORTS))
-
     torch.manual_seed(0)
     sk.torch.register_executorch_op()
     x, block = torch.randn(2, 3, 96), programs.FeedForward(32, 448)
+    quantised = programs.QuantisedFeedForward(block)
+    names = quantised.export("block", target=HOST, directory=directory)
+    library = programs.build_library(directory, [*EXPORTS, *names])
+
     fht, rows = torch.ops.llama.fast_hadamard_transform, torch.export.Dim("rows", max=64)
     channels_last = torch.randn(1, 3, 2, 128).to(memory_format=torch.channels_last)
     requests = {
         "block": (block, [torch.randn(2, 5, 32)]),
+        "seed": (sk.torch.Linear(sk.quantize_weight(block.up.weight, seed=1)), [x[0, :, :32] + 0]),
         "half": (fht, [torch.randn(3, 128).half()]),
         "every": (every_operator, [x, torch.randn_like(x), (x * 999).short()]),
         "size": (fht, [torch.randn(3, 256)]),
@@ -97,6 +103,11 @@ def outcomes(tmp_path_factory):
     dynamic = programs.lowered(fht, [torch.randn(8, 128)], [{0: rows}])
     calls["dynamic"] = dynamic, [torch.randn(3, 128)]
     requests["dynamic"] = fht, calls["dynamic"][1]
+    dynamic = programs.lowered(quantised, [torch.randn(8, 32)], [{0: rows}])
+    for tokens in (1, 40):
+        inputs = [torch.randn(tokens, 32)]
+        calls[f"{tokens} tokens"] = dynamic, inputs
+        requests[f"{tokens} tokens"] = lambda x: (quantised(x), block(x)), inputs
 
     # A fresh process, since ExecuTorch's own kernel must not have been registered in it.
     (directory / "calls").write_bytes(pickle.dumps(calls))
@@ -113,6 +124,14 @@ def test_a_spinquant_feed_forward_block_matches_eager_pytorch(outcomes):
     torch.testing.assert_close(got, expected)
 
 
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_a_whole_quantised_block_runs_on_our_kernels(outcomes, tokens):
+    (got,), (eager, unquantised) = outcomes[f"{tokens} tokens"]
+    # A last bit that differs between targets can round an activation the other way.
+    assert (got - eager).norm() < 0.002 * eager.norm()
+    assert (got - unquantised).norm() < 0.2 * unquantised.norm()
+
+
 @pytest.mark.parametrize("name", ["half", "dynamic"])
 def test_other_listed_sizes_and_dtypes_and_a_changing_batch(outcomes, name):
     (got,), expected = outcomes[name]
@@ -123,7 +142,7 @@ def test_every_spinkernels_operator(outcomes):
     torch.testing.assert_close(*map(list, outcomes["every"]))
 
 
-@pytest.mark.parametrize("name", ["size", "dtype", "layout", "option", "signs", "chain"])
+@pytest.mark.parametrize("name", ["size", "dtype", "layout", "option", "signs", "chain", "seed"])
 def test_what_was_not_exported_is_an_invalid_argument(outcomes, name):
     assert INVALID_ARGUMENT in outcomes[name][0]
 

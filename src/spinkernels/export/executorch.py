@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 from .. import __version__
 from ..kernels.pipeline import scoped
 from ..ops import checks, descriptions
-from ..ops.arrays import as_array
+from ..ops.arrays import as_array, spec_of
 from ..ops.declarations import OPS
 from ..ops.norms import normalized_sizes
+from ..ops.weights import QuantizedWeight
 from ..runtime.plan import Spec
 from .executorch_templates import BINDING, CMAKE
 from .functions import Argument, Function
@@ -75,6 +76,11 @@ def binding_files(name: str, functions: Sequence[Function], namespace: Any) -> d
 def _entries(functions: Sequence[Function], namespace: Any) -> list[Entry]:
     if namespace is not True and namespace not in ("llama", "spinkernels"):
         raise ValueError(f'executorch must be "llama", "spinkernels" or a bool, not {namespace!r}')
+    if functions[0].recipe.linear and functions[0].recipe.op != "linear":
+        raise ValueError(
+            "in an ExecuTorch program linear is an operator of its own, so export it apart from "
+            "the stages before it"
+        )
     if stored := [kind for kind in functions[0].stored if kind != "signs"]:
         raise ValueError(
             f"an ExecuTorch program passes {stored[0]} itself, so it cannot be stored in the "
@@ -202,6 +208,8 @@ class _EntryWriter:
                 yield "call.has_rank(2)"
         elif (position := index - len(OPERATORS[self.operator].split()) + len(outputs)) >= 0:
             yield self._output(index, outputs[position])
+        elif function.recipe.linear:
+            yield self._of_linear(index, name, function.recipe.linear.weight)
         elif name in ("up", "scales"):
             yield self._tensor(str(index), others[0]) if others else f"call.is_none({index})"
         elif self._kinds.get(name) == "array":
@@ -231,6 +239,16 @@ class _EntryWriter:
         entries = textwrap.fill(", ".join(str(int(sign)) for sign in signs.flat), 96)
         self._tables.append(f"static const int8_t {table}[] = {{\n{entries}}};")
         return f"call.is_signs({index}, {_braced(signs.shape)}, {table})"
+
+    def _of_linear(self, index: int, name: str, weight: QuantizedWeight) -> str:
+        numbers = {"bits": weight.bits, "width": weight.shape[1], "block": weight.basis.block}
+        if (number := numbers.get(name)) is not None:
+            return f"call.is_int({index}, {number})"
+        if name == "group_scales" and not (empty := weight.packed.group_scales).size:
+            return f"call.is_parameter({index}, {_typed(spec_of(empty))})"
+        passed = (a for a in self.function.having("parameter") if a.name == name)
+        stored = weight.signs if name == "signs" else None
+        return self._parameter(str(index), name, stored, next(passed, None))
 
     def _stage_parameters(self, index: int) -> Iterator[str]:
         passed = self.function.having("parameter")
