@@ -126,6 +126,7 @@ FUNCTIONS = {
     "geglu": Case("geglu", {}),
     "layer_norm": Case("layer_norm", {}),
     "rms_norm": Case("rms_norm", {}),
+    "fake_quantize": Case("fake_quantize", {}),
     "transpose_copy": Case("transpose_copy", {"axis0": 0, "axis1": -1}),
     "fuse": Case("rms_norm+hadamard", {}),
 }
@@ -189,6 +190,7 @@ CASES = FUNCTIONS | {
         "rms_norm", {"weight": _vector(9)}, (3, 9), lambda F, x, w: F.rms_norm(x, (9,), w, 1e-6)
     ),
     "rms_norm eps": Case("rms_norm", {"weight": _vector(32), "eps": 1e-3}),
+    "fake_quantize groups": Case("fake_quantize", {"bits": 4, "group": 8}),
     "transpose_copy inner": Case(
         "transpose_copy", {"axis0": -1, "axis1": 1}, (3, 2, 5), lambda F, x: x.mT
     ),

@@ -8,7 +8,7 @@ from .ops.gates import geglu, glu, swiglu
 from .ops.hadamard import hadamard, hadamard_int16, hadamard_matrix
 from .ops.linear import linear
 from .ops.norms import layer_norm, native_layer_norm, rms_norm
-from .ops.quantize import Quantized, dequantize, quantize
+from .ops.quantize import Quantized, dequantize, fake_quantize, quantize
 from .ops.stages import GLU, GeGLU, Hadamard, LayerNorm, Linear, Quantize, RMSNorm, SwiGLU
 from .ops.transpose import permute_copy, t_copy, transpose_copy
 from .ops.weights import QuantizedWeight, quantize_weight
@@ -32,6 +32,7 @@ __all__ = [
     "RMSNorm",
     "SwiGLU",
     "dequantize",
+    "fake_quantize",
     "fuse",
     "geglu",
     "get_num_threads",

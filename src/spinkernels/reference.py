@@ -136,3 +136,7 @@ def dequantize(values: ArrayLike, scales: ArrayLike) -> Array:
     """From integers that are not packed."""
     groups = _wide(values).reshape(*np.shape(scales), -1)
     return np.asarray(groups * _wide(scales)[..., None]).reshape(np.shape(values))
+
+
+def fake_quantize(x: ArrayLike, bits: int = 8, group: int | None = None) -> Array:
+    return dequantize(*quantize(x, bits, group))

@@ -23,7 +23,9 @@ def test_the_table_of_cases_has_every_op():
     """The quantisers' results are not plain arrays, so each layer has tests of its own for them."""
     ops = OPS.keys() - {"quantize", "dequantize"}
     assert {case.op for case in CASES.values()} >= ops
-    assert {case.op for case in CASES.values() if case.aten} >= ops - {"hadamard_int16"}
+    # Finite differences cannot check the gradient of a rounding.
+    smooth = ops - {"hadamard_int16", "fake_quantize"}
+    assert {case.op for case in CASES.values() if case.aten} >= smooth
 
 
 def read_only_map(x, folder):

@@ -14,6 +14,8 @@ def check(x, bits, group):
     np.testing.assert_array_equal(unpacked(q), values)
     np.testing.assert_array_equal(q.scales, scales, strict=True)
     assert (q.bits, q.group) == (bits, group)
+    faked = sk.fake_quantize(misaligned(x), bits, group=group)
+    np.testing.assert_array_equal(faked.astype(float), sk.dequantize(q, x.dtype).astype(float))
     return q
 
 
@@ -61,6 +63,7 @@ def test_empty_input():
         q = sk.quantize(np.empty(shape), group=group)
         assert_same_bits(q.scales, np.zeros((shape[0], groups), np.float32))
         assert sk.dequantize(q).shape == shape
+        assert sk.fake_quantize(np.empty(shape), group=group).shape == shape
 
 
 Q = sk.Quantized(np.ones((2, 4), np.int8), np.ones((2, 1), np.float32), 8)
@@ -74,6 +77,9 @@ Q = sk.Quantized(np.ones((2, 4), np.int8), np.ones((2, 1), np.float32), 8)
         (lambda: sk.quantize([1.0] * 6, 4, group=3), ValueError, "group must be even"),
         (lambda: sk.quantize([1.0] * 6, group=4), ValueError, "does not divide"),
         (lambda: sk.quantize(1.0), ValueError, "0-dimensional"),
+        (lambda: sk.fake_quantize([1.0], 3), ValueError, "bits must be 16, 8 or 4"),
+        (lambda: sk.fake_quantize([1.0] * 6, 8, group=4), ValueError, "does not divide"),
+        (lambda: sk.fake_quantize(1.0, 8), ValueError, "0-dimensional"),
         (lambda: sk.dequantize(Q.values), TypeError, "must be the Quantized"),
         (lambda: sk.dequantize(replace(Q, bits=16)), TypeError, "q.values has dtype int8"),
         (lambda: sk.dequantize(replace(Q, group=2)), ValueError, "q.scales has shape"),

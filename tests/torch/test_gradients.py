@@ -103,6 +103,20 @@ def test_quantize_has_no_gradient_and_dequantize_has_one_for_scales():
     assert torch.equal(q.scales.grad, q.values.sum(-1, keepdim=True).float())
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_fake_quantize_passes_gradients_straight_through(dtype):
+    def fake(x):
+        return sk.fake_quantize(x, 4, group=4)
+
+    x, along = randn(3, 8, dtype=dtype).requires_grad_(), randn(3, 8, dtype=dtype, seed=1)
+    expected = sk.dequantize(sk.quantize(x, 4, group=4), dtype)
+    compiled = torch.compile(fake, backend="aot_eager", fullgraph=True)
+    for y in (fake(x), compiled(x), torch.vmap(fake)(x)):
+        assert torch.equal(y, expected)
+        assert torch.equal(torch.autograd.grad(y, x, along)[0], along)
+    assert all(map(torch.equal, torch.func.jvp(fake, (x,), (along,)), (expected, along)))
+
+
 def test_autocast_does_not_round_a_transformed_hadamard():
     x = randn(3, 24, dtype=torch.float32)
     with torch.autocast("cpu"):

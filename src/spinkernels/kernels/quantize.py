@@ -28,7 +28,7 @@ class QuantizeRows:
     def emit(self, scope: Scope, inputs: Sequence[Row], out: Row) -> None:
         (x,) = inputs
         size, groups = scope.integer("group"), scope.integer("groups")
-        scales = scope.side_output("scales", F32, groups)
+        scales = self._scales(scope, groups)
         limit = 2 ** (self.bits - 1) - 1
         # All the scales come first, so that no group waits for its own reduction and division.
         for group in loop(0, groups):
@@ -40,14 +40,17 @@ class QuantizeRows:
             is_ordinary = (scale > 1 / _ORDINARY_SCALES) & (scale < _ORDINARY_SCALES)
             with when(is_ordinary, likely=True):
                 for i in vectors(values, in_order=True):
-                    self._store(out, i.shifted(group * size), _divide(values[i], scale))
+                    self._store(out, i.shifted(group * size), _divide(values[i], scale), scale)
             with when(~is_ordinary):
                 for i in vectors(values, unroll=1):
                     # A subnormal scale is coarse enough to push a quotient past the limit.
                     ratio = where(scale > 0, clamp(values[i] / scale, -limit, limit), 0.0)
-                    self._store(out, i.shifted(group * size), ratio)
+                    self._store(out, i.shifted(group * size), ratio, scale)
 
-    def _store(self, out: Row, span: Span, ratio: Value) -> None:
+    def _scales(self, scope: Scope, groups: Value) -> Row:
+        return scope.side_output("scales", F32, groups)
+
+    def _store(self, out: Row, span: Span, ratio: Value, scale: Value) -> None:
         if tuning().uses_avx2_integers and (self.bits, ratio.element, ratio.width) == (8, F32, 32):
             out[span] = avx2.round_to_int8(ratio)
             return
@@ -58,6 +61,18 @@ class QuantizeRows:
             return
         pairs = (rounded & 0xF).to(U8).view(U16)
         out[span.halved()] = (pairs | pairs >> 4).to(U8)
+
+
+@dataclass(frozen=True)
+class FakeQuantizeRows(QuantizeRows):
+    """It stores each integer times its scale, and keeps the scales to itself."""
+
+    def _scales(self, scope: Scope, groups: Value) -> Row:
+        return replace(scope.call.scratch(F32, groups), compute=scope.compute)
+
+    def _store(self, out: Row, span: Span, ratio: Value, scale: Value) -> None:
+        shift = rounding_constant(ratio.element)
+        out[span] = (ratio + shift - shift) * scale
 
 
 def _divide(x: Value, scale: Value) -> Value:

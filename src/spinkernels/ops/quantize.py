@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy import ndarray
 
-from ..kernels.quantize import STORED_AS, Dequantize, QuantizeRows
+from ..kernels.quantize import STORED_AS, Dequantize, FakeQuantizeRows, QuantizeRows
 from ..runtime.plan import Problem, Spec
 from ..simd.elements import compute_type
 from . import checks
@@ -51,6 +51,16 @@ def dequantize(q: Quantized | QuantizedWeight, dtype: Any = "float32") -> Any:
     if type(q.values) is not ndarray and (backend := backend_for(q.values)):
         return backend.run("dequantize", (q.bits, q.group, dtype), None, q.values, q.scales)
     return DEQUANTIZE.call((q.bits, q.group, dtype), None, q.values, q.scales)
+
+
+def fake_quantize(x: Any, bits: int = 8, *, group: int | None = None, out: Any = None) -> Any:
+    """`dequantize(quantize(x, bits, group=group))` in the type of `x`, for training.
+
+    A tensor's gradient passes straight through.
+    """
+    if type(x) is not ndarray and (backend := backend_for(x)):
+        return backend.run("fake_quantize", (bits, group), out, x)
+    return FAKE_QUANTIZE.call((bits, group), out, x)
 
 
 def checked_format(bits: int, group: int | None) -> tuple[int, int | None]:
@@ -98,6 +108,15 @@ def _plan_quantize(x: Spec, bits: int, group: int | None) -> Problem:
     )
 
 
+def _plan_fake_quantize(x: Spec, bits: int, group: int | None) -> Problem:
+    x = Spec(x.shape, checks.float_dtype(x.dtype, "x"))
+    arguments = quantize_step(x.shape, bits, group)[0].arguments
+    step = Step(FakeQuantizeRows(int(bits)), arguments)
+    *batch, length = x.shape
+    axes = range(len(batch))
+    return rows_problem([step], [x], x, rows=math.prod(batch), length=length, batch_axes=axes)
+
+
 def _plan_dequantize(
     values: Spec, scales: Spec, bits: int, group: int | None, dtype: Any
 ) -> Problem:
@@ -126,6 +145,7 @@ def _plan_dequantize(
 
 
 QUANTIZE = Operation(_plan_quantize, "x")
+FAKE_QUANTIZE = Operation(_plan_fake_quantize, "x")
 DEQUANTIZE = Operation(_plan_dequantize, "q.values", "q.scales")
 
 
@@ -148,6 +168,12 @@ Op(
     outputs=("values", "scales"),
     grain=lambda bits, group: group,
     shapes=_quantized_shapes,
+)
+Op(
+    fake_quantize,
+    FAKE_QUANTIZE,
+    "y = x, rounded as by symmetric quantisation.",
+    grain=lambda bits, group: group,
 )
 Op(
     _dequantize,

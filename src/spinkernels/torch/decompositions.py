@@ -210,6 +210,13 @@ def dequantize(
     return (groups * scales.unsqueeze(-1)).flatten(-2)
 
 
+def fake_quantize(x: Tensor, bits: int, group: int | None) -> Tensor:
+    wide = widened(x)
+    values, scales = quantize(wide, bits, group)
+    # The second term is 0, and lets the gradient straight through.
+    return dequantize(values, scales, bits, group, wide.dtype) + (wide - wide.detach())
+
+
 def weight_integers(codes: Tensor, group_scales: Tensor, rows: int, bits: int) -> Tensor:
     """A packed weight as int8 of shape (rows, columns), before its rows' scales."""
     # The axes are panel, group, line or quad, row, and column in the quad.

@@ -116,6 +116,10 @@ def _rms_norm(
     ]
 
 
+def _straight_through(grads: Gradients, needs: Needs, *arguments: Any) -> Gradients:
+    return grads
+
+
 def _linear(grads: Sequence[Tensor], needs: Needs, x: None, *arguments: Any) -> Gradients:
     """As if the tokens were not rounded. The weight is frozen."""
     codes, group_scales, row_scales, signs, bias, bits, width, block = arguments
@@ -145,6 +149,7 @@ RULES = {
     "layer_norm": Rule(_layer_norm),
     "native_layer_norm": Rule(_layer_norm),
     "rms_norm": Rule(_rms_norm),
+    "fake_quantize": Rule(_straight_through, linear=True),
     "linear": Rule(_linear, linear=True),
 }
 #: These have no gradient at all.
