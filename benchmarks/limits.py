@@ -45,7 +45,7 @@ class _Dots:
 
     def emit(self, call):
         panels, tokens = tuning().staged_tile
-        method, lanes = method_for(features(), 4, tokens), target().lanes(I32)
+        method, lanes = method_for(features(), 4, tokens, staged=True), target().lanes(I32)
         count, x = panels * PANEL // lanes, call.address("x")
         totals = [[Variable(constant(0, I32, lanes)) for _ in range(count)] for _ in range(tokens)]
 

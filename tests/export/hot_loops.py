@@ -4,14 +4,20 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
+import spinkernels as sk
 from spinkernels.export.bundle import emit_functions, plan_functions
+from spinkernels.export.product import most_tokens
 from spinkernels.export.targets import export_target
+from spinkernels.kernels.linear.layout import GROUP, PANEL
 from spinkernels.ops.plans import planning_for
 from spinkernels.runtime import compiler
 
 _VECTOR = re.compile(r"\bq\d+\b|\bv\d+\.(16b|8b|8h|4h|4s|2s|2d)")
 _VECTOR_ON_STACK = re.compile(r"(ld|st)(r|ur|p)\s+[qds]\d+,.*\[sp")
 _SCALAR_FLOAT = re.compile(r"(f(?!mov)\w+|[su]cvtf)\s+\w*[hsdwx]\d+,")
+_DOT = re.compile(r"sdot|smmla|smull\s+v")
 _LANE_MOVE = re.compile(
     r"([su]?mov|fmov)\s+[wx]\d+, [vsd]\d|(mov|ins)\s+v\d+\.[bhsd]\[\d+\], [wx]|(ld|st)1\s.*\}\[\d"
 )
@@ -45,13 +51,12 @@ class Kernel(NamedTuple):
     dtype: str
     options: dict
 
-    @property
-    def function(self):
+    def function(self, target):
         options = dict(self.options)
         passed = options.pop("runtime_parameters", ())
-        return plan_functions(self.stages, self.size, self.dtype, "kernel", passed, None, options)[
-            0
-        ]
+        with planning_for(target):
+            request = self.stages, self.size, self.dtype, "kernel", passed, None, options
+            return plan_functions(*request)[0]
 
     def __str__(self):
         size = "x".join(map(str, self.size)) if isinstance(self.size, tuple) else self.size
@@ -59,6 +64,7 @@ class Kernel(NamedTuple):
         return ", ".join([self.stages, str(size), self.dtype, *details])
 
 
+_PASSED = {"runtime_parameters": ["weight"]}
 _FLOATS = ("float32", "float16", "bfloat16")
 KERNELS = [
     *(Kernel("hadamard", n, "float32", {}) for n in (128, 576, 2048, 5120, 8192, 11008, 14336)),
@@ -69,7 +75,7 @@ KERNELS = [
     Kernel("swiglu", 4096, "float32", {}),
     Kernel("geglu", 4096, "float32", {}),
     *(Kernel("layer_norm", 4096, d, {"runtime_parameters": ["weight", "bias"]}) for d in _FLOATS),
-    Kernel("rms_norm", 4096, "float32", {"runtime_parameters": ["weight"]}),
+    Kernel("rms_norm", 4096, "float32", _PASSED),
     *(
         Kernel(op, 4096, "float32", {"bits": b})
         for op in ("quantize", "dequantize")
@@ -84,10 +90,26 @@ def hot_loops(kernel, **features):
     """The innermost loops that touch floats or vectors. The others only count tiles."""
     target = export_target("aarch64-linux-gnu", "cortex-a76")
     target = replace(target, features=replace(target.features, **features))
-    with planning_for(target):
-        program, _ = emit_functions([kernel.function], target)
-    loops = inner_loops(compiler.assembly(program))
+    loops = _loops_of(kernel.function(target), target)
     return [loop for loop in loops if loop.vector_instructions or loop.scalar_fallbacks]
+
+
+def product_loop(cpu, bits, tokens):
+    """The microkernel that so many tokens get, and the multiply-adds in one turn of it."""
+    target = export_target("aarch64-linux-gnu", cpu)
+    options = {"weight": sk.quantize_weight(np.ones((256, 4096)), bits, rotate=False)}
+    function = Kernel("linear", 4096, "float32", options | _PASSED).function(target)
+    forms = function.products.forms
+    form = next((form for form in forms if most_tokens(form) >= tokens), forms[-1])
+    alone = replace(function, products=replace(function.products, forms=(form,)))
+    (loop,) = (loop for loop in _loops_of(alone, target) if loop.matching(_DOT))
+    return loop, form.kernel.panels * PANEL * GROUP * form.kernel.tokens
+
+
+def _loops_of(function, target):
+    with planning_for(target):
+        program, _ = emit_functions([function], target)
+    return inner_loops(compiler.assembly(program))
 
 
 def inner_loops(assembly):

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import neon_estimates
 from tests.export import native
-from tests.export.hot_loops import KERNELS, hot_loops, inner_loops
+from tests.export.hot_loops import KERNELS, hot_loops, inner_loops, product_loop
 
 # GELU's two polynomials have more constants than there are registers left, so a few are reloaded.
 MOST_RELOADS = {"geglu": 8}
@@ -18,6 +18,16 @@ def test_hot_loops_are_vector_code_that_stays_in_registers(kernel):
         assert loop.scalar_fallbacks == []
         assert all(line.startswith("ld") for line in loop.spills), loop.spills
         assert len(loop.spills) <= MOST_RELOADS.get(kernel.stages, 0), loop.spills
+
+
+@pytest.mark.parametrize(
+    ("cpu", "tokens", "fewest_products"),
+    [("neon", 1, 2.75), ("dotprod", 1, 4), ("dotprod", 128, 11), ("i8mm", 128, 16)],
+)
+def test_the_product_does_little_but_multiply(cpu, tokens, fewest_products):
+    loop, products = product_loop(cpu, 4, tokens)
+    assert loop.spills == loop.scalar_fallbacks == []
+    assert products / len(loop.instructions) >= fewest_products
 
 
 def test_spills_are_noticed_when_kernels_assume_too_many_registers():

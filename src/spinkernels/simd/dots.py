@@ -9,7 +9,7 @@ from functools import reduce
 
 from .elements import I8, I16, I32, U8, Element
 from .program import call_declared, features, target
-from .values import Value, clamp, concatenate, llvm_type
+from .values import Value, clamp, concatenate, llvm_type, type_suffix
 
 _X86_FAMILIES = {16: "sse2", 32: "avx2", 64: "avx512"}
 
@@ -62,18 +62,32 @@ def sdot(totals: Value, a: Value, b: Value) -> Value:
     return _instruction("aarch64.neon.sdot.v4i32.v16i8", I32, totals, a, b)
 
 
+def smull(a: Value, b: Value) -> list[Value]:
+    """The products of int8 as int16: those of the lower eight lanes, and of the upper."""
+    halves = zip(a.view(I8).split(8), b.view(I8).split(8), strict=True)
+    if target().emulated:
+        return [x.to(I16) * y.to(I16) for x, y in halves]
+    return [_instruction("aarch64.neon.smull.v8i16", I16, *pair) for pair in halves]
+
+
+def addp(a: Value, b: Value) -> Value:
+    """The sums of neighbouring lanes, first of `a` and then of `b`. They wrap."""
+    if target().emulated:
+        even, odd = (a.shuffle(range(first, 2 * a.width, 2), b) for first in (0, 1))
+        return even + odd
+    return _instruction(f"aarch64.neon.addp.{type_suffix(a.element, a.lanes)}", a.element, a, b)
+
+
+def saddlp(a: Value) -> Value:
+    """The sums of neighbouring int16, as int32."""
+    if target().emulated:
+        return addp(*a.to(I32).split(4))
+    return _instruction("aarch64.neon.saddlp.v4i32.v8i16", I32, a)
+
+
 def sdot_without_dotprod(totals: Value, a: Value, b: Value) -> Value:
     """`sdot` in four instructions of plain NEON. `b` is never -128, so two products fit int16."""
-    a, b = a.view(I8), b.view(I8)
-    if target().emulated:
-        pairs = _sums_of_products(a, b, 2).to(I16).to(I32)
-        return totals + pairs.shuffle(range(0, 8, 2)) + pairs.shuffle(range(1, 8, 2))
-    products = (
-        _instruction("aarch64.neon.smull.v8i16", I16, *halves)
-        for halves in zip(a.split(8), b.split(8), strict=True)
-    )
-    pairs = _instruction("aarch64.neon.addp.v8i16", I16, *products)
-    return totals + _instruction("aarch64.neon.saddlp.v4i32.v8i16", I32, pairs)
+    return totals + saddlp(addp(*smull(a, b)))
 
 
 def smmla(totals: Value, a: Value, b: Value) -> Value:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from .elements import Element
-from .tuning import ARM_TUNING, AVX2_TUNING, AVX512_TUNING, Tuning
+from .tuning import ARM_TUNING, AVX2_TUNING, AVX512_TUNING, DOTPROD_TUNING, Tuning
 
 CACHE_LINE = 64
 #: Rows a multiple of this many bytes apart compete for the same few cache sets.
@@ -85,7 +85,7 @@ AVX512 = Target(
 NEON = Target("neon", "aarch64-unknown-linux-gnu", "generic", "+neon", _NEON, ARM_TUNING)
 AVX2_VNNI = AVX2.extended("vnni", "avxvnni")
 AVX512_VNNI = AVX512.extended("vnni", "avx512vnni")
-NEON_DOTPROD = NEON.extended("dotprod", "dotprod")
+NEON_DOTPROD = replace(NEON.extended("dotprod", "dotprod"), tuning=DOTPROD_TUNING)
 NEON_I8MM = NEON_DOTPROD.extended("i8mm", "i8mm")
 
 #: Within a family, the better targets come later.

@@ -74,4 +74,5 @@ AVX512_TUNING = Tuning(
     token_block_bytes=1100 * _KIB,
     weights_ahead_bytes=4 * _KIB,
 )
-ARM_TUNING = Tuning(spills_cheaply=False, staged_tile=(1, 4))
+ARM_TUNING = Tuning(spills_cheaply=False)
+DOTPROD_TUNING = Tuning(spills_cheaply=False, staged_tile=(1, 4))

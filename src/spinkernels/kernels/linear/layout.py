@@ -104,6 +104,9 @@ class PackedGroup:
         """Each row's scale, as int32."""
         lanes = features().vector_bytes // QUAD
         pair = self._scales.advance(self._group // 2 * PANEL)
+        if features().family == "arm":
+            both = memory.load(pair, U8, PANEL) >> as_value(self._group % 2 * 4).to(U8).splat(PANEL)
+            return ((both & LARGEST_SCALE[self.bits] - 1) + 1).to(I32).split(lanes)
         shift = as_value(self._group % 2 * 4).to(I32).splat(lanes)
         stored = (memory.load(pair.advance(at), U8, lanes).to(I32) for at in range(0, PANEL, lanes))
         return [(both >> shift & LARGEST_SCALE[self.bits] - 1) + 1 for both in stored]
@@ -114,4 +117,7 @@ class PackedGroup:
 
 
 def _moved(register: Value, piece: Piece) -> Value:
+    if features().family == "arm":
+        # Shifting single bytes leaves a high nibble with nothing to mask.
+        return (register.view(U8) >> piece.shift & piece.mask).view(U16)
     return register >> piece.shift & piece.mask * BOTH_BYTES

@@ -5,12 +5,14 @@ A method works in two halves. `operands` turns packed weights into registers, fo
 kept in scratch. Every method gives the same integers.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, reduce
 from typing import TypeAlias
 
 from ...simd import dots, memory
-from ...simd.elements import I16, I32, I64, U8, U16
+from ...simd.elements import I8, I16, I32, I64, U8, U16
 from ...simd.program import features, target
 from ...simd.target import Features
 from ...simd.values import Value, constant
@@ -128,7 +130,7 @@ class MatrixDots(ByteDots):
     """
 
     def operands(self, group: PackedGroup) -> Operands:
-        quads = super().operands(group)
+        quads = cache(super().operands(group))
 
         def two_quads(step: int) -> list[Value]:
             pairs = zip(quads(step & ~1), quads(step | 1), strict=True)
@@ -228,7 +230,52 @@ class ScaledDots(Method):
         return [[total + (even + (odd >> shift)) * scale for total, even, odd, scale in parts]]
 
 
-def method_for(cpu: Features, bits: int, tokens: int) -> Method:
+@dataclass(frozen=True)
+class CodeDots(Method):
+    """On Arm, multiply the unsigned codes themselves, and scale each group's sum.
+
+    Scaling the codes takes a slow multiplication for each `sdot`. And in plain NEON, a whole
+    group's products of codes can be added up in int16.
+    """
+
+    @property
+    def steps(self) -> int:
+        return QUADS + 1
+
+    def operands(self, group: PackedGroup) -> Operands:
+        return lambda step: group.codes(step) if step < QUADS else group.scales()
+
+    def accumulate(self, totals: Totals, operands: Operands, tokens: Sequence[Value]) -> Totals:
+        weights = [operands(quad) for quad in range(QUADS)]
+        quads = [[_quad_of(token, quad) for quad in range(QUADS)] for token in tokens]
+        starts = [self._correction(token) for token in tokens]
+        totals = [list(row) for row in totals]
+        for column, scale in enumerate(operands(QUADS)):
+            codes = [registers[column] for registers in weights]
+            for row, start, x in zip(totals, starts, quads, strict=True):
+                row[column] += _group_sums(start, codes, x) * scale.view(I32)
+        return totals
+
+    def _correction(self, token: Value) -> Value:
+        """What the codes' offset adds to the group's products, negated, in every lane."""
+        halves = (memory.load(token.advance(start), I8, 16) for start in (0, 16))
+        eights = (part.to(I16) for half in halves for part in half.split(8))
+        parts = dots.saddlp(reduce(operator.add, eights))
+        pairs = dots.addp(parts, parts)
+        return dots.addp(pairs, pairs) * -code_offset(self.bits)
+
+
+def _group_sums(start: Value, codes: Sequence[Value], quads: Sequence[Value]) -> Value:
+    """`start` and an `sdot` of each pair. Eight products of a code and an int8 fit int16."""
+    if features().dotprod:
+        for pair in zip(codes, quads, strict=True):
+            start = dots.sdot(start, *pair)
+        return start
+    halves = zip(*map(dots.smull, codes, quads), strict=True)
+    return start + dots.addp(*(dots.saddlp(reduce(operator.add, half)) for half in halves))
+
+
+def method_for(cpu: Features, bits: int, tokens: int, *, staged: bool) -> Method:
     """For a tile of this many tokens."""
     if has_corrections(cpu) and not cpu.vnni:
         return NibblePairs(bits)
@@ -236,7 +283,10 @@ def method_for(cpu: Features, bits: int, tokens: int) -> Method:
         return ScaledDots(bits)
     if cpu.family == "x86":
         return ByteDots(bits, dots.vpdpbusd if cpu.vnni else _dot_in_int16, is_unsigned=True)
-    if cpu.i8mm and tokens % 2 == 0:
+    if bits != 8 and not (staged and cpu.dotprod):
+        return CodeDots(bits)
+    # Interleaving the rows for `smmla` costs as much as it saves, unless many tokens share that.
+    if cpu.i8mm and staged and tokens % 2 == 0:
         return MatrixDots(bits, dots.smmla, is_unsigned=False)
     instruction = dots.sdot if cpu.dotprod else dots.sdot_without_dotprod
     return ByteDots(bits, instruction, is_unsigned=False)

@@ -59,7 +59,7 @@ def _spans(row: Row) -> Iterable[Span]:
 class _Writer:
     def __init__(self, kernel: Product, call: Invocation) -> None:
         self.kernel, self.call = kernel, call
-        self.method = method_for(features(), kernel.bits, kernel.tokens)
+        self.method = method_for(features(), kernel.bits, kernel.tokens, staged=kernel.staged)
         self.lanes, self.tile_rows = target().lanes(I32), kernel.panels * PANEL
         self.groups = call.integer("groups")
         self.panel_bytes = self.groups * (kernel.bits * LINE)
