@@ -7,7 +7,11 @@ import scipy.linalg
 
 import spinkernels as sk
 from spinkernels import reference
+from spinkernels.kernels.hadamard.cycles import find_cycles
 from spinkernels.matrices.conventions import require_base
+from spinkernels.ops.plans import using_target
+from spinkernels.runtime.host import emulating
+from spinkernels.simd.target import TARGETS
 from tests.support import (
     FLOATS,
     HALVES,
@@ -67,6 +71,33 @@ def test_short_rows_in_every_batch_size(rng, length):
         x = rng.standard_normal((rows, length), np.float32)
         check(x)
         assert_same_bits(sk.hadamard(x)[-1], sk.hadamard(x[-1]))
+
+
+@pytest.mark.parametrize("inverse", [False, True])
+@pytest.mark.parametrize("block", [1024, 36 << 5, 76 << 4])
+def test_a_delayed_result_reaches_its_own_row(rng, set_threads, block, inverse):
+    set_threads(2)
+    x = rng.standard_normal((101, 3 * block), np.float32)
+    signs = rng.choice([-1, 1], 3 * block) if inverse else None
+    options = {"block": block, "signs": signs, "inverse": inverse}
+    with using_target(emulating(TARGETS["avx512"])):
+        check(x, order=require_base(block, "default").order, **options)
+        singly = np.stack([sk.hadamard(row, **options) for row in x])
+        assert_same_bits(sk.hadamard(x, out=x, **options), singly)
+
+
+@pytest.mark.parametrize("order", [68, 76, 92])
+def test_base_matrices_with_and_without_cycles(rng, order):
+    """Paley's two constructions and Williamson's. Shuffled rows take the table instead."""
+    cyclic = sk.hadamard_matrix(order)
+    shuffled = rng.permutation(cyclic)
+    assert find_cycles(cyclic)
+    assert not find_cycles(shuffled)
+    x = rng.standard_normal((3, order * 8), np.float32)
+    with using_target(emulating(TARGETS["avx512"])):
+        check(x, order=order, base=shuffled)
+        check(x, order=order)
+        check(x, order=order, inverse=True)
 
 
 def test_one_very_long_row(rng):

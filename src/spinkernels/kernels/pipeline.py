@@ -34,6 +34,8 @@ class Scope:
     upcoming_outputs: Sequence[Row]
     #: Whether the stage writes to the aligned row between stages, and not to the result.
     writes_scratch: bool
+    #: Whether the stage may write this item's result while it works on the next item.
+    may_finish_late: Value | None = None
 
     @property
     def has_next_row(self) -> Value:
@@ -109,6 +111,8 @@ class RowLoop:
                 is_last = position == len(self.stages) - 1
                 result = final if is_last or between is None else between.part(0, out.length)
                 scope = Scope(call, position, row, self.compute, following, [final], not is_last)
+                if is_last:
+                    scope = replace(scope, may_finish_late=(call.end > item + 1) & ~streams)
                 stage.emit(scope, inputs, result)
                 inputs = [result]
             with when(streams, likely=False):

@@ -43,6 +43,19 @@ class Tuning:
     #: Whether to call the instructions in `avx2.py`, which LLVM does not find by itself.
     uses_avx2_integers: bool = False
 
+    #: Short blocks go through a Hadamard's first pass together, up to this many vectors. Alone,
+    #: each is one chain of shuffles and multiply-adds that wait for each other.
+    first_pass_vectors: int = 1
+    #: A Hadamard's last pass stores out of order, with too little arithmetic to hide the cache
+    #: misses. So the result waits in scratch, and is stored in order in the next row's first pass.
+    delays_results: bool = False
+    #: Up to this order a base matrix is spelled out in the code. Above it, a loop keeps the time
+    #: to compile short.
+    largest_unrolled_order: int = 40
+    #: The groups whose sums are held at once while each output of a base matrix takes its terms.
+    #: A few spill, which costs less than storing the totals more often. With 0, all are loaded.
+    groups_in_registers: int = 0
+
     #: The product's tile for many tokens, as panels and tokens. Its totals fill the registers.
     staged_tile: tuple[int, int] = (1, 2)
     #: Up to this many tokens, weights are unpacked in registers and not into scratch.
@@ -69,6 +82,10 @@ AVX512_TUNING = Tuning(
     "Intel Ice Lake",
     aligns_stores=True,
     masks_stores=True,
+    first_pass_vectors=8,
+    delays_results=True,
+    largest_unrolled_order=60,
+    groups_in_registers=4,
     staged_tile=(3, 8),
     staged_weight_bytes=24 * _KIB,
     token_block_bytes=1100 * _KIB,

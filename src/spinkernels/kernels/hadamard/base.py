@@ -6,29 +6,30 @@ quarter of the additions: 252 for order 28, not 756.
 
 import operator
 from collections.abc import Callable, Iterator
-from functools import reduce
+from dataclasses import replace
+from functools import partial, reduce
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...simd import memory
-from ...simd.control import loop
+from ...simd.control import Variable, loop
 from ...simd.elements import I64, U16, Element
 from ...simd.kernel import Invocation
 from ...simd.program import features, target, tuning
 from ...simd.rows import Row, Span
-from ...simd.values import Index, Value
+from ...simd.values import Index, Value, as_value, constant, minimum, where
 from .butterflies import sum_and_difference
+from .cycles import Cycles, find_cycles
 
 Load: TypeAlias = Callable[[Index], Value]
 Store: TypeAlias = Callable[[Index, Value], None]
 
-#: Up to this order B is spelled out in the code. Above it, a loop reads a table, which keeps the
-#: time to compile flat.
-LARGEST_UNROLLED = 40
 # The sums of this many groups stay in the first-level cache while every output reads them.
 _MOST_GROUPS_AT_ONCE = 19
+# A loop over cycles spells out every output once, so a larger order would compile too slowly.
+_LARGEST_CYCLIC = 256
 
 
 def _each_sum(load: Load, group: Index) -> Iterator[tuple[int, Value]]:
@@ -68,12 +69,17 @@ class BasePass:
     ) -> None:
         self._matrix = matrix
         self.radix = order = len(matrix)
+        is_unrolled = order <= tuning().largest_unrolled_order
         # The totals of a small B stay in registers, beside the few sums that feed them.
-        in_registers = order <= LARGEST_UNROLLED and (
+        in_registers = is_unrolled and (
             order <= features().registers - 4 or not tuning().spills_cheaply
         )
+        may_batch = tuning().groups_in_registers > 0 and order <= _LARGEST_CYCLIC
+        cycles = find_cycles(matrix) if may_batch and not is_unrolled else None
+        in_batches = may_batch and (is_unrolled or cycles is not None)
         # Otherwise two vectors make whole cache lines, and share each table entry that is read.
-        self.width = width = min(columns, (1 if in_registers else 2) * target().lanes(element))
+        vectors = 1 if in_registers or in_batches else 2
+        self.width = width = min(columns, vectors * target().lanes(element))
         self.apply: Callable[[Load, Store], None]
         if order < 4:
             self.apply = self._apply_directly
@@ -82,7 +88,13 @@ class BasePass:
             self._in_halves = not tuning().spills_cheaply and order > features().registers - 8
             self._partial = call.scratch(element, self._in_halves * order // 2 * width)
             self.apply = self._apply_in_registers
-        elif order <= LARGEST_UNROLLED:
+        elif cycles:
+            self._partial = call.scratch(element, 2 * order * width)
+            self.apply = partial(self._apply_along_cycles, cycles)
+        elif in_batches:
+            self._partial = call.scratch(element, order * width)
+            self.apply = self._apply_in_batches
+        elif is_unrolled:
             self._sums = call.scratch(element, 2 * order * width)
             self.apply = self._apply_from_sums
         else:
@@ -123,6 +135,79 @@ class BasePass:
                     totals[output] = memory.in_order(total) if group else total, negated
         return [(o, -total if negated else total) for o, (total, negated) in sorted(totals.items())]
 
+    def _apply_in_batches(self, load: Load, store: Store) -> None:
+        """A few groups' sums are in registers, and the totals wait in memory for the next few."""
+        choices, groups = _choices(self._matrix).tolist(), range(self.radix // 4)
+        batch = tuning().groups_in_registers
+        is_negated = [False] * self.radix
+        for start in groups[::batch]:
+            sums = {group: dict(_each_sum(load, group)) for group in groups[start : start + batch]}
+            for output, row in enumerate(choices):
+                slot = self._slot(output)
+                so_far = (self._partial[slot], is_negated[output]) if start else None
+                for group, terms in sums.items():
+                    so_far = _signed_sum(so_far, terms[row[group] % 8], row[group] >= 8)
+                assert so_far is not None
+                total, is_negated[output] = so_far
+                if groups[-1] in sums:
+                    store(output, -total if is_negated[output] else total)
+                else:
+                    self._partial[slot] = total
+            memory.forget_loads()
+
+    def _apply_along_cycles(self, cycles: Cycles, load: Load, store: Store) -> None:
+        """Like `_apply_in_batches`, with the code of one batch.
+
+        A batch takes the next few inputs of every cycle. The totals are rotated as far between
+        batches, so that each slot always takes the same signs. They go to and fro between two rows.
+        """
+        order, groups = self.radix, range(tuning().groups_in_registers)
+        steps = 4 * len(groups) // len(cycles.starts)
+        members = [(start, step) for start in cycles.starts for step in range(steps)]
+        choices = _choices(self._matrix[:, [start + step for start, step in members]]).tolist()
+        batches = -(-cycles.length // steps)
+
+        size = order * self.width
+        old, new = (Variable(self._partial.at(start)) for start in (0, size))
+
+        def totals(address: Variable) -> Row:
+            return replace(self._partial, address=address.value)
+
+        def border_terms(output: int) -> Value:
+            terms = (load(i) * int(self._matrix[output, i]) for i in cycles.borders)
+            return reduce(operator.add, terms, constant(0, self._partial.element, self.width))
+
+        for output in cycles.borders:
+            self._partial[self._slot(output)] = border_terms(output)
+        for start in cycles.starts:
+            initial = border_terms(start)
+            for slot in loop(start, start + cycles.length):
+                self._partial[self._slot(slot)] = initial
+
+        def inputs(first: Value, member: Index) -> Value:
+            """Zero past the end of a cycle."""
+            assert isinstance(member, int)
+            start, step = members[member]
+            if step < cycles.length - (batches - 1) * steps:
+                return load(first + start + step)
+            value = load(minimum(first + step, cycles.length - 1) + start)
+            return where(first + step < cycles.length, value, 0)
+
+        for batch in loop(0, batches):
+            sums = [dict(_each_sum(partial(inputs, as_value(batch) * steps), g)) for g in groups]
+            before, after = totals(old), totals(new)
+            old.value, new.value = after.address, before.address
+            for output, source in enumerate(cycles.rotated(steps).tolist()):
+                total = before[self._slot(source)]
+                for terms, choice in zip(sums, choices[output], strict=True):
+                    total = total - terms[choice - 8] if choice >= 8 else total + terms[choice]
+                after[self._slot(output)] = total
+
+        slots = cycles.rotated((1 - batches) * steps).astype("<u2")
+        table = Row(memory.table(slots.tobytes()), U16, order, I64)
+        for place in loop(0, order):
+            store(place, totals(old)[self._slot(table[place])])
+
     def _apply_from_sums(self, load: Load, store: Store) -> None:
         for group in loop(0, self.radix // 4):
             for index, value in _each_sum(load, group):
@@ -135,12 +220,12 @@ class BasePass:
             store(output, -total if negated else total)
 
     def _apply_from_table(self, load: Load, store: Store) -> None:
-        order, batch, partial = self.radix, self._batch, self._partial
+        order, batch, totals = self.radix, self._batch, self._partial
         choices = _choices(self._matrix)
         last_start = (order // 4 - 1) // batch * batch
         # Byte offsets into the sums, in the order in which the loops read them.
         slots = choices + 16 * (np.arange(order // 4) % batch)
-        offsets = (slots * self.width * partial.element.size).astype("<u2")
+        offsets = (slots * self.width * totals.element.size).astype("<u2")
         pieces = (offsets[:, at : at + batch].tobytes() for at in range(0, order // 4, batch))
         table = Row(memory.table(b"".join(pieces)), U16, offsets.size, I64)
 
@@ -156,11 +241,11 @@ class BasePass:
                 total = reduce(operator.add, chains)
                 slot = self._slot(output)
                 if not first:
-                    total = total + partial[slot]
+                    total = total + totals[slot]
                 if last:
                     store(output, total)
                 else:
-                    partial[slot] = total
+                    totals[slot] = total
 
         if last_start:
             add_batch(0, batch, first=True, last=False)

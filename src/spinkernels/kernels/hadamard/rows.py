@@ -5,16 +5,18 @@ finished blocks, depth first, so that most of the work is on data in the first-l
 Conversion and the scale ride on the first load and the last store.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ...simd.control import loop
-from ...simd.elements import BF16, I16, I64
+from ...simd import memory
+from ...simd.control import Variable, loop, when
+from ...simd.elements import BF16, BOOL, I16, I64, POINTER
 from ...simd.program import tuning
 from ...simd.rows import Row, Span, vectors
 from ...simd.streaming import Prefetcher
 from ...simd.target import CACHE_LINE, CONFLICTING_STRIDE
-from ...simd.values import Index, Value, concatenate, maximum, minimum, where
+from ...simd.values import Index, Value, as_value, concatenate, constant, maximum, minimum, where
 from ..pipeline import Scope
 from .base import BasePass
 from .butterflies import Butterflies, eight_integers, powers_of_two
@@ -26,6 +28,9 @@ _LARGEST_SCRATCH_BYTES = 256 * 1024
 _STEPS_WORTH_ALIGNING = 16
 # The ends of an aligned run take steps this wide. It is NumPy's alignment.
 _NARROW_BYTES = 16
+# Several shorter results share a page, so they are nearly in order as they are.
+_SHORTEST_DELAYED_BYTES = 4096
+_BYTES_AHEAD = 4096
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,24 @@ class _StageQueue:
         return Butterflies(taken, self._lanes, vectors)
 
 
+class _Delayed:
+    """Where the finished transform in scratch belongs. It lasts from row to row."""
+
+    def __init__(self, out: Row, may_wait: Value) -> None:
+        self._out, self.may_wait = out, may_wait
+        self.is_waiting, self.address, self.start = (
+            Variable(constant(0, element), lasting=True) for element in (BOOL, I64, I64)
+        )
+
+    def hold(self, start: Index) -> None:
+        self.is_waiting.value = constant(True, BOOL)
+        self.address.value, self.start.value = self._out.address.to(I64), as_value(start)
+
+    @property
+    def out(self) -> Row:
+        return replace(self._out, address=self.address.value.to(POINTER))
+
+
 class _RowWriter:
     def __init__(self, stage: HadamardRows, scope: Scope, x: Row, out: Row) -> None:
         transform = self.transform = stage.transform
@@ -89,7 +112,7 @@ class _RowWriter:
         pairable = (BF16,) if self.multiplies_pairs else (BF16, I16)
         is_short_type = x.element == out.element and x.element in pairable
         self.paired = is_short_type and inner >= 2 * self.x.lanes and not transform.base
-        is_long = self.size * self.work_type.size > _LARGEST_SCRATCH_BYTES
+        self.is_long = is_long = self.size * self.work_type.size > _LARGEST_SCRATCH_BYTES
         in_scratch = scope.writes_scratch and not transform.base
         self.works_in_output = (is_long or in_scratch) and out.element == self.work_type
 
@@ -98,6 +121,12 @@ class _RowWriter:
         self.first = stages.take(1, self.first_points)
         self.passes = self._later_passes(stages, inner)
         prefetches = self.passes and not is_long and not scope.writes_scratch
+        self.delayed = None
+        may_delay = (
+            tuning().delays_results and self.size * out.element.size >= _SHORTEST_DELAYED_BYTES
+        )
+        if prefetches and may_delay and not self.paired and scope.may_finish_late is not None:
+            self.delayed, prefetches = _Delayed(out, scope.may_finish_late), False
         self.next_inputs = scope.input_prefetcher() if prefetches else Prefetcher([])
         # The output is prefetched only where the first cache can hold it beside the scratch row.
         has_room = self.size * self.work_type.size <= tuning().first_cache_bytes // 2
@@ -131,15 +160,45 @@ class _RowWriter:
             whole = self._block(whole.points * step.radix, whole.pitch * step.radix, whole, step)
         needs_scratch = self.passes and not self.works_in_output
         scratch = self.scope.call.scratch(self.work_type, whole.extent) if needs_scratch else None
+        if scratch and self.delayed:
+            self._emit_delayed(whole, scratch, self.delayed)
+            return
         for start in loop(0, self.x.length, self.size):
             self._finish(whole, start, scratch or self.out.part(start, self.size), is_whole=True)
+
+    def _emit_delayed(self, whole: _Block, scratch: Row, delayed: _Delayed) -> None:
+        for start in loop(0, self.x.length, self.size):
+            self._finish(whole, start, scratch)
+            delayed.hold(start)
+        with when(delayed.is_waiting.value & ~delayed.may_wait):
+            for offset, slot, length in _runs(whole):
+                step = math.gcd(length, 4 * self.lanes)
+                for at in loop(0, length, step):
+                    self._deliver(delayed, offset + at, scratch.part(slot + at, step), step)
+            delayed.is_waiting.value = constant(False, BOOL)
+
+    def _prefetch_ahead(self, start: Index, points: int) -> None:
+        """For the input, and for the delayed result, which is one transform behind it."""
+        with when(self.scope.is_far, likely=False):
+            for row, first in ((self.x, start), (self.out, start - self.size)):
+                for line in range(0, points * row.element.size, CACHE_LINE):
+                    memory.prefetch(row.at(first).advance(_BYTES_AHEAD + line))
+
+    def _deliver(self, delayed: _Delayed, offset: Index, work: Row, points: int) -> None:
+        start, out = delayed.start.value + offset, delayed.out
+        for at in range(0, points, self.lanes):
+            span = Span(start + at, self.lanes)
+            out[span] = self._result(span, work[Span(at, self.lanes)])
 
     def _load(self, span: Span) -> Value:
         value = self._signed(self.x[span], "input", span)
         return value if self.scale is None else value * self.scale
 
+    def _result(self, span: Span, total: Value) -> Value:
+        return self._signed(self.transform.finish(total), "output", span)
+
     def _store(self, span: Span, total: Value) -> None:
-        self.out[span] = self._signed(self.transform.finish(total), "output", span)
+        self.out[span] = self._result(span, total)
 
     def _signed(self, value: Value, side: str, span: Span) -> Value:
         if self.signs is None or self.transform.signs != side:
@@ -148,15 +207,13 @@ class _RowWriter:
             return value * self.signs[span]
         return value * self.signs[span.halved()].shuffle(i // 2 for i in range(span.width))
 
-    def _first_pass(self, start: Index) -> list[Value]:
+    def _first_pass(self, start: Index, points: int) -> list[Value]:
         if self.multiplies_pairs:
-            starts = range(0, self.first_points, self.lanes)
+            starts = range(0, points, self.lanes)
             rest = replace(self.first, stages=self.first.vectors)
             return rest([eight_integers(self.x.at(start + at)) for at in starts])
         width = self.lanes << self.paired
-        spans = (
-            Span(start + at, width, paired=self.paired) for at in range(0, self.first_points, width)
-        )
+        spans = (Span(start + at, width, paired=self.paired) for at in range(0, points, width))
         return self.first([v for span in spans for v in self._load(span).split(self.lanes)])
 
     def _finish(self, block: _Block, start: Index, work: Row, *, is_whole: bool = False) -> None:
@@ -175,16 +232,22 @@ class _RowWriter:
         part, step = block.part, block.combine
         if part is None or step is None:
             prefetch_output(block.points)
-            results = self._first_pass(start)
+            if self.delayed:
+                self._prefetch_ahead(start, block.points)
+                with when(self.delayed.is_waiting.value):
+                    self._deliver(self.delayed, start % self.size, work, block.points)
+            results = self._first_pass(start, block.points)
             if is_whole and self.paired:
                 results = [concatenate(results[i : i + 2]) for i in range(0, len(results), 2)]
             for index, value in enumerate(results):
                 put(index * value.width, index * value.width, value)
             return
 
-        for number in loop(0, step.radix):
-            room = work.part(number * part.pitch, part.pitch)
-            self._finish(part, start + number * part.points, room)
+        together = self._parts_together(part, step)
+        parts = replace(part, points=together * part.points)
+        for number in loop(0, step.radix, together):
+            room = work.part(number * part.pitch, together * part.pitch)
+            self._finish(parts, start + number * part.points, room)
 
         def combine(step: Pass, offset: Index, slot: Index) -> None:
             step.apply(
@@ -193,7 +256,9 @@ class _RowWriter:
             )
 
         for offset, slot, length in _runs(part):
-            aligns = is_whole and self._is_worth_aligning(step, length)
+            # Every pass of a long row stores to the output.
+            in_output = is_whole or (self.is_long and self.works_in_output)
+            aligns = in_output and self._is_worth_aligning(step, length)
             head = self._unaligned_head(step) if aligns else 0
             for at in _steps(step, length, head):
                 self.next_inputs.advance(step.radix * step.width // len(self.passes))
@@ -206,6 +271,13 @@ class _RowWriter:
                 for done in loop(0, where(head == 0, 0, step.width), self.narrow):
                     at = where(head > done, done, done + (length - step.width))
                     combine(replace(step, width=self.narrow), offset + at, slot + at)
+
+    def _parts_together(self, part: _Block, step: Pass) -> int:
+        """How many parts one step of the first pass finishes."""
+        if part.part is not None or part.pitch != part.points:
+            return 1
+        most = tuning().first_pass_vectors * self.lanes // part.points
+        return max((count for count in range(1, most + 1) if step.radix % count == 0), default=1)
 
     def _is_worth_aligning(self, step: Pass, length: int) -> bool:
         # B's steps then overlap, so they must not overwrite their input.
