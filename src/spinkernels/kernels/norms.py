@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ..simd import memory
 from ..simd.control import Repeat, Variable, loop, when
 from ..simd.elements import BOOL, F32, F64, Element
+from ..simd.program import tuning
 from ..simd.rows import Accumulator, Row, Span, vectors, vectors_aligned_to
 from ..simd.values import (
     Value,
@@ -112,6 +113,9 @@ class Norm:
             overlaps = scope.has_next_row & ~scope.is_far & ~is_nan(variance)
             with when(overlaps):
                 self._measure_ahead(scope.upcoming_inputs[0], measured, write)
+        elif scope.position == 0 and (longest := tuning().longest_norm_measured_early):
+            with when(scope.has_next_row & (as_value(x.length) <= longest)):
+                self._measure_ahead(scope.upcoming_inputs[0], measured, lambda _: None)
         with when(~overlaps):
             upcoming = scope.input_prefetcher()
             for i in vectors_aligned_to(out, x, weight, bias):

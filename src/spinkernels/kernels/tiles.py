@@ -13,6 +13,7 @@ from ..simd.control import Variable, loop, when
 from ..simd.elements import I64
 from ..simd.kernel import Invocation
 from ..simd.target import CACHE_LINE
+from ..simd.tuning import Tuning
 from ..simd.values import Value, as_value, maximum, minimum, where
 
 #: The width of the squares that are transposed in registers.
@@ -31,6 +32,8 @@ class Method(IntEnum):
     #: A true transpose, a square at a time, or in blocks that use whole cache lines of the source.
     SQUARES = auto()
     LINES = auto()
+    #: Where the source's rows are shorter than a cache line: squares that fill lines of the result.
+    BANDS = auto()
     #: A transpose with too few channels to fill a square, as between NCHW and NHWC images. They
     #: are the columns, dense in the result, or else the rows, dense in the source.
     MIX = auto()
@@ -45,11 +48,19 @@ def block_shape(size: int, method: Method) -> tuple[int, int]:
     side = SQUARE_BYTES // size
     return {
         Method.SQUARES: (side, side),
+        Method.BANDS: (side, CACHE_LINE // size),
         Method.LINES: (CACHE_LINE // size, max(2 * side, FEWEST_COLUMNS)),
         Method.STAGED: (CACHE_LINE // size, max(2 * side, min(4 * side, 16))),
         Method.MIX: (2 * side, 1),
         Method.SEPARATE: (1, 2 * side),
     }[method]
+
+
+def general_methods(size: int, tuning: Tuning) -> list[Method]:
+    """Those for any true transpose that is large enough, the best first."""
+    # A band of small elements has too many rows for the registers.
+    bands = [Method.BANDS] if size >= 4 and tuning.transposes_in_bands else []
+    return [Method.LINES, *bands, Method.SQUARES]
 
 
 def staged_row_bytes(size: int) -> int:

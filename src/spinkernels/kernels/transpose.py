@@ -6,7 +6,7 @@ from ..simd import memory
 from ..simd.control import loop, when
 from ..simd.elements import I64, U8, UNSIGNED
 from ..simd.kernel import Invocation
-from ..simd.program import Effort, features, program
+from ..simd.program import Effort, features, program, tuning
 from ..simd.shuffles import transpose_squares
 from ..simd.streaming import copy, copy_lines, stream
 from ..simd.target import CACHE_LINE
@@ -18,6 +18,7 @@ from .tiles import (
     Tile,
     block_shape,
     channel_counts,
+    general_methods,
     staged_pitch,
     staged_row_bytes,
     tiles,
@@ -25,6 +26,13 @@ from .tiles import (
 
 # A staged tile takes too little of each row for the hardware to prefetch it.
 _ROWS_AHEAD = 8
+
+
+def _store(address: Value, vector: Value) -> None:
+    """Store to one of several rows of the result that are filled side by side."""
+    memory.store(address, vector)
+    if tuning().prefetches_transposed_rows:
+        memory.prefetch(address.advance(CACHE_LINE))
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,9 @@ class Copy:
             if self.size < SQUARE_BYTES:
                 with when(method == Method.SQUARES):
                     self._transpose(tile, Method.SQUARES)
+                if Method.BANDS in general_methods(self.size, tuning()):
+                    with when(method == Method.BANDS):
+                        self._transpose_bands(tile)
                 follows_source = call.integer("follows_source") != 0
                 with when((method == Method.LINES) & ~follows_source):
                     self._transpose(tile, Method.LINES)
@@ -78,6 +89,12 @@ class Copy:
         rows, columns = self._step(method)
         for row in tile.rows.at_least(rows).steps(rows):
             for column in tile.columns.at_least(columns).steps(columns):
+                self._transpose_block(tile, row, column, rows, columns)
+
+    def _transpose_bands(self, tile: Tile) -> None:
+        rows, columns = block_shape(self.size, Method.BANDS)
+        for column in tile.columns.at_least(columns).steps(columns):
+            for row in tile.rows.at_least(rows).steps(rows):
                 self._transpose_block(tile, row, column, rows, columns)
 
     def _transpose_along_source(self, call: Invocation, tile: Tile) -> None:
@@ -155,7 +172,7 @@ class Copy:
         ]
         squares = [concatenate(lines[i::side]) for i in range(side)]
         for i, line in enumerate(transpose_squares(squares)):
-            memory.store(out.advance(i * out_stride), line)
+            _store(out.advance(i * out_stride), line)
 
     def _separate(self, tile: Tile, pixel: Value, pixels: int, channels: int) -> None:
         element = UNSIGNED[8 * self.size]
@@ -163,7 +180,7 @@ class Copy:
         mixed = memory.load(source, element, pixels * channels)
         for channel in range(channels):
             out = tile.out.advance(channel * tile.rows.out_stride).advance(pixel, element)
-            memory.store(out, mixed.shuffle(range(channel, mixed.width, channels)))
+            _store(out, mixed.shuffle(range(channel, mixed.width, channels)))
 
     def _mix(self, tile: Tile, pixel: Value, pixels: int, channels: int) -> None:
         element = UNSIGNED[8 * self.size]

@@ -12,6 +12,7 @@ from ..kernels.tiles import (
     Method,
     block_shape,
     channel_counts,
+    general_methods,
     staged_pitch,
     staged_row_bytes,
 )
@@ -137,7 +138,7 @@ def _in_lines(plane: _Plane, size: int, moved_bytes: int) -> _Plane:
 def _transposing_method(rows: _Axis, columns: _Axis, size: int) -> Method | None:
     if not rows.source_stride == columns.out_stride == size < SQUARE_BYTES:
         return None
-    methods = [Method.LINES, Method.SQUARES]
+    methods = general_methods(size, _tuning())
     if columns.size in channel_counts(size) and rows.out_stride == columns.size * size:
         methods.append(Method.MIX)
     if rows.size in channel_counts(size) and columns.source_stride == rows.size * size:

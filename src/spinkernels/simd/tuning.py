@@ -42,6 +42,14 @@ class Tuning:
     converts_in_registers: bool = False
     #: Whether to call the instructions in `avx2.py`, which LLVM does not find by itself.
     uses_avx2_integers: bool = False
+    #: On Intel cores stores that miss the first cache wait for one another, and prefetches do not.
+    #: So a transpose prefetches the next line of each row that it writes.
+    prefetches_transposed_rows: bool = False
+    #: Whether tall, narrow matrices use `Method.BANDS`. It pays where a vector is a cache line.
+    transposes_in_bands: bool = False
+    #: Up to this length, a half type's norm measures the next row before it writes this one. Such
+    #: a row is too short to hide the wait for its own sums, square root and division.
+    longest_norm_measured_early: int = 0
 
     #: Short blocks go through a Hadamard's first pass together, up to this many vectors. Alone,
     #: each is one chain of shuffles and multiply-adds that wait for each other.
@@ -82,6 +90,9 @@ AVX512_TUNING = Tuning(
     "Intel Ice Lake",
     aligns_stores=True,
     masks_stores=True,
+    prefetches_transposed_rows=True,
+    transposes_in_bands=True,
+    longest_norm_measured_early=1024,
     first_pass_vectors=8,
     delays_results=True,
     largest_unrolled_order=60,
