@@ -123,11 +123,13 @@ def test_a_bad_value_spoils_its_own_row_only(rng, bad, dtype):
 
 
 @pytest.mark.usefixtures("every_width")
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("length", [3, 77, 4096 + 45])
+@pytest.mark.parametrize(
+    ("dtype", "length"),
+    [*itertools.product([np.float32, np.float64], [3, 77, 4096 + 45]), (bfloat16, 77)],
+)
 def test_a_row_has_the_same_bits_after_any_other_row(rng, dtype, length):
     """A row is measured while the one before it is written, but the first row is not."""
-    plain, large = rng.standard_normal(length), np.finfo(dtype).max / 8
+    plain, large = rng.standard_normal(length), float(ml_dtypes.finfo(dtype).max) / 8
     cancelling, outlier = plain + 1e4 * (np.arange(length) >= 16), np.append(plain[1:], 1e4)
     kinds = [plain, plain * large, plain / large, cancelling, outlier]
     kinds += [np.append(plain[2:], pair) for pair in ([np.nan, -np.nan], [np.inf, -np.inf])]
