@@ -23,7 +23,15 @@ def _shown(items, row):
 
 def _machine():
     facts = machine_facts()
-    peers = ("torch", "executorch", "onnxruntime", "fht-cpu", "numpy", "llvmlite")
+    peers = (
+        "torch",
+        "executorch",
+        "onnxruntime",
+        "fht-cpu",
+        "opencv-python-headless",
+        "numpy",
+        "llvmlite",
+    )
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in peers)
     return f"CPU: {facts['CPU']}, target {facts['target'].split(',')[0]}. Versions: {versions}."
 

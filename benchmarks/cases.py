@@ -101,6 +101,8 @@ def transpose(shape, dtype, axes=(1, 0), *, programs=True):
         "ATen": lambda: result.copy_(source),
         "NumPy": lambda: (np.copyto(out, view), out)[1],
     }
+    if x.ndim == 2:
+        contest.peers["OpenCV"] = peers.opencv_transpose(x, out)
     if programs:
         program = peers.executorch_program(lambda x: torch.permute_copy(x, axes), tensor(x))
         contest.peers["ExecuTorch"] = program
@@ -167,17 +169,19 @@ CASES = [
     Case(hadamard, (32, 14336), f32, 14),
     Case(hadamard, (128, 4096), f16, 150),
     *(Case(hadamard, shape, f32, 3) for shape in [(512, 576), (64, 4864), (32, 11008)]),
+    Case(hadamard, (1, 1 << 24), f32, 1.7),
     Case(glu, (128, 8192), f32, 3),
     *(Case(glu, (128, 8192), dtype, 2.5) for dtype in (bf16, f16)),
     *(Case(layer_norm, shape, f32, 2) for shape in [(128, 4096), (512, 768)]),
     *(Case(layer_norm, (128, 4096), dtype, 2.2) for dtype in (bf16, f16)),
+    Case(layer_norm, (1500, 64), bf16, 2),
     *(Case(transpose, shape, f32, 3) for shape in [(512, 768), (1024, 1024)]),
     Case(hadamard, (1, 4096), f32, 2.5),
     Case(glu, (1, 8192), f32, 2.5),
     Case(layer_norm, (1, 4096), f32, 2.5),
     Case(fused, (128, 8192), f32, 4),
     *(Case(transpose, (1024, 1024), dtype, 1) for dtype in (np.int8, f16, np.float64)),
-    Case(transpose, (1000, 1001), f32, 1),
+    *(Case(transpose, shape, f32, 1.5) for shape in [(1000, 1001), (723, 1085), (100_000, 6)]),
     Case(transpose, (8, 512, 12, 64), f32, 1, (0, 2, 1, 3)),
     Case(transpose, (8, 3, 224, 224), f32, 1, (0, 2, 3, 1)),
     Case(transpose, (8, 64, 56, 56), f32, 1, (0, 2, 3, 1)),

@@ -89,6 +89,13 @@ def fht_cpu(x, out):
     return lambda: fht(x, out=out, num_threads=1)
 
 
+def opencv_transpose(x, out):
+    import cv2
+
+    cv2.setNumThreads(1)
+    return lambda: cv2.transpose(x, out)
+
+
 def two_matmuls(x, out):
     """B·X·H on each row viewed as (m, 2^k), with the scale folded into H."""
     length = x.shape[-1]

@@ -64,7 +64,8 @@ def main(task="", *arguments):
         run(programs / "mypy")
         run(programs / "lint-imports")
     elif task == "benchmark":
-        run(development() / "python", "-m", "benchmarks", *arguments)
+        programs = environment(".venv", "--editable", ".[benchmark]")
+        run(programs / "python", "-m", "benchmarks", *arguments)
     else:
         sys.exit(__doc__)
 
