@@ -126,9 +126,15 @@ def quantize(x: ArrayLike, bits: int = 8, group: int | None = None) -> tuple[Arr
     groups = rows.reshape(*rows.shape[:-1], -1, group or rows.shape[-1])
     limit = 2 ** (bits - 1) - 1
     with np.errstate(all="ignore"):
-        scales = np.abs(groups).max(-1, keepdims=True).astype(np.float32) / np.float32(limit)
+        largest = np.abs(groups).max(-1, keepdims=True)
+        scales = largest.astype(np.float32) / np.float32(limit)
         scales[np.isinf(scales)] = np.nan
-        values = np.where(scales > 0, np.rint(groups / scales).clip(-limit, limit), 0)
+        is_subnormal = scales < np.finfo(np.float32).smallest_normal
+        falls_short = is_subnormal & (scales.astype(largest.dtype) * limit < largest)
+        scales[falls_short] = np.nextafter(scales[falls_short], 1)
+        overflows = np.isinf(scales * limit)
+        scales[overflows] = np.nextafter(scales[overflows], 0)
+        values = np.where(scales > 0, np.rint(groups / scales), 0)
     return values.reshape(rows.shape).astype(np.int64), scales[..., 0]
 
 

@@ -11,11 +11,12 @@ from ..simd.functions import rounding_constant
 from ..simd.kernel import Invocation
 from ..simd.program import features, target, tuning
 from ..simd.rows import Accumulator, Row, Span, vectors
-from ..simd.values import Value, clamp, concatenate, fma, maximum, where
+from ..simd.values import Value, concatenate, fma, maximum, where
 from .pipeline import Scope
 
-# Within this factor of 1, a scale needs no clamp, and nothing in `_divide` underflows.
+# Within this factor of 1, a scale needs no correction, and nothing in `_divide` underflows.
 _ORDINARY_SCALES = 2.0**90
+_SMALLEST_NORMAL = 2.0**-126
 STORED_AS = {16: I16, 8: I8, 4: U8}
 
 
@@ -34,7 +35,9 @@ class QuantizeRows:
         for group in loop(0, groups):
             largest = largest_magnitude(x.part(group * size, size))
             scale = convert(largest, F32) / limit
-            scales[group] = where(scale < float("inf"), scale, float("nan"))
+            scales[group] = scale
+            with when(~((scale > 1 / _ORDINARY_SCALES) & (scale < _ORDINARY_SCALES)), likely=False):
+                scales[group] = _extreme_scale(scale, largest, limit)
         for group in loop(0, groups):
             values, scale = x.part(group * size, size), scales[group]
             is_ordinary = (scale > 1 / _ORDINARY_SCALES) & (scale < _ORDINARY_SCALES)
@@ -43,8 +46,7 @@ class QuantizeRows:
                     self._store(out, i.shifted(group * size), _divide(values[i], scale), scale)
             with when(~is_ordinary):
                 for i in vectors(values, unroll=1):
-                    # A subnormal scale is coarse enough to push a quotient past the limit.
-                    ratio = where(scale > 0, clamp(values[i] / scale, -limit, limit), 0.0)
+                    ratio = where(scale > 0, values[i] / scale, 0.0)
                     self._store(out, i.shifted(group * size), ratio, scale)
 
     def _scales(self, scope: Scope, groups: Value) -> Row:
@@ -73,6 +75,14 @@ class FakeQuantizeRows(QuantizeRows):
     def _store(self, out: Row, span: Span, ratio: Value, scale: Value) -> None:
         shift = rounding_constant(ratio.element)
         out[span] = (ratio + shift - shift) * scale
+
+
+def _extreme_scale(scale: Value, largest: Value, limit: int) -> Value:
+    """Rounded up if it is subnormal and so coarse, and down if the way back would overflow."""
+    falls_short = (scale < _SMALLEST_NORMAL) & (convert(scale, largest.element) * limit < largest)
+    above, below = ((scale.signed_bits + step).view(F32) for step in (1, -1))
+    corrected = where(falls_short, above, where(scale * limit < float("inf"), scale, below))
+    return where(scale < float("inf"), corrected, float("nan"))
 
 
 def _divide(x: Value, scale: Value) -> Value:

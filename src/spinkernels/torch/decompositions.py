@@ -191,9 +191,14 @@ def _in_groups(x: Tensor, group: int | None) -> Tensor:
 def quantize(x: Tensor, bits: int, group: int | None) -> tuple[Tensor, Tensor]:
     groups, limit = _in_groups(widened(x.detach()), group), 2 ** (bits - 1) - 1
     # The padding gives an empty row a largest element.
-    scales = functional.pad(groups.abs(), (0, 1)).amax(-1, keepdim=True).float() / limit
+    largest = functional.pad(groups.abs(), (0, 1)).amax(-1, keepdim=True)
+    scales = largest.float() / limit
     scales = scales.masked_fill(scales.isinf(), math.nan)
-    values = torch.where(scales > 0, (groups / scales).round().clamp(-limit, limit), 0).flatten(-2)
+    # As in the kernel, a subnormal scale rounds up, and one that would overflow rounds down.
+    falls_short = (scales < 2.0**-126) & (scales.to(largest.dtype) * limit < largest)
+    scales = torch.where(falls_short, scales + 2.0**-149, scales)
+    scales = torch.where((scales * limit).isinf(), scales * (1 - 2.0**-24), scales)
+    values = torch.where(scales > 0, (groups / scales).round(), 0).flatten(-2)
     if bits == 4:
         low, high = _in_groups(values.int() & 0xF, 2).unbind(-1)
         values = low | high << 4
