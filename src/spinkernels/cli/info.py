@@ -4,9 +4,11 @@ import argparse
 import platform
 from dataclasses import asdict
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from .. import __version__
+from ..files.summary import summary
 from ..matrices import conventions
 from ..ops import checks
 from ..ops.plans import current_target
@@ -15,10 +17,17 @@ from ..runtime.threads import get_num_threads
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--size", type=int, metavar="N", help="explain the Hadamard length N")
+    subject = parser.add_mutually_exclusive_group()
+    subject.add_argument(
+        "file", metavar="FILE", nargs="?", type=Path, help="list the tensors of a file or folder"
+    )
+    subject.add_argument("--size", type=int, metavar="N", help="explain the Hadamard length N")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.file:
+        print("\n".join(summary(arguments.file)))
+        return
     size = arguments.size
     facts = (
         machine_facts() if size is None else _size_facts(checks.positive_integer(size, "--size"))

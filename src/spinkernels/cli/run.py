@@ -1,6 +1,7 @@
 """`spinkernels run`: apply an op, or a fused chain, to a file."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,9 +15,11 @@ from tqdm import tqdm
 from ..files import formats, jobs, text
 from ..files.contents import Contents, Workshop, blaming
 from ..files.drafts import Action, make_drafts
-from ..files.quantized import Scheme
+from ..files.quantized import Scheme, described
 from ..files.tiles import Job
 from ..ops.fuse import fuse
+from ..ops.quantize import Quantized
+from ..ops.stages import Hadamard
 from .ops import CHAIN_HELP, OPS, Request, add_op_options, parse_ops, stages_of
 from .signals import unwinding_on_termination
 
@@ -43,6 +46,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--up",
         metavar="FILE[:TENSOR]",
         help="swiglu, geglu: the second input (default: IN's last axis is the gate and then up)",
+    )
+    parser.add_argument(
+        "--undo",
+        action="store_true",
+        help="dequantize: also undo each tensor's recorded rotation, and give it its old dtype",
     )
     add_op_options(parser)
     group = parser.add_argument_group("text input, where it is ambiguous")
@@ -81,21 +89,45 @@ def _suit_text_to_op(contents: Contents, op: str) -> None:
     contents.tensors[name] = tensor
 
 
-def _action(ops: Sequence[Request], up: str | None, files: ExitStack, scratch: Path) -> Action:
-    first, last = ops[0], ops[-1]
+def _dequantizing(options: dict[str, Any], *, undoes: bool) -> Action:
+    told: list[str] = []
+
+    def job(name: str, stored: tuple[Quantized, Scheme]) -> Job:
+        q, scheme = stored
+        if undoes:
+            return jobs.undo_job(q, scheme, **options)
+        if not told and (stages := scheme.stages) and all(isinstance(s, Hadamard) for s in stages):
+            told.append(name)
+            print(
+                f"spinkernels run: tensors such as {name!r} stay rotated; with --undo, exactly "
+                "those are rotated back",
+                file=sys.stderr,
+            )
+        return jobs.op_job(OPS["dequantize"], options, q)
+
+    return Action(job, dequantizes=True)
+
+
+def _action(
+    ops: Sequence[Request], arguments: argparse.Namespace, files: ExitStack, scratch: Path
+) -> Action:
+    first, last, up = ops[0], ops[-1], arguments.up
+    if up is not None and first.name not in ("swiglu", "geglu"):
+        raise ValueError(f"--up is for swiglu and geglu, not {first.name}")
+    if [op.name for op in ops] == ["dequantize"]:
+        return _dequantizing(first.options, undoes=arguments.undo)
+    if arguments.undo:
+        raise ValueError(f"--undo is for dequantize, not {arguments.op}")
     if len(ops) == 1:
         job_for = partial(jobs.op_job, OPS[first.name], first.options)
     else:
         job_for = partial(jobs.pipeline_job, fuse(*stages_of(ops)))
-    action = Action(
-        lambda _name, tensor: job_for(tensor),
-        Scheme(**last.options) if last.name == "quantize" else None,
-        dequantizes=first.name == "dequantize",
-    )
+    scheme = None
+    if last.name == "quantize":
+        scheme = Scheme(**last.options, chain=described(stages_of(ops[:-1])))
+    action = Action(lambda _name, tensor: job_for(tensor), scheme)
     if up is None:
         return action
-    if first.name not in ("swiglu", "geglu"):
-        raise ValueError(f"--up is for swiglu and geglu, not {first.name}")
     path, up_name = formats.split_reference(up)
     source = formats.open_source(path, files, scratch=scratch)
     is_alone = sum(len(shard.tensors) for shard in source.shards.values()) == 1
@@ -112,7 +144,7 @@ def run(arguments: argparse.Namespace) -> None:
     ops, out = parse_ops(arguments.op, arguments), arguments.output
     scratch = formats.scratch_folder(out)
     with unwinding_on_termination(), ExitStack() as files:
-        action = _action(ops, arguments.up, files, scratch)
+        action = _action(ops, arguments, files, scratch)
         source = formats.open_source(arguments.input, files, _dialect(arguments), scratch)
         with blaming(source.path):
             if formats.is_text(source.path):

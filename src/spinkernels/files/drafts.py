@@ -15,7 +15,7 @@ from .tiles import Job, copy_job
 class Action:
     """What happens to each chosen tensor."""
 
-    #: From the tensor's name and its `Stored`, or its `Quantized` where `dequantizes`.
+    #: From the tensor's name and its `Stored`, or its `Quantized` and `Scheme` where `dequantizes`.
     make_job: Callable[[str, Any], Job]
     #: How the result is quantised, if it is.
     scheme: quantized.Scheme | None = None
@@ -33,6 +33,8 @@ def _candidates(contents: Contents, action: Action) -> dict[str, Any]:
     if action.dequantizes:
         return found
     parts = {part for name in found for part in quantized.part_names(name)}
+    for name in quantized.weight_descriptions(contents.metadata):
+        parts.update(quantized.weight_part_names(name))
     return {name: tensor for name, tensor in contents.tensors.items() if name not in parts}
 
 
@@ -55,7 +57,7 @@ def _draft(contents: Contents, chosen: dict[str, Any], action: Action, *, named:
         schemes = {name: scheme for name, scheme in schemes.items() if name not in chosen}
         made = {quantized.part_names(name)[0]: entry for name, entry in made.items()}
     elif action.scheme:
-        schemes |= dict.fromkeys(chosen, action.scheme)
+        schemes |= {name: action.scheme._replace(dtype=x.dtype.name) for name, x in chosen.items()}
     jobs = [
         made.get(name) or ([name], copy_job(tensor))
         for name, tensor in contents.tensors.items()

@@ -1,6 +1,7 @@
 """The job for each op. Making one checks the call, before any data is read or written."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,13 @@ import numpy as np
 from ..ops import checks, gates, transpose
 from ..ops import hadamard as transforms
 from ..ops.arrays import Array
-from ..ops.declarations import BoundOp, Op
+from ..ops.declarations import OPS, BoundOp, Op
 from ..ops.fuse import Pipeline, bound
 from ..ops.quantize import Quantized
 from ..ops.stages import GeGLU, SwiGLU
 from ..runtime.plan import Problem, Spec
 from . import tiles
+from .quantized import Scheme, undoing
 from .stored import Shape, Stored
 from .tiles import Job, Pass, TwoPasses, copy_job
 
@@ -37,6 +39,18 @@ def op_job(op: Op, keywords: Mapping[str, Any], x: Any, up: Stored | None = None
         if transform.length > _longest_line() and transform.power > 1:
             return _long_hadamard(x, axis, settings, problem.outputs["out"])
     return _job(call, problem, inputs, axes, op.grain(**keywords))
+
+
+def undo_job(q: Quantized, scheme: Scheme, dtype: Any = None) -> Job:
+    """Dequantize, and then invert the stages that came before."""
+    undo = undoing(scheme, dtype)
+    problem = (
+        OPS["dequantize"].bind(bits=q.bits, group=q.group).problem(q.values.spec, q.scales.spec)
+    )
+    # A call with no rows makes every check, and shows the result's type.
+    nothing = (np.empty((0, part.shape[-1]), part.dtype) for part in (q.values, q.scales))
+    out = Spec(problem.outputs["out"].shape, undo(*nothing).dtype)
+    return _job(undo, replace(problem, outputs={"out": out}), [q.values, q.scales], [-1])
 
 
 def pipeline_job(pipeline: Pipeline, x: Stored, up: Stored | None = None) -> Job:

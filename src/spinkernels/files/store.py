@@ -1,47 +1,64 @@
-"""`save` and `load`: quantised weights and plain arrays, in one safetensors file."""
+"""`save` and `load`: quantised weights, quantised tensors and plain arrays, by name."""
 
 import json
 import mmap
 import os
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .. import atomic
-from ..ops.arrays import Array, as_array
+from ..ops.arrays import Array, as_array, spec_of
+from ..ops.quantize import DEQUANTIZE, Quantized
 from ..ops.weights import QuantizedWeight, describe, restore
-from ..weights.packing import Packed
-from . import safetensors
-from .contents import blaming, json_object, listed
-from .formats import split_reference
-from .stored import File, Stored
+from . import quantized, safetensors, sharded
+from .contents import Contents, blaming, listed
+from .formats import open_source, split_reference
+from .quantized import WEIGHTS_KEY
+from .stored import Stored
 
-#: The key in the file's metadata. Its value is JSON, with a description for each weight's name.
-WEIGHTS_KEY = "spinkernels.weights"
+# Any other name is taken for safetensors, since `save` writes nothing else.
+_NUMPY_SUFFIXES = (".npy", ".npz")
 
 
 def save(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
-    """Write each `QuantizedWeight` or array under its name. `path` is replaced whole, or not."""
+    """Write each `QuantizedWeight`, `Quantized` or array by name. `path` is replaced whole."""
     if not isinstance(tensors, Mapping):
         raise TypeError(f'tensors must be like {{"name": weight}}, not {type(tensors).__name__}')
+    if Path(path).suffix.lower() in _NUMPY_SUFFIXES:
+        raise ValueError(f"{path} would be misnamed; end it in .safetensors")
     arrays: dict[str, Array] = {}
-    descriptions = {}
+    descriptions, schemes = {}, {}
     for name, value in tensors.items():
         if not isinstance(name, str):
             raise TypeError(f"a tensor's name must be a string, not {name!r}")
         if isinstance(value, QuantizedWeight):
             descriptions[name] = describe(value) | {"crc32": _checksum(value)}
-            parts = {f"{name}.{part}": array for part, array in value.packed._asdict().items()}
+            parts: dict[str, Array] = dict(
+                zip(quantized.weight_part_names(name), value.packed, strict=True)
+            )
+        elif isinstance(value, Quantized):
+            pair = [_array(value.values, name), _array(value.scales, name)]
+            DEQUANTIZE.planner(*map(spec_of, pair), value.bits, value.group, "float32")
+            schemes[name] = quantized.Scheme(value.bits, value.group)
+            parts = dict(zip(quantized.part_names(name), pair, strict=True))
         else:
-            parts = {name: as_array(value.detach() if hasattr(value, "detach") else value, name)}
+            parts = {name: _array(value, name)}
         if taken := parts.keys() & arrays.keys():
             raise ValueError(f"two tensors would be stored as {min(taken)!r}; rename one")
         arrays |= parts
+    metadata = quantized.with_schemes({WEIGHTS_KEY: json.dumps(descriptions)}, schemes)
     with blaming(path), atomic.new_file(Path(path).resolve(), force=True) as file:
-        safetensors.write_arrays(file, arrays, {WEIGHTS_KEY: json.dumps(descriptions)})
+        safetensors.write_arrays(file, arrays, metadata)
+
+
+def _array(value: Any, name: str) -> Array:
+    return as_array(value.detach() if hasattr(value, "detach") else value, name)
 
 
 def _checksum(weight: QuantizedWeight) -> int:
@@ -52,10 +69,25 @@ def _checksum(weight: QuantizedWeight) -> int:
     return total
 
 
-def load(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """What `save` wrote, by name."""
-    with open(path, "rb") as file, blaming(path):
-        return _read(file, Stored.read)
+def open_shards(path: Path, files: ExitStack) -> list[Contents]:
+    """Those of a folder or an index, or one file as the only shard."""
+    if path.is_dir() or sharded.is_index(path) or path.suffix.lower() in _NUMPY_SUFFIXES:
+        return list(open_source(path, files).shards.values())
+    file = files.enter_context(path.open("rb"))
+    with blaming(path):
+        return [safetensors.read(file, os.fstat(file.fileno()).st_size)]
+
+
+def load(path: str | os.PathLike[str], *, undo: bool = False) -> dict[str, Any]:
+    """What `save` or `spinkernels run` wrote, by name.
+
+    A `Quantized` holds what was quantised, which may be rotated. With `undo` it comes back as
+    floats instead, in the basis and the dtype that it had before the ops that the file records.
+    """
+    with ExitStack() as files:
+        shards = open_shards(Path(path), files)
+        with blaming(path):
+            return {k: v for s in shards for k, v in _read(s, Stored.read, undo=undo).items()}
 
 
 def load_mapped(path: Path) -> dict[str, Any]:
@@ -68,7 +100,7 @@ def load_mapped(path: Path) -> dict[str, Any]:
 
     mappings: list[Any] = []
     with open(path, "rb") as file, blaming(path):
-        return _read(file, view)
+        return _read(safetensors.read(file, os.fstat(file.fileno()).st_size), view)
 
 
 def read_weight(reference: str) -> QuantizedWeight:
@@ -87,18 +119,24 @@ def read_weight(reference: str) -> QuantizedWeight:
     return weights[name]
 
 
-def _read(file: File, array_of: Callable[[Stored], Array]) -> dict[str, Any]:
-    contents = safetensors.read(file, os.fstat(file.fileno()).st_size)
+def _read(
+    contents: Contents, array_of: Callable[[Stored], Array], *, undo: bool = False
+) -> dict[str, Any]:
     if contents.packed:
         raise ValueError(f"NumPy has no dtype for tensor {min(contents.packed)!r}")
-    stored, weights = dict(contents.tensors), {}
-    descriptions = json_object(contents.metadata.get(WEIGHTS_KEY, "{}"), WEIGHTS_KEY)
-    for name, description in descriptions.items():
+    stored, found = dict(contents.tensors), dict[str, Any]()
+    for name, (q, scheme) in quantized.quantized_tensors(contents).items():
+        with blaming(f"quantised tensor {name!r}"):
+            DEQUANTIZE.planner(q.values.spec, q.scales.spec, q.bits, q.group, "float32")
+            values, scales = (array_of(stored.pop(part)) for part in quantized.part_names(name))
+            q = replace(q, values=values, scales=scales)
+            found[name] = quantized.undoing(scheme)(values, scales) if undo else q
+    for name, description in quantized.weight_descriptions(contents.metadata).items():
         with blaming(f"weight {name!r}"):
-            parts = [stored.pop(f"{name}.{part}", None) for part in Packed._fields]
-            weights[name] = restore(description, *(array_of(part) for part in parts if part))
-            if description.get("crc32") != _checksum(weights[name]):
+            parts = [stored.pop(part, None) for part in quantized.weight_part_names(name)]
+            found[name] = restore(description, *(array_of(part) for part in parts if part))
+            if description.get("crc32") != _checksum(found[name]):
                 raise ValueError("the weight is damaged: its checksum does not match")
-    if both := weights.keys() & stored.keys():
-        raise ValueError(f"{min(both)!r} names both a weight and an array")
-    return weights | {name: array_of(tensor) for name, tensor in stored.items()}
+    if both := found.keys() & stored.keys():
+        raise ValueError(f"{min(both)!r} names both a quantised tensor and an array")
+    return found | {name: array_of(tensor) for name, tensor in stored.items()}
