@@ -104,3 +104,11 @@ def test_a_mistake_is_one_line_and_writes_nothing(tmp_path, capfd, words, cause)
     assert (output, error.count("\n")) == ("", 1)
     assert cause in error
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("flag", ["", "-f", "--force"])
+def test_replacing_a_file_draws_a_word(tmp_path, capsys, flag):
+    assert export(f"hadamard --size 8 {flag}", tmp_path) == 0
+    assert capsys.readouterr().err == ""
+    assert export(f"hadamard --size 8 {flag}", tmp_path) == 0
+    assert f"replaced {tmp_path / 'kernel.o'}, {tmp_path / 'kernel.h'}" in capsys.readouterr().err

@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import spinkernels
+from spinkernels import cli
 from spinkernels.cli import main
 
 
@@ -52,3 +54,15 @@ def test_ctrl_c_while_the_package_is_imported(tmp_path, how):
         assert "KeyboardInterrupt" in done.stderr
     else:
         assert (done.returncode, done.stderr) == (130, "spinkernels: interrupted\n")
+
+
+@pytest.mark.parametrize("command", cli._COMMANDS)
+def test_help_has_an_example_that_parses_and_both_spellings_of_force(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    text = capsys.readouterr().out
+    assert ("--force" in text) == ("-f, --force" in text)
+    examples = text.partition("examples:\n")[2].splitlines()
+    assert examples
+    for example in examples:
+        assert cli._parser(command).parse_args(shlex.split(example)[1:]).command == command

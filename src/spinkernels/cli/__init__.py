@@ -5,27 +5,49 @@ import importlib
 import re
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from .. import __version__, startup
 
 _COMMANDS = {
     "demo": "check and time the kernels on transformer-shaped data",
-    "info": "show the CPU, target, threads and versions, or explain a Hadamard length",
+    "info": "show the CPU, target and versions, describe a file, or explain a Hadamard length",
     "run": "apply an op or a fused chain to a file",
     "rotate": "apply SpinQuant's rotations to a Hugging Face model",
     "export": "write a kernel as an object file and a C header",
 }
+_EXAMPLES = {
+    "demo": [""],
+    "info": ["", "q.safetensors", "--size 11008"],
+    "run": [
+        "hadamard x.npy y.npy --block 64",
+        "hadamard+quantize model.safetensors q.safetensors --tensor '*_proj.weight' --bits 4",
+        "dequantize q.safetensors back.safetensors --undo",
+    ],
+    "rotate": ["HuggingFaceTB/SmolLM2-135M-Instruct smol-rotated --rotations R1,R2"],
+    "export": ["swiglu+hadamard --size 1024 --target aarch64-linux-android --name step -o build"],
+}
 _USAGE_ERROR = 2
+
+
+def _showing(examples: Sequence[str]) -> dict[str, Any]:
+    """The options of a parser whose help ends with these."""
+    lines = (f"  spinkernels {example}".rstrip() for example in examples)
+    epilog = "\n".join(["examples:", *lines]) if examples else None
+    return {"epilog": epilog, "formatter_class": argparse.RawDescriptionHelpFormatter}
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="spinkernels", description="Fast CPU kernels for rotated, quantised transformers."
+        prog="spinkernels",
+        description="Fast CPU kernels for rotated, quantised transformers.",
+        **_showing(["demo", "run --help"]),
     )
     parser.add_argument("--version", action="version", version=f"spinkernels {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary)
+        examples = _showing([f"{name} {words}" for words in _EXAMPLES.get(name, [])])
+        command = commands.add_parser(name, help=summary, description=summary, **examples)
         # Only the chosen command is imported, so that none slows another's start.
         if name == chosen:
             module = importlib.import_module(f"{__name__}.{name}")

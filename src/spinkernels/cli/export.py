@@ -2,6 +2,8 @@
 
 import argparse
 import re
+import sys
+from pathlib import Path
 from typing import Any
 
 from ..export import export_kernel
@@ -43,6 +45,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", required=True, help="the name of the C function and its files")
     parser.add_argument("-o", "--output", required=True, metavar="DIR", help="where to write")
     parser.add_argument(
+        "-f",
+        "--force",
+        action="store_true",
+        help="accepted, but not needed: export replaces its files, and says so",
+    )
+    parser.add_argument(
         "--runtime-parameters",
         default=[],
         metavar="NAME",
@@ -66,6 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     stages, options = _stages_and_options(arguments)
+    earlier = set(Path(arguments.output).glob("*"))
     paths = export_kernel(
         stages,
         size=[_shape(text) for text in _split(arguments.size)] if arguments.size else None,
@@ -81,6 +90,8 @@ def run(arguments: argparse.Namespace) -> None:
     )
     for path in paths:
         print(path)
+    if replaced := [str(path) for path in paths if path in earlier]:
+        print(f"spinkernels export: replaced {', '.join(replaced)}", file=sys.stderr)
 
 
 def _stages_and_options(arguments: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
