@@ -89,3 +89,37 @@ Q = sk.Quantized(np.ones((2, 4), np.int8), np.ones((2, 1), np.float32), 8)
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("bits", [16, 8, 4])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_within_half_a_step_at_every_magnitude(rng, bits, dtype):
+    largest = np.append(np.exp2(rng.uniform(-155, 127, 20_000)), [1e-40, np.finfo("f4").max])
+    x = (largest[:, None] * [1, -1, *rng.uniform(-1, 1, 6)]).astype(dtype)
+    q = check(x, bits, None)
+    error = np.abs(unpacked(q) * q.scales.astype(np.float64) - x)
+    # The quotient is rounded to float32 first.
+    assert (error <= q.scales.astype(np.float64) * (0.5 + 2.0 ** (bits - 25))).all()
+    assert np.isfinite(sk.dequantize(q)).all()
+
+
+@pytest.mark.parametrize(
+    "key",
+    [1, -1, np.s_[1:], [2, 0], (0, 1), np.s_[:, 1], np.s_[..., 0, :], np.s_[0, ...], None, ()],
+    ids=str,
+)
+def test_indexing_takes_rows(rng, key):
+    q = sk.quantize(rng.standard_normal((3, 2, 8)), 4, group=4)
+    assert (q.shape, len(q), q[key].shape) == ((3, 2, 8), 3, sk.dequantize(q)[key].shape)
+    assert_same_bits(sk.dequantize(q[key]), sk.dequantize(q)[key])
+
+
+@pytest.mark.parametrize("key", [(0, 0), np.s_[:, :2], np.s_[..., 0], np.s_[0, 0, ...], 2], ids=str)
+def test_indexing_never_takes_elements(key):
+    with pytest.raises(IndexError):
+        Q[key]
+    with pytest.raises(TypeError, match="single row"):
+        list(Q[0])
+    with pytest.raises(TypeError, match="dequantize it first"):
+        sk.hadamard(Q)
+    assert Q[:0]

@@ -1,6 +1,7 @@
 """Symmetric quantisation along the last axis."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..simd.elements import compute_type
 from . import checks
 from .backends import backend_for
 from .declarations import Op, Shape
+from .imports import when_imported
 from .operation import Operation
 from .rows import Step, rows_problem
 from .weights import QuantizedWeight, dequantize_weight
@@ -28,6 +30,57 @@ class Quantized:
     bits: int
     #: The elements that share a scale, or None for a whole row.
     group: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the floats."""
+        *batch, length = self.values.shape
+        return (*batch, length * packing(self.bits))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, rows: Any) -> "Quantized":
+        """Any index of the leading axes. The last one stays whole, since it shares scales."""
+        if len(self.shape) < 2:
+            raise TypeError("this Quantized is a single row; dequantize it to index its elements")
+        key = rows if isinstance(rows, tuple) else (rows,)
+        if any(index is ... for index in key[:-1]) and not _is_whole(key[-1]):
+            raise IndexError("the last axis of a Quantized cannot be indexed; dequantize it first")
+        # An index that reaches the last axis then has one too many.
+        key = key if key and _is_whole(key[-1]) else (*key, slice(None))
+        return Quantized(self.values[key], self.scales[key], self.bits, self.group)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        raise TypeError("a Quantized is not an array; dequantize it first")
+
+
+def _is_whole(index: Any) -> bool:
+    return isinstance(index, slice) and index == slice(None)
+
+
+def _teach_data_loaders(torch_collate: Any) -> None:
+    def batched(rows: Sequence[Quantized], **how: Any) -> Quantized:
+        if len(formats := {(q.bits, q.group) for q in rows}) > 1:
+            raise ValueError(f"a batch needs one (bits, group), and this has {formats}")
+        values, scales = torch_collate.collate([(q.values, q.scales) for q in rows], **how)
+        return Quantized(values, scales, *formats.pop())
+
+    # This is the table that torch's documentation says to extend.
+    getattr(torch_collate, "default_collate_fn_map", {})[Quantized] = batched
+
+
+def _teach_torch_load(serialization: Any) -> None:
+    # A torch too old for this package must still be importable beside it.
+    if hasattr(serialization, "add_safe_globals"):
+        serialization.add_safe_globals([Quantized])
+
+
+when_imported("torch.utils.data._utils.collate", _teach_data_loaders)
+when_imported("torch.serialization", _teach_torch_load)
 
 
 def quantize(x: Any, bits: int = 8, *, group: int | None = None) -> Quantized:

@@ -13,8 +13,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from ..ops.imports import when_imported
 from ..ops.quantize import Quantized
-from . import batching, cpu, decompositions, gradients, internals, shapes
+from . import batching, cpu, decompositions, gradients, internals, shapes, sharding
 from .schemas import NAMESPACE, SCHEMAS, Schema
 from .views import require_dense
 
@@ -51,7 +52,8 @@ def autograd_kernel(overload: Kernel, rule: gradients.Rule | None, decomposed: K
         if internals.is_transformed(tensors):
             return decomposed(*arguments)
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-            return function.apply(keys, *arguments) if function else decomposed(*arguments)
+            alike = sharding.alike(arguments, tensors)
+            return function.apply(keys, *alike) if function else decomposed(*alike)
         return internals.below_autograd(overload, keys, *arguments)
 
     return kernel
@@ -96,6 +98,19 @@ class Operator:
             _library.impl(f"{self.name}.out", self._with_defaults(kernel), key)
         torch.library.register_fake(self.overload, self._with_defaults(self._fake), lib=_library)
         torch.library.register_vmap(self.overload, self._batched, lib=_library)
+
+    def register_for_shards(self, tensors: Any) -> None:
+        """`tensors` is torch.distributed.tensor."""
+
+        def functional(_class: Any, _overload: Any, _types: Any, given: Any, _named: Any) -> Any:
+            return _packed(sharding.run(tensors, self, self._completed(given), tensors_in(given)))
+
+        def into(_class: Any, _overload: Any, _types: Any, given: Any, named: Any) -> Any:
+            return self._copied_into(*self._completed(given), **named)
+
+        for suffix, rule in (("", functional), (".out", into)):
+            name = f"{NAMESPACE}::{self.name}{suffix}"
+            torch.library.register_torch_dispatch(name, tensors.DTensor, rule, lib=_library)
 
     def _completed(self, given: tuple[Any, ...]) -> Sequence[Any]:
         """The dispatcher leaves out trailing arguments that have their default value."""
@@ -170,6 +185,15 @@ class Operator:
 OPERATORS = {name: Operator(schema) for name, schema in SCHEMAS.items()}
 for _operator in OPERATORS.values():
     _operator.register()
+
+
+def _register_for_shards(tensors: Any) -> None:
+    for operator in OPERATORS.values():
+        operator.register_for_shards(tensors)
+
+
+# That import takes a second, and most programs never make it.
+when_imported(sharding.MODULE, _register_for_shards)
 
 # So that a Quantized can pass in and out of `vmap` and of an exported program.
 internals.register_pytree(
