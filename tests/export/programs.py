@@ -19,7 +19,7 @@ project(kernels CXX)
 find_package(executorch CONFIG REQUIRED)
 {includes}
 add_library(kernels MODULE)
-target_link_libraries(kernels PRIVATE {targets})
+set_property(TARGET kernels APPEND PROPERTY LINK_LIBRARIES {targets})
 target_compile_options(kernels PRIVATE -Wall -Wextra -Werror)
 # Two files compile far sooner than many, and still show that bindings share their operators.
 set_target_properties(kernels PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
@@ -83,7 +83,7 @@ def lowered(function, inputs, dynamic_shapes=None, partitioner=None):
     return edge.to_executorch().buffer
 
 
-def build_library(directory, names, build_type=""):
+def build_library(directory, names, build_type="", options=()):
     """Build the exports of these names, through the CMake files that came with them."""
     includes = "\n".join(f"include({name}.cmake)" for name in names)
     targets = " ".join(f"{name}_executorch" for name in names)
@@ -91,7 +91,7 @@ def build_library(directory, names, build_type=""):
     configuration = Path(executorch.exir.__file__).parents[1] / "share" / "cmake"
     # ExecuTorch's configuration asks whichever python3 it finds for the wheel's file names.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    options = [f"-Dexecutorch_DIR={configuration}", f"-DCMAKE_BUILD_TYPE={build_type}"]
+    options = [f"-Dexecutorch_DIR={configuration}", f"-DCMAKE_BUILD_TYPE={build_type}", *options]
     build = directory / "build"
     run(tool("cmake"), "-S", directory, "-B", build, *options, env={**os.environ, "PATH": path})
     run(tool("cmake"), "--build", build, "--parallel", "2")

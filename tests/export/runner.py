@@ -1,4 +1,4 @@
-"""Run pickled programs in the ExecuTorch runtime: runner.py LIBRARY DIRECTORY."""
+"""Run pickled programs in the ExecuTorch runtime: runner.py LIBRARY DIRECTORY [beside]."""
 
 import ctypes
 import pickle
@@ -19,6 +19,9 @@ if __name__ == "__main__":
     library, directory = sys.argv[1], Path(sys.argv[2])
     assert "llama::fast_hadamard_transform.out" not in portable_lib._get_operator_names()
     ctypes.CDLL(library)
+    if sys.argv[3:]:
+        # It registers ExecuTorch's own kernel.
+        import executorch.extension.llm.custom_ops.custom_ops  # noqa: F401
     calls = pickle.loads((directory / "calls").read_bytes())
     results = {name: outcome(*call) for name, call in calls.items()}
     (directory / "results").write_bytes(pickle.dumps(results))

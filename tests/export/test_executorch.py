@@ -44,6 +44,7 @@ EXPORTS = {
     "widen": ("dequantize", 96, {"bits": 4, "group": 32}),
     "rounded": ("fake_quantize", 96, {"bits": 4, "group": 32}),
     "feed_forward": (FEED_FORWARD, 96, {}),
+    "online": ("swiglu+hadamard", 96, {}),
     "normalise": (NORMALISE, 96, PASSED),
     "bytes": ("linear", 96, {"weight": BYTES, "runtime_parameters": ["weight", "bias"]}),
     "backward": ("hadamard", 96, {"inverse": True, "scale": 0.3, "base": BASE, "block": 48}),
@@ -69,6 +70,9 @@ def every_operator(x, up, integers):
         sk.fake_quantize(x, 4, group=32),
         *(fused.values, fused.scales),
         NORMALISE(x),
+        # As `rotate` spells R4.
+        sk.fuse(sk.SwiGLU(), sk.Hadamard(block=96))(x, up),
+        sk.hadamard(x, signs=torch.tensor(SIGNS.tolist()), block=96),
         sk.linear(x, BYTES, WEIGHT[:5]),
     )
 
@@ -147,6 +151,26 @@ def test_every_spinkernels_operator(outcomes):
 @pytest.mark.parametrize("name", ["size", "dtype", "layout", "option", "signs", "chain", "seed"])
 def test_what_was_not_exported_is_an_invalid_argument(outcomes, name):
     assert INVALID_ARGUMENT in outcomes[name][0]
+
+
+def test_beside_executorchs_own_kernel_ours_takes_only_its_sizes(tmp_path):
+    where = {"size": 128, "target": HOST, "name": "fht", "directory": tmp_path}
+    export_kernel("hadamard", executorch="llama", **where)
+    # Only the object and the header change, so its results show which kernel ran.
+    export_kernel("hadamard", scale=-(128**-0.5), **where)
+    library = programs.build_library(
+        tmp_path, ["fht"], options=["-DSPINKERNELS_BESIDE_CUSTOM_OPS=ON"]
+    )
+    sk.torch.register_executorch_op()
+    inputs = {-1: torch.randn(2, 3, 128), 1: torch.randn(3, 256)}
+    fht = torch.ops.llama.fast_hadamard_transform
+    calls = {sign: (programs.lowered(fht, [x]), [x]) for sign, x in inputs.items()}
+    (tmp_path / "calls").write_bytes(pickle.dumps(calls))
+    runner = Path(programs.__file__).with_name("runner.py")
+    run(sys.executable, runner, library, tmp_path, "beside", cwd=ROOT)
+    results = pickle.loads((tmp_path / "results").read_bytes())
+    for sign, x in inputs.items():
+        torch.testing.assert_close(results[sign], [sign * sk.hadamard(x)])
 
 
 def test_the_binding_knows_the_schemas():

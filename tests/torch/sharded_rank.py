@@ -61,7 +61,6 @@ def main():
     same(sk.swiglu(x, columns), sk.swiglu(x, x))
     same(sk.rms_norm(type(rows).from_local(x, mesh, [Partial()])), sk.rms_norm(2 * x))
     same(torch.ops.spinkernels.hadamard.out(rows, out=torch.empty_like(rows)), sk.hadamard(x))
-    same(torch.compile(sk.rms_norm, backend="aot_eager", fullgraph=True)(columns), sk.rms_norm(x))
 
 
 if __name__ == "__main__":

@@ -163,3 +163,11 @@ def test_stored_description_of_a_pipeline():
     ]:
         with pytest.raises(ValueError, match=message):
             operator(randn(4), None, parameters, text)
+
+
+@pytest.mark.parametrize("bits", [16, 8])
+def test_the_decomposition_of_quantize_corrects_extreme_scales_too(bits):
+    x = torch.tensor([1e-45, 1e-43, 1e-40, 1e-37, 0, torch.finfo(torch.float32).max])[:, None]
+    q = sk.quantize(x, bits)
+    got = OPERATORS["quantize"].decomposed(x, bits, None)
+    torch.testing.assert_close(got, (q.values, q.scales), rtol=0, atol=0)

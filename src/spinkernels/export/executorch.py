@@ -172,6 +172,16 @@ def stages_argument(function: Function) -> str:
     return descriptions.write(function.recipe.chain, lambda *where: scoped(*where) in passed)
 
 
+def _spellings_of_stages(function: Function) -> list[str]:
+    """A block as long as the row means no block. `rotate` names R4's, and an export need not."""
+    length = function.row.shape[-1] // (2 if function.recipe.halves_rows else 1)
+    given = stages_argument(function)
+    unnamed, named = '"block": null,', f'"block": {length},'
+    return list(
+        dict.fromkeys([given, given.replace(unnamed, named), given.replace(named, unnamed)])
+    )
+
+
 class _EntryWriter:
     """Goes through an operator's arguments, and says what each must be."""
 
@@ -269,7 +279,12 @@ class _EntryWriter:
                 sizes = normalized_sizes(self.options[name], function.row.shape)
                 return f"call.is_ints({index}, {_braced(sizes)})"
             case "stages":
-                return f"call.is_string({index}, {_string_literal(stages_argument(function))})"
+                texts = map(_string_literal, _spellings_of_stages(function))
+                return "(" + " ||\n  ".join(f"call.is_string({index}, {t})" for t in texts) + ")"
+            case "block":
+                length = function.row.shape[row_axis(self.options["axis"], function.row)]
+                if self.options[name] in (None, length):
+                    return f"(call.is_none({index}) || call.is_int({index}, {length}))"
             case "dtype":
                 return self._result_dtype(index)
         value = self.options[name]

@@ -3,12 +3,13 @@
 from string import Template
 
 # Bindings from several exports share these definitions in one program, so any change to them needs
-# a new number in the namespace.
+# a new number in the namespace. SPINKERNELS_BESIDE_CUSTOM_OPS is set for a whole program.
 BINDING = Template(r"""// Written by spinkernels $version. It registers $operators
 // with the ExecuTorch runtime when the program starts. Link it with $name.o.
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdio>
 #include <initializer_list>
 #include <string_view>
 
@@ -228,10 +229,36 @@ class Registration {
  public:
   explicit Registration(bool (*attempt)(Call&)) : attempt_(attempt), next_(first_) {
     first_ = this;
+#ifdef SPINKERNELS_BESIDE_CUSTOM_OPS
+    if (!next_ && is_theirs_too) {
+      register_by_key();
+      return;
+    }
+#endif
     if (!next_) (void)runtime::register_kernel(runtime::Kernel(Operator::name, dispatch));
   }
 
  private:
+#ifdef SPINKERNELS_BESIDE_CUSTOM_OPS
+  static constexpr bool is_theirs_too = std::string_view(Operator::name).substr(0, 7) == "llama::";
+
+  // A second general kernel would abort the program. One for given dtypes and dimension orders is
+  // allowed, and is preferred. Its key lists x, out and the result.
+  static void register_by_key() {
+    static char keys[16][48];
+    auto* key = keys;
+    using Type = ScalarType;
+    for (Type dtype : {Type::Half, Type::BFloat16, Type::Float, Type::Double}) {
+      for (const char* order : {"0", "0,1", "0,1,2", "0,1,2,3"}) {
+        const int n = int(dtype);
+        std::snprintf(*key, sizeof *key, "v1/%d;%s|%d;%s|%d;%s", n, order, n, order, n, order);
+        (void)runtime::register_kernel(
+            runtime::Kernel(Operator::name, runtime::KernelKey(*key++), dispatch));
+      }
+    }
+  }
+#endif
+
   static void dispatch(runtime::KernelRuntimeContext& context, Stack stack) {
     Call call(context, stack);
     if (stack.size() >= std::size(Operator::arguments)) {
@@ -239,6 +266,12 @@ class Registration {
         if (each->attempt_(call)) return;
       }
     }
+#ifdef SPINKERNELS_BESIDE_CUSTOM_OPS
+    if (is_theirs_too) {
+      const auto theirs = runtime::get_op_function_from_registry(Operator::name);
+      if (theirs.ok()) return theirs.get()(context, stack);
+    }
+#endif
     ET_LOG(Error, "%s: no exported kernel takes this '%s' (its value, shape, dtype or layout)",
            Operator::name, Operator::arguments[call.furthest()]);
     context.fail(Error::InvalidArgument);
@@ -266,7 +299,7 @@ CMAKE = Template("""\
 # Once ExecuTorch's targets are defined:
 #
 #   include(path/to/$name.cmake)
-#   target_link_libraries(my_runner PRIVATE ${name}_executorch)
+#   set_property(TARGET my_runner APPEND PROPERTY LINK_LIBRARIES ${name}_executorch)
 
 # The binding is compiled into the runner itself: nothing refers to it, so the linker would leave
 # it out of a static library.
@@ -276,10 +309,23 @@ target_sources(${name}_executorch INTERFACE
   "$${CMAKE_CURRENT_LIST_DIR}/$name.o")
 target_compile_features(${name}_executorch INTERFACE cxx_std_17)
 
+# That library has its own llama::fast_hadamard_transform, which cannot be left out of it.
+if(TARGET custom_ops OR SPINKERNELS_BESIDE_CUSTOM_OPS)
+  target_compile_definitions(${name}_executorch INTERFACE SPINKERNELS_BESIDE_CUSTOM_OPS)
+endif()
+
 if(TARGET executorch_core)
   target_link_libraries(${name}_executorch INTERFACE executorch_core)
+elseif(TARGET executorch::runtime)
+  # The Python wheel of ExecuTorch 1.6.
+  target_link_libraries(${name}_executorch INTERFACE executorch::runtime)
+elseif(EXECUTORCH_COMPILE_DEFINITIONS AND EXECUTORCH_LIBRARIES)
+  # The same, which defines no targets before CMake 3.28.
+  target_link_libraries(${name}_executorch INTERFACE $${EXECUTORCH_LIBRARIES})
+  target_include_directories(${name}_executorch SYSTEM INTERFACE $${EXECUTORCH_INCLUDE_DIRS})
+  target_compile_definitions(${name}_executorch INTERFACE $${EXECUTORCH_COMPILE_DEFINITIONS})
 elseif(TARGET _portable_lib)
-  # The runtime in ExecuTorch's Python wheel.
+  # The Python wheel of ExecuTorch 1.4.
   target_link_libraries(${name}_executorch INTERFACE _portable_lib)
   target_include_directories(${name}_executorch INTERFACE
     "$${EXECUTORCH_INCLUDE_DIRS}/executorch/runtime/core/portable_type/c10")
