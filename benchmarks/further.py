@@ -164,4 +164,13 @@ def tensor_overhead():
     yield Figure("a repeated call's overhead, on tensors", overhead * 1e6, None, " µs")
 
 
-GROUPS = [other_dtypes, beyond_the_caches, two_threads, start_up, tensor_overhead]
+def training():
+    from .training import CASES, speedup
+
+    for name, shape, dtype in CASES:
+        case = f"{name} {str(dtype).removeprefix('torch.')} {shape[0]}×{shape[1]}"
+        label = f"forward and backward, {case}: speed over stock PyTorch"
+        yield Figure(label, speedup(name, shape, dtype), 1, at_least=True)
+
+
+GROUPS = [other_dtypes, beyond_the_caches, two_threads, start_up, tensor_overhead, training]

@@ -80,14 +80,16 @@ def text_case(name):
 
 
 def dynamic_int8(model):
-    """It does not know `Conv1D`, so those become `nn.Linear` first."""
+    """With a scale for each row of a weight, which is more accurate than its default of one."""
+    # It does not know `Conv1D`.
     for name, layer in list(model.named_modules()):
         if isinstance(layer, transformers.Conv1D):
             linear = torch.nn.Linear(*layer.weight.shape)
             linear.weight, linear.bias = torch.nn.Parameter(layer.weight.T.contiguous()), layer.bias
             model.set_submodule(name, linear)
     with warnings.catch_warnings(action="ignore"):
-        return torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear}, inplace=True)
+        scheme = {torch.nn.Linear: torch.ao.quantization.per_channel_dynamic_qconfig}
+        return torch.ao.quantization.quantize_dynamic(model, scheme, inplace=True)
 
 
 def rows(name, arguments):

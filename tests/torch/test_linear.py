@@ -161,7 +161,8 @@ def test_compile_with_gradients_and_any_batch():
         x = x.clone().requires_grad_()
         results = [f(x) for f in (compiled, block)]
         assert torch.equal(*results)
-        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in results))
+        # The gate's gradient is ATen's when compiled, and the kernel's otherwise.
+        assert_near(*(torch.autograd.grad(y.sum(), x)[0] for y in results), 1e-6)
 
 
 def test_a_compiled_function_follows_its_weight():

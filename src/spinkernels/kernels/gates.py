@@ -13,6 +13,10 @@ from ..simd.rows import Row, Span, vectors
 from ..simd.values import Value, fma
 from .pipeline import Scope
 
+Formula = Literal["glu", "swiglu", "geglu", "geglu_tanh"]
+#: GELU's approximation is x·sigmoid(TANH_SLOPE·(x + TANH_CUBE·x³)).
+TANH_SLOPE, TANH_CUBE = 2 * math.sqrt(2 / math.pi), 0.044715
+
 
 def _glu(values: Row, gates: Row, i: Span, precision: Element) -> Value:
     divisor = one_over_sigmoid(gates[i], precision)
@@ -34,8 +38,9 @@ def _geglu(gate: Row, up: Row, i: Span, precision: Element) -> Value:
 
 def _geglu_tanh(gate: Row, up: Row, i: Span, precision: Element) -> Value:
     # (1 + tanh(u))/2 is sigmoid(2u), which does not cancel in the lower tail.
-    x, slope = gate[i], 2 * math.sqrt(2 / math.pi)
-    return x / one_over_sigmoid(x * fma(x * x, slope * 0.044715, slope), precision) * up[i]
+    x = gate[i]
+    doubled = x * fma(x * x, TANH_SLOPE * TANH_CUBE, TANH_SLOPE)
+    return x / one_over_sigmoid(doubled, precision) * up[i]
 
 
 _FORMULAS = {"glu": _glu, "swiglu": _swiglu, "geglu": _geglu, "geglu_tanh": _geglu_tanh}
@@ -43,7 +48,7 @@ _FORMULAS = {"glu": _glu, "swiglu": _swiglu, "geglu": _geglu, "geglu_tanh": _geg
 
 @dataclass(frozen=True)
 class Gate:
-    formula: Literal["glu", "swiglu", "geglu", "geglu_tanh"]
+    formula: Formula
 
     def emit(self, scope: Scope, inputs: Sequence[Row], out: Row) -> None:
         first, second = inputs

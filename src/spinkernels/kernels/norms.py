@@ -67,6 +67,16 @@ class _Moments(NamedTuple):
     residual: Value
     variance: Value
 
+    def scaled_rstd(self, eps: Value) -> Value:
+        """That of d."""
+        unit = self.unit.to(F64)
+        return 1.0 / intrinsic("sqrt", self.variance + eps * unit * unit)
+
+    def rstd(self, eps: Value) -> Value:
+        """That of x. In a shrunk constant row, eps has underflowed and nothing else is left."""
+        unscaled = self.scaled_rstd(eps) * self.unit.to(F64)
+        return where(self.variance == 0, 1.0 / intrinsic("sqrt", eps), unscaled)
+
 
 class _Measurement:
     """One attempt at `_Moments`. It lasts from row to row, so that it can be made a row early."""
@@ -92,15 +102,11 @@ class Norm:
         bias = scope.parameter("bias", self.bias, x.length)
         eps = scope.real("eps")
         measured = _Measurement(x.compute)
-        unit, shift, residual, variance = self._moments(x, eps, measured)
-        wide_unit = unit.to(F64)
-        rstd = 1.0 / intrinsic("sqrt", variance + eps * wide_unit * wide_unit)
-        # A finite factor, so that a constant row gives exactly the bias whatever eps is.
-        factor = minimum(rstd, _RANGES[x.compute].largest)
-        gain, offset = factor.to(x.compute), (-residual * factor).to(x.compute)
+        moments = unit, shift, residual, variance = self._moments(x, eps, measured)
+        standard = self._standardizer(x, eps, moments)
 
         def write(i: Span) -> None:
-            y = fma(fma(x[i], unit, -shift), gain, offset) if self.centres else x[i] * unit * gain
+            y = standard(i)
             if weight is not None:
                 y = y * weight[i] if bias is None else fma(y, weight[i], bias[i])
             elif bias is not None:
@@ -123,13 +129,24 @@ class Norm:
                 write(i)
 
         if self.statistics is not None:
-            scope.side_output("mean", self.statistics, 1)[0] = (
-                shift.to(F64) + residual
-            ) / wide_unit
-            # In a shrunk constant row, eps has underflowed and nothing else is left.
-            rstd = where(variance == 0, 1.0 / intrinsic("sqrt", eps), rstd * wide_unit)
-            rstd = where(as_value(x.length) == 0, float("nan"), rstd)
+            mean = (shift.to(F64) + residual) / unit.to(F64)
+            scope.side_output("mean", self.statistics, 1)[0] = mean
+            rstd = where(as_value(x.length) == 0, float("nan"), moments.rstd(eps))
             scope.side_output("rstd", self.statistics, 1)[0] = rstd
+
+    def standardized(self, x: Row, eps: Value) -> tuple[Callable[[Span], Value], Value]:
+        """For the backward pass: each span of the row before weight and bias, and its rstd."""
+        moments = self._moments(x, eps, _Measurement(x.compute))
+        return self._standardizer(x, eps, moments), moments.rstd(eps)
+
+    def _standardizer(self, x: Row, eps: Value, moments: _Moments) -> Callable[[Span], Value]:
+        unit, shift, residual, _ = moments
+        # A finite factor, so that a constant row gives exactly the bias whatever eps is.
+        factor = minimum(moments.scaled_rstd(eps), _RANGES[x.compute].largest)
+        gain, offset = factor.to(x.compute), (-residual * factor).to(x.compute)
+        if self.centres:
+            return lambda i: fma(fma(x[i], unit, -shift), gain, offset)
+        return lambda i: x[i] * unit * gain
 
     def _measure_ahead(
         self, following: Row, measured: _Measurement, write: Callable[[Span], None]

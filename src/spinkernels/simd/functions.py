@@ -113,3 +113,16 @@ def normal_cdf(x: Value, precision: Element) -> Value:
     factor, power = _exp_of_negated(x * x * 0.5, precision)
     tail = polynomial(fma(t, 2.0, -1.0), _NORMAL_TAIL[x.element]) * t * factor * power
     return where(x < 0, tail, 1.0 - tail)
+
+
+def normal_density(x: Value) -> Value:
+    factor, power = _exp_of_negated(x * x * 0.5, x.element)
+    return factor * (1 / math.sqrt(2 * math.pi)) * power
+
+
+def sigmoid_and_slope(x: Value) -> tuple[Value, Value]:
+    """Both keep their relative accuracy in both tails, which s·(1 - s) would not."""
+    factor, power = _exp_of_negated(abs(x), x.element)
+    upper = 1.0 / fma(factor, power, 1.0)
+    lower = factor * power * upper
+    return where(x < 0, lower, upper), lower * upper

@@ -14,8 +14,8 @@ from ..ops import checks
 from ..ops.arrays import spec_of
 from ..ops.backends import constant_when_traced
 from ..ops.operation import outputs_for
-from .eager import is_plain
-from .internals import is_observed
+from .eager import is_bare, is_plain
+from .internals import is_observed, without_gradient
 from .operators import OPERATORS, Operator, tensors_in
 from .views import require_dense, tensor_of, torch_dtype, view_of
 
@@ -25,8 +25,11 @@ def call(name: str, out: Any, *arguments: Any) -> Any:
     operator = OPERATORS[name]
     outs = checked_outs(out, len(operator.outputs))
     tensors = tensors_in([arguments[index] for index, _, _ in operator.operands])
-    if are_plain(tensors + outs):
-        return operator.on_cpu(*arguments, out=out)
+    if not is_observed() and all(map(is_bare, tensors + outs)):
+        if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors + outs)):
+            return operator.on_cpu(*arguments, out=out)
+        if operator.function and out is None:
+            return with_gradient(operator, without_gradient(operator.on_cpu, arguments), arguments)
 
     device, given = tensors[0].device, list(arguments)
     for index, argument, kind in operator.operands:
@@ -46,8 +49,15 @@ def call(name: str, out: Any, *arguments: Any) -> Any:
     return out
 
 
-def are_plain(tensors: Sequence[Tensor]) -> bool:
-    return not is_observed() and all(map(is_plain, tensors))
+def with_gradient(operator: Operator, result: Any, arguments: Sequence[Any]) -> Any:
+    """Join a kernel's result to the graph. The dispatcher would cost more than a small kernel."""
+    given = list(arguments)
+    for index, name, _ in operator.operands:
+        if given[index] is not None and not isinstance(given[index], Tensor):
+            given[index] = tensor_of(given[index], name, torch.device("cpu"))
+    for index, kind in operator.respelt_options:
+        given[index] = _option(given[index], kind, given[0])
+    return operator.function.apply(lambda: result, *given)
 
 
 def checked_outs(out: Any, count: int) -> list[Tensor]:
@@ -89,10 +99,10 @@ def requested_dtype(dtype: Any) -> torch.dtype:
 
 def _option(value: Any, kind: str, x: Tensor) -> Any:
     """A valid option, in the one spelling that the dispatcher takes."""
-    if kind == "SymInt[]":
+    if kind.endswith("[]"):
         if value is None:
             return x.shape[-1:]
-        is_sequence = isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+        is_sequence = isinstance(value, (tuple, Sequence)) or getattr(value, "ndim", 0) > 0
         return list(value) if is_sequence else [value]
     if value is None:
         return None

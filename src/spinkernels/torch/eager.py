@@ -23,13 +23,18 @@ from .views import array_of, torch_dtype, view_of
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
+def is_bare(tensor: Tensor) -> bool:
+    """Whether this is just CPU memory."""
+    return type(tensor) in _PLAIN_TYPES and internals.is_bare_memory(tensor)
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether this is just CPU memory, and no gradient is needed for it."""
-    return (
-        type(tensor) in _PLAIN_TYPES
-        and internals.is_bare_memory(tensor)
-        and not (tensor.requires_grad and is_grad_enabled())
-    )
+    return not (tensor.requires_grad and is_grad_enabled()) and is_bare(tensor)
+
+
+def are_plain(tensors: Sequence[Tensor]) -> bool:
+    return not is_observed() and all(map(is_plain, tensors))
 
 
 @lru_cache(maxsize=256)

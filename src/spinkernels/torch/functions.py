@@ -18,9 +18,9 @@ from . import product
 from .chains import describe, learned_parameters
 from .cpu import RUNNERS
 from .decompositions import compute_dtype
-from .dispatch import are_plain, call, checked_outs, requested_dtype, write_outs
-from .eager import Runner
-from .internals import is_observed
+from .dispatch import call, checked_outs, requested_dtype, with_gradient, write_outs
+from .eager import Runner, are_plain
+from .internals import is_observed, without_gradient
 from .operators import OPERATORS, tensors_in
 from .schemas import OP_SCHEMAS
 from .views import numpy_dtype, shared_tensor, tensor_of
@@ -32,14 +32,25 @@ _pipeline_runners: WeakKeyDictionary[Pipeline, tuple[Runner, Sequence[Any]]] = W
 
 def run(name: str, *arguments: Any) -> Any:
     """It first tries to repeat an earlier call, which skips every check and the dispatcher."""
-    if not is_observed() and (result := RUNNERS[name].repeat_unobserved(*arguments)) is not None:
-        return result
+    if not is_observed():
+        repeat = RUNNERS[name].repeat_unobserved
+        if (result := repeat(*arguments)) is not None:
+            return result
+        operator, (options, out, *inputs) = OPERATORS[name], arguments
+        # The repeat refuses a tensor that needs a gradient, which may be all that differs.
+        may_learn = out is None and operator.function and torch.is_grad_enabled()
+        if may_learn and (result := without_gradient(repeat, arguments)) is not None:
+            return with_gradient(operator, result, _in_schema_order(name, options, inputs))
     return run_afresh(name, *arguments)
 
 
 def run_afresh(name: str, options: Options, out: Any, *inputs: Any) -> Any:
-    given = options + inputs
-    return call(name, out, *[given[index] for index in OP_SCHEMAS[name].places])
+    return call(name, out, *_in_schema_order(name, options, inputs))
+
+
+def _in_schema_order(name: str, options: Options, inputs: Sequence[Any]) -> list[Any]:
+    given = (*options, *inputs)
+    return [given[index] for index in OP_SCHEMAS[name].places]
 
 
 def _runner_and_operands(pipeline: Pipeline, inputs: Sequence[Any]) -> tuple[Runner, Sequence[Any]]:

@@ -3,7 +3,7 @@
 A rule takes the gradients of the results, which arguments need one, and the arguments. It returns
 the gradients of the leading arguments, in any float type. Rules use differentiable operators only,
 so derivatives of every order follow. Where an operator has no rule, autograd differentiates its
-decomposition.
+decomposition. A pass that nothing records or traces takes the kernels in `backward` instead.
 """
 
 import math
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from . import internals
+from . import backward
 from .decompositions import (
     compute_dtype,
     float_product,
@@ -135,6 +135,8 @@ class Rule(NamedTuple):
     gradients: Callable[..., Gradients]
     #: A linear operator's rule gets None for `x`, which can then be freed or overwritten.
     linear: bool = False
+    #: The same by a kernel, which autograd cannot follow. It may decline, by giving None.
+    kernel: Callable[..., Gradients | None] | None = None
 
 
 RULES = {
@@ -143,12 +145,12 @@ RULES = {
     "transpose_copy": Rule(_transpose_copy, linear=True),
     "t_copy": Rule(_t_copy, linear=True),
     "permute_copy": Rule(_permute_copy, linear=True),
-    "glu": Rule(_glu),
-    "swiglu": Rule(_swiglu),
-    "geglu": Rule(_geglu),
-    "layer_norm": Rule(_layer_norm),
-    "native_layer_norm": Rule(_layer_norm),
-    "rms_norm": Rule(_rms_norm),
+    "glu": Rule(_glu, kernel=backward.glu),
+    "swiglu": Rule(_swiglu, kernel=backward.swiglu),
+    "geglu": Rule(_geglu, kernel=backward.geglu),
+    "layer_norm": Rule(_layer_norm, kernel=backward.layer_norm),
+    "native_layer_norm": Rule(_layer_norm, kernel=backward.layer_norm),
+    "rms_norm": Rule(_rms_norm, kernel=backward.rms_norm),
     "fake_quantize": Rule(_straight_through, linear=True),
     "linear": Rule(_linear, linear=True),
 }
@@ -156,22 +158,25 @@ RULES = {
 INTEGER_RESULTS = ("hadamard_int16", "quantize", "fused_quantize")
 
 
-def autograd_function(overload: Any, rule: Rule) -> Any:
-    """Its `apply` takes the dispatch keys, and then the operator's arguments."""
+def autograd_function(name: str, rule: Rule) -> Any:
+    """Its `apply` takes a function that gives the result, and then the operator's arguments."""
 
-    def forward(ctx: Any, keys: Any, *arguments: Any) -> Any:
-        kept = [None, *arguments[1:]] if rule.linear else arguments
-        ctx.save_for_backward(*(a if isinstance(a, Tensor) else None for a in kept))
-        ctx.options = [None if isinstance(a, Tensor) else a for a in kept]
-        return internals.below_autograd(overload, keys, *arguments)
+    def forward(ctx: Any, result: Callable[[], Any], *arguments: Any) -> Any:
+        options = [None, *arguments[1:]] if rule.linear else list(arguments)
+        ctx.places = [i for i, argument in enumerate(options) if isinstance(argument, Tensor)]
+        ctx.save_for_backward(*[options[i] for i in ctx.places])
+        for index in ctx.places:
+            options[index] = None
+        ctx.options = options
+        return result()
 
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        pairs = zip(ctx.saved_tensors, ctx.options, strict=True)
-        arguments = [option if tensor is None else tensor for tensor, option in pairs]
-        needs = ctx.needs_input_grad[1:]
-        leading = rule.gradients(grads, needs, *arguments)
-        return None, *(leading[i] if n and i < len(leading) else None for i, n in enumerate(needs))
+    def differentiate(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        saved, arguments, needs = ctx.saved_tensors, ctx.options.copy(), ctx.needs_input_grad[1:]
+        for index, tensor in zip(ctx.places, saved, strict=True):
+            arguments[index] = tensor
+        leading = rule.kernel and rule.kernel(grads, needs, *arguments)
+        leading = leading or rule.gradients(grads, needs, *arguments)
+        return None, *[leading[i] if n and i < len(leading) else None for i, n in enumerate(needs)]
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    name = overload.name().partition("::")[2]
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
     return type(name.title().replace("_", ""), (torch.autograd.Function,), methods)

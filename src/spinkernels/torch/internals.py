@@ -45,6 +45,9 @@ if IS_KNOWN_SERIES:
 increment_versions: Callable[[Any], None] = (
     torch._C._increment_version if IS_KNOWN_SERIES else torch.autograd.graph.increment_version
 )
+_set_grad_enabled: Callable[[bool], Any] = (
+    torch._C._set_grad_enabled if IS_KNOWN_SERIES else torch.set_grad_enabled
+)
 #: `torch.nn.functional.glu`, without its Python wrapper.
 aten_glu: Callable[[Tensor, int], Tensor] = (
     torch._C._nn.glu if IS_KNOWN_SERIES else torch.nn.functional.glu
@@ -65,6 +68,15 @@ def is_observed() -> bool:
         or _is_tracing()
         or forward_ad._current_level >= 0
     )
+
+
+def without_gradient(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """`torch.no_grad`, without its objects. Gradients must be enabled, as they are afterwards."""
+    _set_grad_enabled(False)
+    try:
+        return function(*arguments)
+    finally:
+        _set_grad_enabled(True)
 
 
 def is_jit_tracing() -> bool:

@@ -21,7 +21,7 @@ from .views import require_dense
 
 Kernel: TypeAlias = Callable[..., Any]
 
-_RESPELT = ("SymInt[]", "ScalarType", "float", "bool")
+_RESPELT = ("SymInt[]", "int[]", "ScalarType", "float", "bool")
 _library = torch.library.Library(NAMESPACE, "DEF")
 
 
@@ -40,12 +40,11 @@ def _packed(results: Sequence[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def autograd_kernel(overload: Kernel, rule: gradients.Rule | None, decomposed: Kernel) -> Kernel:
-    """It takes the dispatch keys first. Without a rule, autograd follows the decomposition.
+def autograd_kernel(overload: Kernel, function: Any, decomposed: Kernel) -> Kernel:
+    """It takes the dispatch keys first. Without a function, autograd follows the decomposition.
 
     `torch.library.register_autograd` would drop forward-mode tangents and refuse `torch.func`.
     """
-    function = rule and gradients.autograd_function(overload, rule)
 
     def kernel(keys: Any, *arguments: Any) -> Any:
         tensors = tensors_in(arguments)
@@ -53,7 +52,8 @@ def autograd_kernel(overload: Kernel, rule: gradients.Rule | None, decomposed: K
             return decomposed(*arguments)
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
             alike = sharding.alike(arguments, tensors)
-            return function.apply(keys, *alike) if function else decomposed(*alike)
+            result = partial(internals.below_autograd, overload, keys, *alike)
+            return function.apply(result, *alike) if function else decomposed(*alike)
         return internals.below_autograd(overload, keys, *arguments)
 
     return kernel
@@ -66,6 +66,9 @@ class Operator:
         self.name, self.outputs = schema.name, schema.outputs
         self.on_cpu: Kernel = cpu.kernel(self.name)
         self.results = shapes.results_of(self.name)
+        rule = gradients.RULES.get(self.name)
+        #: The autograd function, if the operator has a rule.
+        self.function: Any = rule and gradients.autograd_function(self.name, rule)
         _library.define(schema.functional, tags=[torch.Tag.pt2_compliant_tag])
         # With `Tag.out`, Inductor would call this overload instead, and fail on dynamic shapes.
         _library.define(schema.out)
@@ -150,7 +153,7 @@ class Operator:
     def _autograd_kernel(self) -> Kernel:
         if self.name in gradients.INTEGER_RESULTS:
             return partial(internals.below_autograd, self.overload)
-        return autograd_kernel(self.overload, gradients.RULES.get(self.name), self.decomposed)
+        return autograd_kernel(self.overload, self.function, self.decomposed)
 
     def _batched(self, info: Any, axes: Sequence[Any], *given: Any) -> tuple[Any, Any]:
         arguments = self._completed(given)

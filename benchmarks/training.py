@@ -1,0 +1,54 @@
+"""A forward and a backward pass, beside stock PyTorch's."""
+
+from functools import partial
+
+import torch
+from torch.nn import functional as F
+
+import spinkernels as sk
+
+from .timing import best_times
+
+#: Ours, stock PyTorch's, and how many inputs hold rows and how many are parameters.
+FUNCTIONS = {
+    "glu": (sk.glu, F.glu, 1, 0),
+    "swiglu": (sk.swiglu, lambda gate, up: F.silu(gate) * up, 2, 0),
+    "geglu": (sk.geglu, lambda gate, up: F.gelu(gate) * up, 2, 0),
+    "layer_norm": (
+        lambda x, weight, bias: sk.layer_norm(x, weight.shape, weight, bias),
+        lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
+        1,
+        2,
+    ),
+    "rms_norm": (sk.rms_norm, lambda x, weight: F.rms_norm(x, weight.shape, weight, 1e-6), 1, 1),
+}
+CASES = [(name, (128, 4096), torch.float32) for name in FUNCTIONS] + [
+    (name, *case)
+    for name in ("swiglu", "layer_norm")
+    for case in [
+        ((128, 4096), torch.bfloat16),
+        ((512, 768), torch.float32),
+        ((16, 768), torch.float32),
+    ]
+]
+
+
+def _both_passes(function, inputs, grad):
+    return torch.autograd.grad(function(*inputs), inputs, grad)
+
+
+def speedup(name, shape, dtype, rounds=30):
+    """Stock PyTorch's time over ours."""
+    ours, stock, rows, parameters = FUNCTIONS[name]
+    torch.manual_seed(0)
+    shapes = [shape] * rows + [shape[-1:]] * parameters
+    inputs = [torch.randn(size, dtype=dtype, requires_grad=True) for size in shapes]
+    grad = torch.randn_like(stock(*inputs))
+    exact = _both_passes(stock, [x.double() for x in inputs], grad.double())
+    for got, expected in zip(_both_passes(ours, inputs, grad), exact, strict=True):
+        error = (got - expected).norm() / expected.norm()
+        if not error <= 4 * torch.finfo(dtype).eps:
+            raise AssertionError(f"the gradient of {name} is wrong, by {error:.1e}")
+    calls = {f: partial(_both_passes, f, inputs, grad) for f in (ours, stock)}
+    times = best_times(calls, rounds)
+    return times[stock] / times[ours]

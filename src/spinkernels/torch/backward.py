@@ -1,0 +1,63 @@
+"""Gradients by the backward kernels.
+
+Each function takes and gives what the rule of the same name in `gradients` does. It gives None
+where the pass is itself recorded or traced, or is not on ordinary CPU tensors.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..ops import backward
+from .eager import Runner, are_plain
+
+_GLU, _GATE = Runner(backward.GLU_BACKWARD), Runner(backward.GATE_BACKWARD)
+_LAYER_NORM, _RMS_NORM = Runner(backward.LAYER_NORM_BACKWARD), Runner(backward.RMS_NORM_BACKWARD)
+_TOTALS = Runner(backward.TOTALS)
+
+
+def _run(runner: Runner, options: tuple[Any, ...], *tensors: Tensor | None) -> Any:
+    if (results := runner.repeat(options, None, *tensors)) is None:
+        if not are_plain([x for x in tensors if x is not None]):
+            return None
+        # Gradients are often expanded or transposed, and torch copies those faster than slabs do.
+        results = runner.run(options, None, *[x if x is None else x.contiguous() for x in tensors])
+    return results if type(results) is tuple else (results,)
+
+
+def glu(grads: Sequence[Tensor], needs: Any, x: Tensor, axis: int, dtype: Any) -> Any:
+    return _run(_GLU, (axis,), grads[0], x)
+
+
+def swiglu(grads: Sequence[Tensor], needs: Any, gate: Tensor, up: Tensor) -> Any:
+    return _run(_GATE, ("swiglu",), grads[0], gate, up)
+
+
+def geglu(grads: Sequence[Tensor], needs: Any, gate: Tensor, up: Tensor, approximate: str) -> Any:
+    return _run(_GATE, ("geglu" if approximate == "none" else "geglu_tanh",), grads[0], gate, up)
+
+
+def layer_norm(grads: Sequence[Tensor], needs: Sequence[bool], x: Tensor, *arguments: Any) -> Any:
+    sizes, weight, bias, eps = arguments
+    # The kernel leaves out the gradients of `native_layer_norm`'s statistics.
+    if len(grads) > 1 and (not are_plain(grads) or grads[1].any() or grads[2].any()):
+        return None
+    _, _, learns_weight, learns_bias, _ = needs
+    results = _run(_LAYER_NORM, (len(sizes), eps, learns_weight, learns_bias), grads[0], x, weight)
+    if results is None or len(results) == 1:
+        return results
+    if learns_weight and learns_bias:
+        return results[0], None, *_run(_TOTALS, (weight.dtype, bias.dtype), *results[1:])
+    (total,) = _run(_TOTALS, ((weight if learns_weight else bias).dtype,), results[1], None)
+    # Only the one that is needed is read.
+    return results[0], None, total, total
+
+
+def rms_norm(
+    grads: Sequence[Tensor], needs: Sequence[bool], x: Tensor, weight: Any, eps: float
+) -> Any:
+    results = _run(_RMS_NORM, (1, eps, needs[1], False), grads[0], x, weight)
+    if results is None or len(results) == 1:
+        return results
+    return results[0], *_run(_TOTALS, (weight.dtype,), results[1], None)
