@@ -29,7 +29,7 @@ Store: TypeAlias = Callable[[Index, Value], None]
 # The sums of this many groups stay in the first-level cache while every output reads them.
 _MOST_GROUPS_AT_ONCE = 19
 # A loop over cycles spells out every output once, so a larger order would compile too slowly.
-_LARGEST_CYCLIC = 256
+_LARGEST_CYCLIC = 180
 
 
 def _each_sum(load: Load, group: Index) -> Iterator[tuple[int, Value]]:
