@@ -20,6 +20,8 @@ from ..simd.values import Value, as_value, maximum, minimum, where
 SQUARE_BYTES = 16
 #: A block of large elements spans several vectors, so that it too fills cache lines of the result.
 FEWEST_COLUMNS = 8
+#: A run this long is mostly whole cache lines.
+LONG_RUN_BYTES = 2 * CACHE_LINE
 
 
 class Method(IntEnum):

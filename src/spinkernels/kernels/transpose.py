@@ -4,15 +4,16 @@ from dataclasses import dataclass
 
 from ..simd import memory
 from ..simd.control import loop, when
-from ..simd.elements import I64, U8, UNSIGNED
+from ..simd.elements import BOOL, I64, U8, UNSIGNED
 from ..simd.kernel import Invocation
 from ..simd.program import Effort, features, program, tuning
 from ..simd.shuffles import transpose_squares
 from ..simd.streaming import copy, copy_lines, stream
 from ..simd.target import CACHE_LINE
-from ..simd.values import Index, Value, as_value, concatenate, where
+from ..simd.values import Index, Value, as_value, concatenate, constant, where
 from .tiles import (
     FEWEST_COLUMNS,
+    LONG_RUN_BYTES,
     SQUARE_BYTES,
     Method,
     Tile,
@@ -55,8 +56,7 @@ class Copy:
                 start, stop = tile.columns.start * self.size, tile.columns.stop * self.size
                 memory.memcpy(tile.source.advance(start), tile.out.advance(start), stop - start)
             with when(method == Method.RUNS):
-                for source, out in tile.items():
-                    copy(source, out, call.integer("run_bytes"))
+                self._copy_runs(tile, call.integer("run_bytes"))
             with when(method == Method.ELEMENTS):
                 for source, out in tile.items(unroll=8):
                     memory.store(out, memory.load(source, U8, self.size))
@@ -83,6 +83,20 @@ class Copy:
                         self._separate(tile, pixel, pixels, channels)
         with when(call.integer("streams") != 0):
             memory.finish_streaming()
+
+    def _copy_runs(self, tile: Tile, run_bytes: Value) -> None:
+        prefetches = constant(False, BOOL)
+        if tuning().prefetches_transposed_rows:
+            prefetches = run_bytes >= LONG_RUN_BYTES
+            with when(prefetches):
+                for source, out in tile.items():
+                    # The end of each line of the next run.
+                    for end in loop(run_bytes + CACHE_LINE - 1, 2 * run_bytes, CACHE_LINE):
+                        memory.prefetch(out.advance(end))
+                    copy_lines(source, out, run_bytes)
+        with when(~prefetches):
+            for source, out in tile.items():
+                copy(source, out, run_bytes)
 
     def _transpose(self, tile: Tile, method: Method) -> None:
         """Along the result's rows, so that each of its cache lines is filled at one visit."""

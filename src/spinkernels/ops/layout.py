@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..kernels.tiles import (
+    LONG_RUN_BYTES,
     SQUARE_BYTES,
     Method,
     block_shape,
@@ -100,6 +101,16 @@ def _square_tile(rows: _Axis, columns: _Axis, item_bytes: int) -> tuple[int, int
     return _tile(rows, columns, side, side)
 
 
+def _tile_of_runs(rows: _Axis, columns: _Axis, run_bytes: int) -> tuple[int, int]:
+    if run_bytes < LONG_RUN_BYTES:
+        return _square_tile(rows, columns, run_bytes)
+    if _tuning().prefetches_transposed_rows:
+        # Long runs need not fit the cache, but the hardware prefetches only a few source rows.
+        return _square_tile(rows, columns, run_bytes // 4)
+    # Runs of whole cache lines gain nothing from tiling, so they follow the result's order.
+    return _tile(rows, columns, 1, 4 * _tile_bytes() // run_bytes)
+
+
 def _staging_pays(rows: _Axis, columns: _Axis, size: int, moved_bytes: int) -> bool:
     """It takes arrays that have left the second-level cache."""
     cache = _tuning().second_cache_bytes
@@ -159,9 +170,7 @@ def _choose_plane(axes: list[_Axis], size: int, moved_bytes: int) -> _Plane:
             return _Plane(Method.CONTIGUOUS, _NO_AXIS, columns, (1, 4 * _tile_bytes() // size))
         columns = axes.pop()
         rows = _take_nearest_in_source(axes)
-        # Runs of whole cache lines gain nothing from tiling, so they follow the result's order.
-        in_order = _tile(rows, columns, 1, 4 * _tile_bytes() // run_bytes)
-        tile = in_order if run_bytes >= 2 * CACHE_LINE else _square_tile(rows, columns, run_bytes)
+        tile = _tile_of_runs(rows, columns, run_bytes)
         return _Plane(Method.RUNS, rows, columns, tile, run_bytes)
 
     rows = _take_nearest_in_source(axes)
