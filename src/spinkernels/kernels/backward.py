@@ -106,15 +106,15 @@ class NormBackward:
             return grad[i] if weight is None else grad[i] * weight[i]
 
         total, along = (Accumulator(compute, operator.add) for _ in range(2))
-        # Only the first pass over an array would wait for memory, so the other two fetch ahead.
-        upcoming = Prefetcher([x.part(length, length)])
+        # Each pass fetches what a later one would wait for: the result, then the next rows.
+        upcoming = Prefetcher([of_x])
         for i in vectors(x, grad, weight):
             upcoming.advance(i.width)
             total.add(i, of_unit(i))
             along.add_product(i, of_unit(i), unit(i))
         count = length.to(compute)
         mean, slope, gain = total.result() / count, along.result() / -count, rstd.to(compute)
-        upcoming = Prefetcher([grad.part(length, length)])
+        upcoming = Prefetcher([x.part(length, length), grad.part(length, length)])
         for i in vectors(x, grad, weight, in_order=bool(sums)):
             upcoming.advance(i.width)
             given, standard, weighted = grad[i], unit(i), of_unit(i)

@@ -57,7 +57,7 @@ def with_gradient(operator: Operator, result: Any, arguments: Sequence[Any]) -> 
             given[index] = tensor_of(given[index], name, torch.device("cpu"))
     for index, kind in operator.respelt_options:
         given[index] = _option(given[index], kind, given[0])
-    return operator.function.apply(lambda: result, *given)
+    return operator.apply_unobserved(lambda: result, *given)
 
 
 def checked_outs(out: Any, count: int) -> list[Tensor]:

@@ -79,6 +79,17 @@ def without_gradient(function: Callable[..., Any], arguments: Sequence[Any]) -> 
         _set_grad_enabled(True)
 
 
+def unobserved_apply(function: Any) -> Callable[..., Any]:
+    """An autograd function's `apply`, without the wrapper that serves `torch.func`.
+
+    Call it only if not `is_observed()`.
+    """
+    apply: Callable[..., Any] = (
+        super(torch.autograd.Function, function) if IS_KNOWN_SERIES else function
+    ).apply
+    return apply
+
+
 def is_jit_tracing() -> bool:
     return _is_tracing() if IS_KNOWN_SERIES else bool(torch.jit.is_tracing())  # type: ignore[attr-defined]
 

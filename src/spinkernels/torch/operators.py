@@ -69,6 +69,7 @@ class Operator:
         rule = gradients.RULES.get(self.name)
         #: The autograd function, if the operator has a rule.
         self.function: Any = rule and gradients.autograd_function(self.name, rule)
+        self.apply_unobserved: Any = rule and internals.unobserved_apply(self.function)
         _library.define(schema.functional, tags=[torch.Tag.pt2_compliant_tag])
         # With `Tag.out`, Inductor would call this overload instead, and fail on dynamic shapes.
         _library.define(schema.out)
