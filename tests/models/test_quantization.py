@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from torch import nn
@@ -66,6 +67,16 @@ def test_every_layer_is_swapped_and_a_tied_embedding_stays_exact(make):
     other = quantize(make(), 4)
     other.load_state_dict(model.state_dict())
     assert torch.equal(other(**inputs).logits, model(**inputs).logits)
+
+
+def test_stock_transformers_refuses_a_quantised_checkpoint(tmp_path):
+    model = quantize(tiny_model(tie_word_embeddings=False))
+    model.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    other = quantize(type(model)(model.config).eval())
+    other.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"))
+    assert torch.equal(logits(other), logits(model))
 
 
 def test_it_combines_with_rotate_accelerate_half_types_and_generate():

@@ -228,8 +228,8 @@ def test_loading_never_changes_the_weight_that_a_layer_was_made_from():
 
 def test_the_stored_form():
     state = skt.Linear(W, BIAS).state_dict()
-    assert list(state) == ["bias", "codes", "group_scales", "row_scales", "_extra_state"]
-    assert json.loads(bytes(state["_extra_state"])) == {
+    assert list(state) == ["weight", "bias", "codes", "group_scales", "row_scales"]
+    assert json.loads(bytes(state["weight"])) == {
         "version": 1,
         "shape": [37, 72],
         "bits": 4,
@@ -242,15 +242,23 @@ def test_a_bad_state_dict_changes_nothing():
     layer, good = layer_of(), layer_of(1).state_dict()
     before, newer = layer(X), torch.tensor(list(b'{"version": 2}'), dtype=torch.uint8)
     for state, message in [
-        (good | {"_extra_state": newer}, "version 2"),
-        (good | {"_extra_state": newer[1:]}, "not JSON"),
+        (good | {"weight": newer}, "version 2"),
+        (good | {"weight": newer[1:]}, "not JSON"),
         (good | {"row_scales": good["row_scales"].half()}, "row_scales are float16"),
-        ({k: v for k, v in good.items() if k != "_extra_state"}, "without '_extra_state'"),
+        ({k: v for k, v in good.items() if k != "weight"}, "no 'weight'"),
+        (nn.Linear(72, 37).state_dict(), "load float weights before"),
         (layer_of(shape=(71, 37)).state_dict(), r"shape \(37, 71\)"),
     ]:
         with pytest.raises(ValueError, match=message):
             layer.load_state_dict(state, strict=False)
         assert torch.equal(layer(X), before)
+
+
+def test_a_layer_made_in_inference_mode_has_gradients():
+    with torch.inference_mode():
+        layer = skt.Linear(W)
+    x = X.clone().requires_grad_()
+    assert_near(torch.autograd.grad(layer(x).sum(), x)[0], FLOATS.sum(0).expand_as(x), 1e-6)
 
 
 def test_casting_a_layer_leaves_its_weight_exact():

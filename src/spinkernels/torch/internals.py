@@ -79,15 +79,13 @@ def without_gradient(function: Callable[..., Any], arguments: Sequence[Any]) -> 
         _set_grad_enabled(True)
 
 
-def unobserved_apply(function: Any) -> Callable[..., Any]:
+def unobserved_apply(function: Any) -> Any:
     """An autograd function's `apply`, without the wrapper that serves `torch.func`.
 
     Call it only if not `is_observed()`.
     """
-    apply: Callable[..., Any] = (
-        super(torch.autograd.Function, function) if IS_KNOWN_SERIES else function
-    ).apply
-    return apply
+    owner: Any = super(torch.autograd.Function, function) if IS_KNOWN_SERIES else function
+    return owner.apply
 
 
 def is_jit_tracing() -> bool:

@@ -21,8 +21,9 @@ from .internals import is_observed
 from .views import numpy_dtype, shared_tensor, tensor_of
 from .weight_view import WeightView
 
-# Where torch puts what `get_extra_state` returns.
-_DESCRIPTION = "_extra_state"
+# The description's key. A float layer refuses it for its shape, where a missing key would leave
+# that layer with random weights: `from_pretrained` only warns of those.
+_DESCRIPTION = "weight"
 
 
 class Linear(nn.Module):
@@ -41,8 +42,9 @@ class Linear(nn.Module):
         super().__init__()
         check_weight(weight, "weight")
         cpu, arrays = torch.device("cpu"), weight.packed._asdict()
-        # A copy, since `load_state_dict` writes to it.
-        parts = {name: shared_tensor(array, name, cpu).clone() for name, array in arrays.items()}
+        # Copies, since `load_state_dict` writes to them, and of a kind that autograd can save.
+        with torch.inference_mode(False):
+            parts = {name: shared_tensor(a, name, cpu).clone() for name, a in arrays.items()}
         self._set_weight(parts, weights.describe(weight), torch.float32)
         if bias is not None:
             if not isinstance(bias, Tensor):
@@ -70,8 +72,8 @@ class Linear(nn.Module):
         self._set_format(description)
         #: That of `weight`, which follows `to`.
         self._dtype = dtype
-        self.register_load_state_dict_pre_hook(_check_state)  # type: ignore[no-untyped-call]
 
+    @torch.inference_mode(False)
     def _set_format(self, description: Any) -> None:
         shape, self.bits, basis = weights.read_description(description)
         self.out_features, self.in_features = shape
@@ -110,12 +112,22 @@ class Linear(nn.Module):
             f"bias={self.bias is not None}, bits={self.bits}"
         )
 
-    def get_extra_state(self) -> Tensor:
-        """A tensor, so that a state dict can go in a safetensors file."""
-        return torch.tensor(list(self._description.encode()), dtype=torch.uint8, device="cpu")
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        # As a tensor, so that the state dict can go in a safetensors file.
+        text = list(self._description.encode())
+        destination[prefix + _DESCRIPTION] = torch.tensor(text, dtype=torch.uint8, device="cpu")
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def set_extra_state(self, state: Tensor) -> None:
-        self._set_format(_parsed(state))
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        """The layer takes the stored bits and rotation, whatever its own were."""
+        stored = _stored_weight(state, prefix, (self.out_features, self.in_features))
+        for name, array in stored.packed._asdict().items() if stored is not None else ():
+            if (own := getattr(self, name)).shape != array.shape:
+                setattr(self, name, own.new_empty(array.shape))
+        others = {key: value for key, value in state.items() if key != prefix + _DESCRIPTION}
+        super()._load_from_state_dict(others, prefix, *rest)
+        if stored is not None:
+            self._set_format(weights.describe(stored))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`half`, `to` and the like move the weight, but must not round its scales."""
@@ -149,20 +161,21 @@ def _parsed(description: Tensor) -> Any:
         raise ValueError("the weight's description is damaged: it is not JSON in uint8") from None
 
 
-def _check_state(layer: Linear, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Before the layer changes. It takes the stored bits and rotation, whatever its own were."""
+def _stored_weight(state: Any, prefix: str, shape: tuple[int, int]) -> QuantizedWeight | None:
+    """The checked weight of a layer with this shape, or None if `state` has no part of one."""
     keys = [prefix + name for name in (_DESCRIPTION, *Packed._fields)]
     if missing := [key for key in keys if key not in state]:
         if missing == keys:
-            return
-        raise ValueError(f"the state dict has part of a quantised weight, without {missing[0]!r}")
+            return None
+        raise ValueError(
+            f"the state dict has no {missing[0]!r}, so it holds no whole quantised weight; "
+            "load float weights before quantising"
+        )
     try:
         arrays = [as_array(state[key].detach().cpu(), key) for key in keys[1:]]
         stored = weights.restore(_parsed(state[keys[0]]), *arrays)
-        if stored.shape != (shape := (layer.out_features, layer.in_features)):
+        if stored.shape != shape:
             raise ValueError(f"the stored weight has shape {stored.shape}, and the layer {shape}")
     except ValueError as error:
         raise ValueError(f"{prefix.rstrip('.') or 'the state dict'}: {error}") from None
-    for name in Packed._fields:
-        if (own := getattr(layer, name)).shape != state[prefix + name].shape:
-            setattr(layer, name, own.new_empty(state[prefix + name].shape))
+    return stored
