@@ -15,10 +15,18 @@ import multiprocessing
 import pickle
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from executorch.extension.pybindings import portable_lib
+
+import spinkernels as sk
+import spinkernels.torch
+from spinkernels.export import export_kernel
+from spinkernels.runtime.host import cpu_name
 
 from .timing import ROUNDS, best_times, format_time
 
@@ -42,8 +50,34 @@ class Case(NamedTuple):
     expected: np.ndarray
 
 
+class QuantisedFeedForward(torch.nn.Module):
+    """A `FeedForward` on our kernels. `linear` rotates its own input, so no transform is left."""
+
+    def __init__(self, block):
+        super().__init__()
+        # The block's transform moves into the last weight, whose rows get its transpose.
+        weight, transform = (
+            block.down.weight.detach(),
+            partial(sk.hadamard, convention="executorch"),
+        )
+        (down,) = torch.func.vjp(transform, weight)[1](weight)
+        self.weights = [sk.quantize_weight(w) for w in (block.gate.weight, block.up.weight, down)]
+        self.gate, self.up, self.down = map(sk.torch.Linear, self.weights)
+
+    def forward(self, x):
+        return self.down(sk.swiglu(self.gate(x), self.up(x)))
+
+    def export(self, prefix, **where):
+        """Export the kernels that it needs, and return their names."""
+        _, up, down = self.weights
+        passed = {"runtime_parameters": ["weight"], "executorch": True, **where}
+        export_kernel("linear", weight=up, name=f"{prefix}_up", **passed)
+        export_kernel("linear", weight=down, name=f"{prefix}_down", **passed)
+        export_kernel("swiglu", size=len(up), name=f"{prefix}_gate", executorch=True, **where)
+        return [f"{prefix}_{part}" for part in ("up", "down", "gate")]
+
+
 def _on_xnnpack(block, group):
-    import torch
     from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
     from torchao.utils import unwrap_tensor_subclass
 
@@ -55,10 +89,8 @@ def _on_xnnpack(block, group):
 
 def prepare(folder, cpu):
     """Write the programs, the library of our kernels, and the list of cases."""
-    import torch
     from executorch.extension.llm.export.partitioner_lib import get_xnnpack_partitioner
 
-    from spinkernels.export import export_kernel
     from tests.export import programs
     from tests.export.native import HOST
 
@@ -80,7 +112,7 @@ def prepare(folder, cpu):
         block = programs.FeedForward(width, hidden).requires_grad_(False)
         for layer in block.children():
             torch.nn.init.normal_(layer.weight, std=layer.in_features**-0.5)
-        ours = programs.QuantisedFeedForward(block)
+        ours = QuantisedFeedForward(block)
         names += ours.export(f"block{hidden}", **where)
         peers = {group: _on_xnnpack(block, group) for group in GROUPS}
         for tokens in TOKENS:
@@ -103,8 +135,6 @@ _loaded = {}
 
 
 def _start_worker(library):
-    from executorch.extension.pybindings import portable_lib
-
     if library is None:
         importlib.import_module(EXECUTORCH_KERNELS)
     else:
@@ -113,9 +143,6 @@ def _start_worker(library):
 
 
 def _load(slot, path, x):
-    import torch
-    from executorch.extension.pybindings import portable_lib
-
     module, inputs = portable_lib._load_for_executorch(str(path)), [torch.from_numpy(x)]
     _loaded[slot] = lambda: module.forward(inputs)
     return _loaded[slot]()[0].numpy()
@@ -161,8 +188,6 @@ def compare(folder, rounds):
 
 
 def main():
-    from spinkernels.runtime.host import cpu_name
-
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cpu", default=cpu_name(), help="the CPU to export for (default: this)")
     parser.add_argument("--rounds", type=int, default=ROUNDS)

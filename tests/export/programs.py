@@ -2,15 +2,11 @@
 
 import os
 import sys
-from functools import partial
 from pathlib import Path
 
 import executorch.exir
 import torch
 
-import spinkernels as sk
-import spinkernels.torch
-from spinkernels.export import export_kernel
 from tests.export.native import run, tool
 
 _PROJECT = """\
@@ -37,33 +33,6 @@ class FeedForward(torch.nn.Module):
     def forward(self, x):
         hidden = torch.nn.functional.silu(self.gate(x)) * self.up(x)
         return self.down(torch.ops.llama.fast_hadamard_transform(hidden))
-
-
-class QuantisedFeedForward(torch.nn.Module):
-    """A `FeedForward` on our kernels. `linear` rotates its own input, so no transform is left."""
-
-    def __init__(self, block):
-        super().__init__()
-        # The block's transform moves into the last weight, whose rows get its transpose.
-        weight, transform = (
-            block.down.weight.detach(),
-            partial(sk.hadamard, convention="executorch"),
-        )
-        (down,) = torch.func.vjp(transform, weight)[1](weight)
-        self.weights = [sk.quantize_weight(w) for w in (block.gate.weight, block.up.weight, down)]
-        self.gate, self.up, self.down = map(sk.torch.Linear, self.weights)
-
-    def forward(self, x):
-        return self.down(sk.swiglu(self.gate(x), self.up(x)))
-
-    def export(self, prefix, **where):
-        """Export the kernels that it needs, and return their names."""
-        _, up, down = self.weights
-        passed = {"runtime_parameters": ["weight"], "executorch": True, **where}
-        export_kernel("linear", weight=up, name=f"{prefix}_up", **passed)
-        export_kernel("linear", weight=down, name=f"{prefix}_down", **passed)
-        export_kernel("swiglu", size=len(up), name=f"{prefix}_gate", executorch=True, **where)
-        return [f"{prefix}_{part}" for part in ("up", "down", "gate")]
 
 
 class _Function(torch.nn.Module):

@@ -1,7 +1,10 @@
 """The binding, built by its own CMake file and loaded into the real ExecuTorch runtime."""
 
+import contextlib
 import pickle
+import re
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -77,6 +80,22 @@ def every_operator(x, up, integers):
     )
 
 
+def manuals_example(directory):
+    """Run it for this machine, and return its variables."""
+    page = (ROOT / "docs" / "deploying.md").read_text().partition("\n## ExecuTorch")[2]
+    code = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    code = code.replace('"aarch64-linux-android", cpu="dotprod"', repr(HOST))
+    names = {"sk": sk, "export_kernel": export_kernel, "__name__": __name__}
+    with contextlib.chdir(directory):
+        exec(code.replace('"kernels"', '"."'), names)
+    return names
+
+
+def quantised_and_exact(manual, x):
+    gate, up, down = manual["floats"]
+    return manual["block"](x), (torch.nn.functional.silu(x @ gate.T) * (x @ up.T)) @ down.T
+
+
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     """Each program's outputs or error, and what eager PyTorch gives."""
@@ -87,15 +106,18 @@ def outcomes(tmp_path_factory):
     torch.manual_seed(0)
     sk.torch.register_executorch_op()
     x, block = torch.randn(2, 3, 96), programs.FeedForward(32, 448)
-    quantised = programs.QuantisedFeedForward(block)
-    names = quantised.export("block", target=HOST, directory=directory)
+    manual = manuals_example(directory)
+    names = ["up", "down", "gate"]
     library = programs.build_library(directory, [*EXPORTS, *names])
 
     fht, rows = torch.ops.llama.fast_hadamard_transform, torch.export.Dim("rows", max=64)
     channels_last = torch.randn(1, 3, 2, 128).to(memory_format=torch.channels_last)
     requests = {
         "block": (block, [torch.randn(2, 5, 32)]),
-        "seed": (sk.torch.Linear(sk.quantize_weight(block.up.weight, seed=1)), [x[0, :, :32] + 0]),
+        "seed": (
+            sk.torch.Linear(sk.quantize_weight(torch.ones(448, 64), seed=1)),
+            [torch.ones(64)],
+        ),
         "half": (fht, [torch.randn(3, 128).half()]),
         "every": (every_operator, [x, torch.randn_like(x), (x * 999).short()]),
         "size": (fht, [torch.randn(3, 256)]),
@@ -109,11 +131,10 @@ def outcomes(tmp_path_factory):
     dynamic = programs.lowered(fht, [torch.randn(8, 128)], [{0: rows}])
     calls["dynamic"] = dynamic, [torch.randn(3, 128)]
     requests["dynamic"] = fht, calls["dynamic"][1]
-    dynamic = programs.lowered(quantised, [torch.randn(8, 32)], [{0: rows}])
     for tokens in (1, 40):
-        inputs = [torch.randn(tokens, 32)]
-        calls[f"{tokens} tokens"] = dynamic, inputs
-        requests[f"{tokens} tokens"] = lambda x: (quantised(x), block(x)), inputs
+        inputs = [torch.randn(tokens, 64)]
+        calls[f"{tokens} tokens"] = (directory / "block.pte").read_bytes(), inputs
+        requests[f"{tokens} tokens"] = partial(quantised_and_exact, manual), inputs
 
     # A fresh process, since ExecuTorch's own kernel must not have been registered in it.
     (directory / "calls").write_bytes(pickle.dumps(calls))

@@ -2,6 +2,7 @@
 
 import re
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from spinkernels.export import export_kernel
 from spinkernels.export.targets import export_target
 from spinkernels.ops.plans import current_target, planning_for, using_target
 from spinkernels.simd.target import AVX512_VNNI, BASELINE, NEON_I8MM
+from spinkernels.weights.packing import Packed
 from tests.export import native
 from tests.export.test_objects import MOST_STACK_BYTES, assert_self_contained, llvm, stack_bytes
 from tests.products import exact_case
@@ -102,6 +104,24 @@ def test_rotated_weights_alone_and_ending_chains(tmp_path, machine):
 
 
 @pytest.mark.parametrize(
+    ("triple", "cpu", "wanted", "forbidden"),
+    [
+        ("x86_64-linux-gnu", "avx2-vnni", r"vpdpbusd.*%ymm", r"%zmm"),
+        ("x86_64-linux-gnu", "avx512-vnni", r"vpdpbusd.*%zmm", r"\tcall"),
+        ("arm64-apple-ios", "i8mm", r"smmla", r"\b[xw]18\b"),
+    ],
+)
+def test_objects_that_cannot_run_here(tmp_path, triple, cpu, wanted, forbidden):
+    where = {"target": triple, "cpu": cpu, "name": "k", "directory": tmp_path}
+    path, _ = export_kernel("linear", weight=sk.quantize_weight(np.ones((300, 1024))), **where)
+    listing = llvm("objdump", "--disassemble", *["--mattr=+i8mm"] * (cpu == "i8mm"), path)
+    assert re.search(wanted, listing)
+    assert not re.search(forbidden, listing)
+    assert stack_bytes(listing) <= MOST_STACK_BYTES
+    assert_self_contained(path)
+
+
+@pytest.mark.parametrize(
     ("triple", "cpu", "name"),
     [
         ("aarch64-linux-android", None, "neon"),
@@ -132,6 +152,16 @@ def test_an_object_does_not_depend_on_the_machine_that_exports_it(tmp_path, stag
             where = {"name": "k", "directory": tmp_path, **native.DOTPROD.options}
             written.append([p.read_bytes() for p in export_kernel(stages, **request, **where)])
     assert written[0] == written[1]
+
+
+def test_a_weight_is_stored_once_and_up_to_a_limit(tmp_path):
+    w = sk.quantize_weight(np.ones((1024, 1024)))
+    where = {"name": "k", "directory": tmp_path, **native.NEON.options}
+    path, _ = export_kernel("linear", weight=w, dtype=["float32", "float16"], **where)
+    assert w.nbytes < path.stat().st_size < 1.2 * w.nbytes
+    repeated = (np.broadcast_to(array, (512, *array.shape)) for array in w.packed)
+    with pytest.raises(ValueError, match="at most 256 MiB; name it as a run-time parameter"):
+        export_kernel("linear", weight=replace(w, packed=Packed(*repeated)), **where)
 
 
 def test_other_threads_keep_their_target_during_an_export():

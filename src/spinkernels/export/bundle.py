@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from ..ops import checks
 from ..ops.plans import current_target, planning_for
 from ..runtime import compiler
 from ..runtime.plan import Spec
+from ..simd import memory
 from ..simd.program import Program
 from ..simd.target import Target
 from .executorch import binding_files
@@ -106,7 +108,9 @@ def emit_functions(functions: Sequence[Function], target: Target) -> tuple[Progr
     """
     assert current_target() == target
     program = Program(target)
-    scratch_bytes = {function.name: emit_function(program, function) for function in functions}
+    # Functions for several dtypes share one copy of a weight.
+    table = cache(memory.table)
+    scratch_bytes = {each.name: emit_function(program, each, table) for each in functions}
     protect_branches(program)
     return program, scratch_bytes
 

@@ -15,6 +15,9 @@ from ..runtime.plan import Problem, Spec
 from .product import Products, plan_products
 from .recipes import Recipe
 
+# A stored weight reaches LLVM as text, and then takes about 17 times its size in memory.
+_MOST_STORED_BYTES = 256 << 20
+
 
 @dataclass(frozen=True)
 class Argument:
@@ -85,6 +88,11 @@ def plan_function(
     outputs, products = problem.outputs, None
     if recipe.linear:
         weight, dtype = recipe.linear.weight, float_dtype(recipe.chain[0], [row.dtype])
+        if "weight" not in runtime and weight.nbytes > _MOST_STORED_BYTES:
+            raise ValueError(
+                f"the weight takes {weight.nbytes:,} bytes, and an object stores at most "
+                f"{_MOST_STORED_BYTES >> 20} MiB; name it as a run-time parameter instead"
+            )
         products = plan_products(weight, row, dtype, specs[-1])
         inputs = products.forms[0].inputs
         parts = [(part, "weight", array) for part, array in weight.packed._asdict().items()]

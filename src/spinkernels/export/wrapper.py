@@ -6,9 +6,9 @@ The kernel is inlined, so that every size and option becomes a constant.
 import math
 import operator
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
-from functools import reduce
+from functools import partial, reduce
 from itertools import combinations
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ from ..simd.target import CACHE_LINE
 from ..simd.values import Index, Value, as_value, constant, minimum
 from .functions import Argument, Function
 from .matrix import fit_to_height, matrix_problem
-from .product import most_tokens
+from .product import Products, most_tokens
 
 # More than any address space holds, and little enough that no address computation wraps.
 _MOST_BYTES = 1 << 56
@@ -41,8 +41,11 @@ class Status(IntEnum):
     OVERLAP = 3
 
 
-def emit_function(program: Program, function: Function) -> int:
-    """Add the function to the program, and return the bytes of scratch that it needs."""
+def emit_function(program: Program, function: Function, table: Callable[[bytes], Value]) -> int:
+    """Add the function to the program, and return the bytes of scratch that it needs.
+
+    `table` stores a constant array in the program.
+    """
     problem = matrix_problem(function.row) if function.moves_rows else function.problem
     parameters = [*[POINTER] * len(function.arguments), I64, POINTER]
     # Opened first, so that none of the kernel's tables can take its name.
@@ -59,10 +62,12 @@ def emit_function(program: Program, function: Function) -> int:
         _check(function, addresses, rows, _Range(unaligned, scratch_bytes))
         aligned = unaligned.advance(-unaligned.to(I64) & (CACHE_LINE - 1))
         launch, *forms = (_Launch(*each, aligned) for each in zip(kernels, problems, strict=True))
-        if forms:
-            _run_product(function, launch, forms, addresses, rows, aligned.advance(working))
+        stored = {name: table(array.tobytes()) for name, array in function.constants.items()}
+        operands = partial(_operands, stored, addresses)
+        if function.products:
+            _run_product(function.products, launch, forms, operands, rows, aligned.advance(working))
         else:
-            _run(function, launch, addresses, rows)
+            _run(function, launch, operands, rows)
         leave(constant(Status.OK, I32))
     return scratch_bytes
 
@@ -139,53 +144,42 @@ class _Launch(NamedTuple):
         builder().call(self.kernel, [value.ir for value in values])
 
 
-def _constants(function: Function) -> dict[str, Value]:
-    return {name: memory.table(array.tobytes()) for name, array in function.constants.items()}
-
-
 def _operands(
-    addresses: Mapping[Argument, Value], index: Index, parts: int = 1
+    stored: dict[str, Value], addresses: Mapping[Argument, Value], index: Index, parts: int = 1
 ) -> dict[str, Value]:
     """For the row at `index`, or for that part where each row has several."""
-    return {
-        argument.operand: address.advance(
-            0 if argument.shared else index * (argument.spec.nbytes // parts)
-        )
+    moved = {
+        argument.operand: address.advance(index * (argument.spec.nbytes // parts))
         for argument, address in addresses.items()
+        if not argument.shared
     }
+    return stored | {argument.operand: address for argument, address in addresses.items()} | moved
 
 
 def _run_product(
-    function: Function,
+    products: Products,
     rounding: _Launch,
     forms: Sequence[_Launch],
-    addresses: Mapping[Argument, Value],
+    operands: Callable[..., dict[str, Value]],
     rows: Value,
     records: Value,
 ) -> None:
     """Round a block of tokens into `records`, and multiply by the form that suits so many."""
-    products, constants = function.products, _constants(function)
-    assert products is not None
     tokens = rows * products.tokens_in_row
     for first in loop(0, tokens, products.block):
         count, fewest = minimum(tokens - first, products.block), 1
-        operands = constants | _operands(addresses, first, products.tokens_in_row)
-        rounding.call(operands | {"out": records}, count)
+        block = operands(first, products.tokens_in_row)
+        rounding.call(block | {"out": records}, count)
         for form in forms:
             most = most_tokens(form.problem)
             with when((count >= fewest) & (count <= most)):
-                form.call(operands | {"tokens": records}, form.problem.items, count=count)
+                form.call(block | {"tokens": records}, form.problem.items, count=count)
             fewest = most + 1
 
 
 def _run(
-    function: Function, launch: _Launch, addresses: Mapping[Argument, Value], rows: Value
+    function: Function, launch: _Launch, operands: Callable[..., dict[str, Value]], rows: Value
 ) -> None:
-    constants = _constants(function)
-
-    def operands(row: Index) -> dict[str, Value]:
-        return constants | _operands(addresses, row)
-
     if function.moves_rows:
         items, changed = fit_to_height(launch.problem, function.row, rows)
         launch.call(operands(0), items, **changed)
