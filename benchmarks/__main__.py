@@ -9,7 +9,7 @@ import torch
 import spinkernels as sk
 from spinkernels.cli.info import machine_facts
 
-from . import further, report
+from . import further, product, report
 from .cases import CASES
 from .measure import measure
 from .sweep import sweep
@@ -33,7 +33,7 @@ def _machine():
         "llvmlite",
     )
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in peers)
-    return f"CPU: {facts['CPU']}, target {facts['target'].split(',')[0]}. Versions: {versions}."
+    return f"CPU: {facts['CPU']}, target {facts['target'].split()[0]}. Versions: {versions}."
 
 
 def main():
@@ -50,10 +50,13 @@ def main():
         return
     chosen = (case for case in CASES if pattern.search(case.label))
     results = list(_shown((measure(c.label, c.goal, c.contest()) for c in chosen), report.case_row))
+    products = (case for case in product.CASES if pattern.search(product.label(*case)))
+    rows = [r.row() for r in _shown((product.measure(*c) for c in products), product.Result.row)]
     groups = (group for group in further.GROUPS if pattern.search(group.__name__))
     figures = list(_shown((figure for group in groups for figure in group()), report.figure_row))
     if not arguments.only:
         report.write_docs(_machine(), results, figures)
+        report.fill_in(product=f"{_machine()}\n\n{report.table(product.HEADER, rows)}")
 
 
 main()

@@ -16,7 +16,7 @@ from spinkernels.simd.elements import I32, U16
 from spinkernels.simd.program import features, target, tuning
 from spinkernels.simd.values import constant
 
-_PIECE = 4096
+_PIECE, _STREAMS = 4096, 4
 _RESULT = Spec((64,), np.dtype(np.int32))
 
 
@@ -24,18 +24,22 @@ _RESULT = Spec((64,), np.dtype(np.int32))
 class _Read:
     def emit(self, call):
         seen = Variable(constant(0, I32, 64))
-        for start in loop(call.begin * _PIECE, call.end * _PIECE, 256):
-            address = call.address("x").advance(start)
-            for line in range(0, 256, LINE):
-                memory.prefetch(address.advance(line + tuning().weights_ahead_bytes))
-            seen.value |= memory.load(address, I32, 64)
+        # Side by side, as the product reads them: memory gives a fifth more to several streams.
+        piece, ahead = _PIECE // _STREAMS, tuning().weights_ahead_bytes // _STREAMS
+        for start in loop(call.begin * piece, call.end * piece, 256):
+            for stream in range(_STREAMS):
+                address = call.address("x").advance(call.integer("items") * piece * stream + start)
+                for line in range(0, 256, LINE):
+                    memory.prefetch(address.advance(line + ahead))
+                seen.value |= memory.load(address, I32, 64)
         memory.store(call.address("out"), seen.value)
 
 
 def plain_read(array):
     """A function that reads the array's bytes, on as many threads as spinkernels is set to."""
     x = array.reshape(-1).view(np.uint8)
-    problem = Problem(_Read(), x.size // _PIECE, {"x": Spec(x.shape, x.dtype)}, {"out": _RESULT})
+    items, inputs = x.size // _PIECE, {"x": Spec(x.shape, x.dtype)}
+    problem = Problem(_Read(), items, inputs, {"out": _RESULT}, {"items": items})
     return partial(plan_for(problem).run, x, np.empty(*_RESULT))
 
 

@@ -8,7 +8,7 @@ from .timing import format_time
 DOCS = Path(__file__).parent.parent / "docs"
 
 
-def _table(header, rows):
+def table(header, rows):
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
@@ -38,21 +38,26 @@ def figure_row(figure):
     return [figure.label, f"{figure.value:.3g}{figure.unit}", goal]
 
 
-def write_docs(machine, results, figures):
-    header = ["Case", "Ours, `out=`", "Allocating", "Peers", "Ratio", "Over a copy"]
-    # The last column, the goal, is only for the terminal.
-    cases = (case_row(result)[:-1] for result in results)
-    others = (figure_row(figure)[:-1] for figure in figures)
-    sections = {
-        "cases": f"{machine}\n\n{_table(header, cases)}",
-        "further": _table(["Figure", "Measured"], others),
-    }
+def fill_in(**sections):
+    """Replace what stands between each section's markers."""
     page = DOCS / "performance.md"
     text = page.read_text(encoding="utf-8")
     for name, contents in sections.items():
         start, end = f"<!-- {name} -->", f"<!-- end of {name} -->"
         text = re.sub(f"{start}.*{end}", f"{start}\n{contents}\n{end}", text, flags=re.DOTALL)
     page.write_text(text, encoding="utf-8")
+
+
+def write_docs(machine, results, figures):
+    header = ["Case", "Ours, `out=`", "Allocating", "Peers", "Ratio", "Over a copy"]
+    # The last column, the goal, is only for the terminal.
+    cases = (case_row(result)[:-1] for result in results)
+    others = (figure_row(figure)[:-1] for figure in figures)
+    sections = {
+        "cases": f"{machine}\n\n{table(header, cases)}",
+        "further": table(["Figure", "Measured"], others),
+    }
+    fill_in(**sections)
     _draw_chart(results, DOCS / "performance.png")
 
 

@@ -8,7 +8,9 @@ import spinkernels as sk
 from tests.support import ROOT
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/conventions.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/conventions.md", "docs/language-models.md"]
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)

@@ -27,5 +27,5 @@ def test_an_installed_copy_runs_the_demo(tmp_path, source):
 
     assert "No module named 'torch'" in run(programs / "python", "-c", "import torch").stderr
     demo = run(programs / "spinkernels", "demo")
-    assert (demo.returncode, demo.stdout.count("  ok\n")) == (0, 5), demo.stderr
+    assert (demo.returncode, demo.stdout.count("  ok\n")) == (0, 8), demo.stderr
     assert "target" in run(programs / "python", "-m", "spinkernels", "info").stdout

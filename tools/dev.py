@@ -1,14 +1,17 @@
 """Set up a virtual environment in the checkout, and run something in it.
 
+python3 tools/dev.py chat [ARGS]    downloads a small model and talks to it; ARGS go to the command
 python3 tools/dev.py demo           needs only the core dependencies
 python3 tools/dev.py test [ARGS]    ARGS go to pytest
 python3 tools/dev.py test-oldest    the kernels on the oldest NumPy and llvmlite that we accept
 python3 tools/dev.py lint
 python3 tools/dev.py benchmark [ARGS]
+python3 tools/dev.py benchmark-llm --text FILE --work FOLDER
 """
 
 import hashlib
 import os
+import signal
 import subprocess
 import sys
 import venv
@@ -16,6 +19,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 OLDEST = ["numpy==2.0.*", "llvmlite==0.45.*", "ml_dtypes==0.5.*", "pytest", "hypothesis"]
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # These need neither torch nor SciPy, and reach every kernel and conversion.
 OLDEST_TESTS = [
     "tests/simd",
@@ -37,7 +41,7 @@ def environment(name, *requirements):
     wanted = (ROOT / "pyproject.toml").read_bytes() + repr((ROOT, requirements)).encode()
     installed = ROOT / name / f"installed-{hashlib.sha256(wanted).hexdigest()[:16]}"
     if not installed.exists():
-        print(f"Installing into {name} ...", flush=True)
+        print(f"Installing into {name} ...", file=sys.stderr)
         if not list(programs.glob("pip*")):
             venv.create(ROOT / name, with_pip=True)
         run(programs / "python", "-m", "pip", "install", "--quiet", *requirements)
@@ -50,7 +54,12 @@ def development():
 
 
 def main(task="", *arguments):
-    if task == "demo":
+    if task == "chat":
+        program = environment(".venv", "--editable", ".[llm]") / "spinkernels"
+        # Ctrl-C is the command's to handle: it stops an answer.
+        signal.signal(signal.SIGINT, lambda *_: None)
+        run(program, "chat", CHAT_MODEL, *arguments)
+    elif task == "demo":
         run(environment(".venv", "--editable", ".") / "spinkernels", "demo")
     elif task == "test":
         run(development() / "pytest", "--numprocesses=auto", "--maxprocesses=4", *arguments)
@@ -66,6 +75,9 @@ def main(task="", *arguments):
     elif task == "benchmark":
         programs = environment(".venv", "--editable", ".[benchmark]")
         run(programs / "python", "-m", "benchmarks", *arguments)
+    elif task == "benchmark-llm":
+        programs = environment(".venv", "--editable", ".[benchmark-llm]")
+        run(programs / "python", "-m", "benchmarks.language_models", *arguments)
     else:
         sys.exit(__doc__)
 

@@ -146,3 +146,9 @@ def dequantize(values: ArrayLike, scales: ArrayLike) -> Array:
 
 def fake_quantize(x: ArrayLike, bits: int = 8, group: int | None = None) -> Array:
     return dequantize(*quantize(x, bits, group))
+
+
+def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Array:
+    """`weight` holds floats, such as `dequantize(w)`. The kernel also rounds `x` to 8 bits."""
+    product: Array = _wide(x) @ _wide(weight).T
+    return product if bias is None else product + _wide(bias)

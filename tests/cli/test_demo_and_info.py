@@ -8,7 +8,7 @@ from spinkernels.cli import demo, main
 def test_the_demo_checks_five_kernels_and_shows_the_rotation(capsys):
     assert main(["demo"]) == 0
     output = capsys.readouterr().out
-    assert output.count("  ok\n") == 5
+    assert output.count("  ok\n") == 8
     plain, rotated = map(float, re.findall(r"([\d.]+)%", output))
     assert rotated < plain / 5
 

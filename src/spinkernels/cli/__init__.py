@@ -10,6 +10,9 @@ from typing import Any
 from .. import __version__, startup
 
 _COMMANDS = {
+    "chat": "talk to a language model",
+    "compress": "make a language model about a third of its size",
+    "evaluate": "measure a language model's error and speed on a text",
     "demo": "check and time the kernels on transformer-shaped data",
     "info": "show the CPU, target and versions, describe a file, or explain a Hadamard length",
     "run": "apply an op or a fused chain to a file",
@@ -17,6 +20,13 @@ _COMMANDS = {
     "export": "write a kernel as an object file and a C header",
 }
 _EXAMPLES = {
+    "chat": [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        'smol-4bit --prompt "Why is the sky blue?"',
+        'smol-4bit --system "Answer in one sentence." --temperature 0',
+    ],
+    "compress": ["HuggingFaceTB/SmolLM2-360M-Instruct smol-4bit", "./checkpoint small --bits 8"],
+    "evaluate": ["smol-4bit --against HuggingFaceTB/SmolLM2-360M-Instruct --text book.txt"],
     "demo": [""],
     "info": ["", "q.safetensors", "--size 11008"],
     "run": [
@@ -40,8 +50,8 @@ def _showing(examples: Sequence[str]) -> dict[str, Any]:
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="spinkernels",
-        description="Fast CPU kernels for rotated, quantised transformers.",
-        **_showing(["demo", "run --help"]),
+        description="Small, fast language models on a CPU, and the kernels behind them.",
+        **_showing(["chat HuggingFaceTB/SmolLM2-135M-Instruct", "demo", "run --help"]),
     )
     parser.add_argument("--version", action="version", version=f"spinkernels {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

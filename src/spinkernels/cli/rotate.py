@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .. import atomic
 from ..matrices.conventions import CONVENTIONS
+from .language import read_text
 from .signals import unwinding_on_termination
 
 _PLOT_NAME = "outliers.png"
@@ -44,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    text = None if arguments.report is None else _read_text(arguments.report)
+    text = None if arguments.report is None else read_text(arguments.report)
     inputs = [Path(path) for path in (arguments.model, arguments.report) if path]
     with (
         unwinding_on_termination(),
@@ -52,13 +53,6 @@ def run(arguments: argparse.Namespace) -> None:
     ):
         summary = _rotate_into(folder, arguments, text)
     print(summary)
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text") from None
 
 
 def _rotate_into(folder: Path, arguments: argparse.Namespace, text: str | None) -> str:

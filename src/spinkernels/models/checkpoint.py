@@ -8,7 +8,6 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -18,6 +17,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
+from ..files import companions
 from .architectures import check_activation, check_mlps
 from .record import CONFIG_KEY, read_record
 from .rotation import R4_MARKER, install_r4
@@ -34,12 +34,6 @@ _LOCATION_OPTIONS = (
     "subfolder",
     "token",
 )
-# The files that a rotation leaves true: the tokenizer, the settings for generating, and the terms.
-_KEPT_FILES = """
-    tokenizer* vocab* tekken* merges.txt special_tokens_map.json added_tokens.json *.model
-    *.tiktoken chat_template* additional_chat_templates/*.jinja generation_config.json
-    *LICEN[CS]E* *[Ll]icen[cs]e* NOTICE* [Nn]otice* COPYING* USE_POLICY* README* [Rr]eadme*
-""".split()  # noqa: SIM905
 
 
 def load(path: Source, **options: Any) -> Any:
@@ -150,7 +144,7 @@ def local_folder(source: Source) -> Path:
     with _reading(source):
         try:
             return Path(
-                snapshot_download(str(source), allow_patterns=["config.json", *_KEPT_FILES])
+                snapshot_download(str(source), allow_patterns=["config.json", *companions.PATTERNS])
             )
         except OSError as error:
             # Offline, the cache may hold the model without its licence.
@@ -181,8 +175,4 @@ def save(model: Any, original: Path, folder: Path) -> None:
     # It names the original's file of weights.
     config.pop("transformers_weights", None)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    for path in (*original.iterdir(), *original.glob("additional_chat_templates/*")):
-        name = path.relative_to(original).as_posix()
-        if path.is_file() and any(fnmatchcase(name, pattern) for pattern in _KEPT_FILES):
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, folder / name)
+    companions.copy_companions(original, folder)

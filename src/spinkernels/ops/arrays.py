@@ -106,9 +106,9 @@ def is_small(spec: Spec) -> bool:
     return spec.nbytes < _ALIGNED_FROM_BYTES
 
 
-def allocate(spec: Spec) -> Array:
-    """An uninitialised array. A large one starts on a cache line, which NumPy's do not."""
-    if is_small(spec):
+def allocate(spec: Spec, *, aligned: bool = False) -> Array:
+    """An uninitialised array. A large or `aligned` one starts on a cache line, unlike NumPy's."""
+    if is_small(spec) and not aligned:
         return np.empty(*spec)
     buffer: Any = np.empty(spec.nbytes + CACHE_LINE, np.uint8)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(buffer)) % CACHE_LINE

@@ -131,7 +131,7 @@ def _tiling(count: int, rows: int, bits: int, record_bytes: int) -> tuple[int, i
     # Whole bytes need no unpacking, so staging them pays only later.
     if count <= tuning.most_direct_tokens * (2 if bits == 8 else 1):
         tokens = min(1 << (count - 1).bit_length(), tuning.staged_tile[1])
-        return 1, tokens, False, max(count, 1)
+        return max(1, tuning.weight_streams // tokens), tokens, False, max(count, 1)
     panels, tokens = tuning.staged_tile
     # A block's tokens are read again for every tile of rows, so they should stay in the cache.
     longest = min(max(tuning.token_block_bytes // record_bytes, 8 * tokens), MOST_BLOCK_TOKENS)
@@ -148,7 +148,6 @@ def product_problem(
     bits: int,
     dtype: checks.DType,
     bias: Spec | None = None,
-    *,
     adds: bool = False,
 ) -> Problem:
     """`batch` is the shape of the tokens, without their last axis."""
@@ -159,7 +158,7 @@ def product_problem(
     panels, tokens, staged, block = _tiling(count, rows, bits, records.shape[-1])
     elements = checks.element_of(out.dtype), bias and checks.element_of(bias.dtype)
     return Problem(
-        Product(bits, *elements, panels, tokens, staged, adds) if out.size else None,
+        Product(bits, *elements, panels, tokens, staged) if out.size else None,
         -(-rows // (panels * PANEL)) * -(-count // block),
         {"tokens": records, **weight, "bias": bias},
         {"out": out},
@@ -169,6 +168,7 @@ def product_problem(
             "token_bytes": records.shape[-1],
             "count": count,
             "block": block,
+            "adds": adds,
         },
         batched=("tokens",),
         batch_axes=tuple(range(len(batch))),

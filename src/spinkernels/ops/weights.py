@@ -6,15 +6,20 @@ from typing import Any
 
 import numpy as np
 
+from ..kernels.hadamard.rows import HadamardRows
 from ..kernels.linear.layout import COLUMN_MULTIPLE, LARGEST_SCALE, MOST_COLUMNS, PANEL
+from ..kernels.linear.unpacking import UnpackRows
+from ..kernels.pipeline import scoped
 from ..matrices import conventions
-from ..runtime.plan import Spec
+from ..runtime.plan import Problem, Spec
+from ..simd.elements import compute_type
 from ..weights.basis import CONVENTION, Basis, basis_for
 from ..weights.packing import Packed, Rounded, pack_into, packed_layout, unpack
 from ..weights.rounding import Feedback, feedback_from, round_to_nearest, round_with_feedback
 from . import checks
 from .arrays import Array, allocate, as_array
-from .hadamard import hadamard
+from .hadamard import Settings, hadamard, hadamard_step
+from .operation import Operation
 
 #: Of the stored form, in files and in pickles. docs/formats.md describes it.
 VERSION = 1
@@ -206,7 +211,12 @@ def rotated_feedback(hessian: Array, basis: Basis) -> Feedback:
 
 
 def _empty_packed(rows: int, columns: int, bits: int) -> Packed:
-    return Packed(*(allocate(Spec(*spec)) for spec in packed_layout(rows, columns, bits).values()))
+    return Packed(
+        *(
+            allocate(Spec(*spec), aligned=True)
+            for spec in packed_layout(rows, columns, bits).values()
+        )
+    )
 
 
 def round_weight(
@@ -234,20 +244,41 @@ def round_weight(
     return QuantizedWeight((len(weight), weight.shape[1]), bits, basis, packed)
 
 
-def read_rows(weight: QuantizedWeight, rows: Array, dtype: Any = np.float32) -> Array:
-    """The floats of these rows, in the original basis. No index is negative."""
-    rounded, block = unpack(weight.packed, rows, weight.bits), weight.basis.block
-    values: Array = rounded.integers().astype(dtype)
-    if block is not None:
-        hadamard(values, inverse=True, signs=weight.signs, block=block, out=values)
-    return values[:, : weight.shape[1]] * rounded.row_scales[:, None]
+def read_rows(weight: QuantizedWeight, rows: Array, dtype: Any = "float32") -> Array:
+    """The floats of these rows, in the original basis. The caller has checked the indices."""
+    options = (*unpacking_options(weight), dtype)
+    floats: Array = _UNPACK.call(options, None, rows, *weight.packed, weight.signs)
+    return floats
 
 
 def dequantize_weight(weight: QuantizedWeight, dtype: Any = "float32") -> Array:
-    out = allocate(Spec(weight.shape, checks.requested_dtype(dtype)))
-    compute = np.float64 if out.dtype == np.float64 else np.float32
-    step = max(PANEL, 4 * _NEAREST_ELEMENTS // weight.basis.columns)
-    for start in range(0, len(weight), step):
-        rows = np.arange(start, min(start + step, len(weight)))
-        out[start : start + step] = read_rows(weight, rows, compute)
-    return out
+    return read_rows(weight, np.arange(len(weight)), dtype)
+
+
+def unpacking_options(weight: QuantizedWeight) -> tuple[int | None, ...]:
+    return (*weight.shape, weight.bits, weight.basis.columns, weight.basis.block)
+
+
+def plan_unpack(indices: Spec, *specs_and_options: Any) -> Problem:
+    """After the weight's arrays and signs come its `unpacking_options`, and the result's dtype."""
+    rows, width, bits, columns, block, dtype = specs_and_options[4:]
+    out = Spec((*indices.shape, width), checks.requested_dtype(dtype))
+    element, rotation = checks.element_of(out.dtype), None
+    inputs: dict[str, Spec | None] = {"indices": Spec(indices.shape, np.dtype(np.int64))}
+    inputs |= {name: Spec(*spec) for name, spec in packed_layout(rows, columns, bits).items()}
+    signs, scale = None, 1.0
+    if block is not None:
+        settings, given = Settings(inverse=True, block=block), Spec((columns,), checks.FLOAT32)
+        step = hadamard_step(settings, columns, given, compute_type(element))
+        assert isinstance(step.stage, HadamardRows)
+        rotation, signs, scale = step.stage, step.parameters["signs"], step.arguments["scale"]
+    return Problem(
+        UnpackRows(bits, columns, rotation, element) if out.size else None,
+        indices.size,
+        inputs | {scoped(0, "signs"): signs},
+        {"out": out},
+        {"width": width, scoped(0, "scale"): scale},
+    )
+
+
+_UNPACK = Operation(plan_unpack, "rows", "codes", "group_scales", "row_scales", "signs?")

@@ -62,8 +62,8 @@ class Words:
         operand = as_value(value).to(I64).ir
         return Value(builder().atomic_rmw(operation, self.at(field).ir, operand, "seq_cst"), I64)
 
-    def replace(self, field: str, expected: int, value: int) -> Value:
+    def replace(self, field: str, expected: Index, value: Index) -> Value:
         """Store `value` if the field holds `expected`, and say whether it did."""
-        operands = I64.llvm(expected), I64.llvm(value)
+        operands = as_value(expected).ir, as_value(value).ir
         outcome = builder().cmpxchg(self.at(field).ir, *operands, "seq_cst")
         return Value(builder().extract_value(outcome, 1), BOOL)

@@ -124,14 +124,19 @@ def _python_api(name: str, result: type, *arguments: int) -> int:
     return prototype((name, ctypes.pythonapi))(*arguments) or 0
 
 
+def held_lock() -> int:
+    """The address of a new lock that is already taken."""
+    lock = _python_api("PyThread_allocate_lock", ctypes.c_void_p)
+    if not lock:
+        raise MemoryError("the system has no lock to spare")
+    _python_api("PyThread_acquire_lock", ctypes.c_int, lock, 1)
+    return lock
+
+
 def _start_worker(serve: int, index: int) -> bool:
     record = len(_POOL_FIELDS) + index * len(_WORKER_FIELDS)
     for field in ("wake_lock", "done_lock"):
-        lock = _python_api("PyThread_allocate_lock", ctypes.c_void_p)
-        if not lock:
-            return False
-        _python_api("PyThread_acquire_lock", ctypes.c_int, lock, 1)
-        _memory[record + _WORKER_FIELDS.index(field)] = lock
+        _memory[record + _WORKER_FIELDS.index(field)] = held_lock()
     return _python_api("PyThread_start_new_thread", ctypes.c_long, serve, index) != -1
 
 

@@ -101,6 +101,12 @@ def _exp_of_negated(x: Value, precision: Element) -> tuple[Value, Value]:
     return polynomial(remainder, alternating, rough), power
 
 
+def exp(x: Value) -> Value:
+    """It is exactly 1 at 0, and exactly 0 far enough below."""
+    factor, power = _exp_of_negated(-x, x.element)
+    return factor * power
+
+
 def one_over_sigmoid(x: Value, precision: Element) -> Value:
     """1 + exp(-x), accurate enough for a result of type `precision`."""
     factor, power = _exp_of_negated(x, precision)

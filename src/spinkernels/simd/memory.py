@@ -69,6 +69,15 @@ def prefetch(address: Value, *, cache_level: int = 1) -> None:
     )
 
 
+def pause() -> None:
+    """Tell the core that this loop only waits, so that it yields to its other hardware thread."""
+    if program().target.triple.startswith("x86"):
+        call_declared("llvm.x86.sse2.pause", ir.VoidType(), [])
+    else:
+        # Arm's `yield` does nothing on most cores, and `isb` takes about as long as x86's pause.
+        call_declared("llvm.aarch64.isb", ir.VoidType(), [I32.llvm(15)])
+
+
 def table(contents: bytes) -> Value:
     """The address of constant data that is stored with the code."""
     module = program().module

@@ -19,7 +19,7 @@ class Effort(Enum):
 
     #: For glue that does little but call Python.
     NONE = auto()
-    #: For long code whose loops are already as they should be. It compiles a third sooner.
+    #: For long code whose loops are already as they should be. It compiles in about half the time.
     LIGHT = auto()
     FULL = auto()
 

@@ -72,7 +72,9 @@ class Tuning:
     staged_weight_bytes: int = 16 * _KIB
     #: The tokens that share one unpacking of the weight.
     token_block_bytes: int = 512 * _KIB
-    #: How far ahead of a few tokens the weight is prefetched.
+    #: One token reads this many panels side by side.
+    weight_streams: int = 1
+    #: How far ahead of a few tokens the weight is prefetched, in all those streams together.
     weights_ahead_bytes: int = 2 * _KIB
 
 
@@ -100,7 +102,8 @@ AVX512_TUNING = Tuning(
     staged_tile=(3, 8),
     staged_weight_bytes=24 * _KIB,
     token_block_bytes=1100 * _KIB,
-    weights_ahead_bytes=4 * _KIB,
+    weight_streams=4,
+    weights_ahead_bytes=8 * _KIB,
 )
 ARM_TUNING = Tuning(spills_cheaply=False)
 DOTPROD_TUNING = Tuning(spills_cheaply=False, staged_tile=(1, 4))

@@ -70,6 +70,7 @@ class Value:
     __floordiv__ = _arithmetic(None, "udiv")
     __rfloordiv__ = _arithmetic(None, "udiv", reflect=True)
     __mod__ = _arithmetic(None, "urem")
+    __rmod__ = _arithmetic(None, "urem", reflect=True)
     __and__ = _arithmetic(None, "and_")
     __or__ = _arithmetic(None, "or_")
     __xor__ = _arithmetic(None, "xor")

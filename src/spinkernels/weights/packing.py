@@ -31,10 +31,6 @@ class Rounded(NamedTuple):
     group_scales: Bytes
     row_scales: NDArray[np.float32]
 
-    def integers(self) -> NDArray[np.int8]:
-        grouped = self.codes.reshape(*self.group_scales.shape, GROUP)
-        return (grouped * self.group_scales.view(np.int8)[..., None]).reshape(self.codes.shape)
-
 
 class Packed(NamedTuple):
     codes: Bytes

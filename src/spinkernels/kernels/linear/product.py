@@ -1,14 +1,14 @@
 """The loops of the product, which every method shares."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from ...simd import memory
 from ...simd.control import Variable, loop, when
 from ...simd.elements import F32, I32, U16, Element, compute_type
 from ...simd.kernel import Invocation
-from ...simd.program import features, target, tuning
+from ...simd.program import Effort, features, program, target, tuning
 from ...simd.rows import Row, Span, vectors
 from ...simd.values import Index, Value, as_value, constant, fma, minimum, where
 from .layout import (
@@ -31,8 +31,9 @@ class Product:
     """out[token, row] = token scale · row scale · Σ integer · code · group scale + bias[row].
 
     Operands: "tokens", "codes", "group_scales", "row_scales", "bias" and "out". Arguments: "rows",
-    "groups", "token_bytes", "count" of tokens, and "block", the tokens in an item. An item is one
-    tile's rows for one block. A tile that reaches past the last row or token repeats it.
+    "groups", "token_bytes", "count" of tokens, "block", the tokens in an item, and "adds", which
+    adds the result to "out" as a residual connection does. An item is one tile's rows for one
+    block. A tile that reaches past the last row or token repeats it.
     """
 
     bits: int
@@ -43,10 +44,9 @@ class Product:
     tokens: int
     #: Whether weights are unpacked once into scratch for a block's tiles, or by each in registers.
     staged: bool
-    #: Whether the result is added to "out", as a residual connection does.
-    adds: bool = False
 
     def emit(self, call: Invocation) -> None:
+        program().effort = Effort.LIGHT
         _Writer(self, call).emit()
 
 
@@ -61,14 +61,14 @@ class _Writer:
         self.kernel, self.call = kernel, call
         self.method = method_for(features(), kernel.bits, kernel.tokens, staged=kernel.staged)
         self.lanes, self.tile_rows = target().lanes(I32), kernel.panels * PANEL
+        self.tiles = (call.integer("rows") + (self.tile_rows - 1)) // self.tile_rows
         self.groups = call.integer("groups")
         self.panel_bytes = self.groups * (kernel.bits * LINE)
         waiting = (MOST_BLOCK_TOKENS if kernel.staged else 0) + kernel.tokens
         self.sums = call.scratch(I32, waiting * self.tile_rows)
 
     def emit(self) -> None:
-        call = self.call
-        tiles = (call.integer("rows") + (self.tile_rows - 1)) // self.tile_rows
+        call, tiles = self.call, self.tiles
         # A division would take as long as a short row does.
         block = Variable(as_value(0))
         with when(call.begin >= tiles):
@@ -80,10 +80,16 @@ class _Writer:
             emit_item = self._staged_item if self.kernel.staged else self._direct_item
             emit_item(item - block.value * tiles, first, stop)
 
+    def _panel(self, tile: Value, member: Index) -> Value:
+        """A direct tile's panels lie far apart, since memory gives more to several long streams."""
+        if self.kernel.staged:
+            return tile * self.kernel.panels + member
+        return tile + member * self.tiles
+
     def _panels(self, tile: Value) -> list[tuple[Value, Value]]:
         """Where each panel's codes and scales begin."""
         last = (self.call.integer("rows") - 1) // PANEL
-        indices = (minimum(tile * self.kernel.panels + i, last) for i in range(self.kernel.panels))
+        indices = (minimum(self._panel(tile, i), last) for i in range(self.kernel.panels))
         return [
             (
                 self.call.address("codes").advance(index * self.panel_bytes),
@@ -101,7 +107,7 @@ class _Writer:
         panels, bits = self._panels(tile), self.kernel.bits
 
         def operands(group: Index) -> Operands:
-            ahead = tuning().weights_ahead_bytes
+            ahead = tuning().weights_ahead_bytes // len(panels)
             for codes, scales in panels:
                 for line in range(bits):
                     memory.prefetch(codes.advance(group * (bits * LINE) + (ahead + line * LINE)))
@@ -112,7 +118,9 @@ class _Writer:
         for token in loop(first, stop, self.kernel.tokens):
             for span, total in self._multiply(operands, token, 0, self.groups):
                 self.sums[span] = total
-            self._finish(self.sums, tile, token, stop)
+            for member in loop(0, self.kernel.panels):
+                sums = self.sums.part(member * PANEL, PANEL)
+                self._finish(sums, self._panel(tile, member) * PANEL, token, stop)
 
     def _staged_item(self, tile: Value, first: Value, stop: Value) -> None:
         """Many tokens are bound by the dot instruction, so a run of groups is unpacked once."""
@@ -143,7 +151,7 @@ class _Writer:
 
                 wanted = [codes.advance(following + share * LINE) for codes, _ in panels]
                 operands = partial(self._staged_operands, staging, start, wanted)
-                sums = self.sums.part((token - first) * self.tile_rows, self.sums.length)
+                sums = self.sums.part((token - first) * self.tile_rows, self.tile_rows)
                 totals = list(self._multiply(operands, token, start, end))
                 with when(as_value(start) == 0):
                     for span, total in totals:
@@ -152,7 +160,7 @@ class _Writer:
                     for span, total in totals:
                         sums[span] += total
                 with when(end == self.groups):
-                    self._finish(sums, tile, token, stop)
+                    self._finish(sums, tile * self.tile_rows, token, stop)
 
     def _staged_operands(
         self, staging: Value, start: Index, wanted: list[Value], group: Index
@@ -190,11 +198,12 @@ class _Writer:
             for first_row, value in zip(starts, values, strict=True):
                 yield Span(index * self.tile_rows + first_row, self.lanes), value
 
-    def _finish(self, sums: Row, tile: Value, first: Index, stop: Value) -> None:
-        """Turn a tile's integer sums into results."""
+    def _finish(self, sums: Row, start: Value, first: Index, stop: Value) -> None:
+        """Turn the sums into results, for as many rows from `start` as `sums` is long."""
         kernel, call = self.kernel, self.call
         compute, rows = compute_type(kernel.output), call.integer("rows")
-        start = tile * self.tile_rows
+        # Adding zeros costs less than compiling a second kernel for the residual connections.
+        zeros = memory.table(bytes(self.tile_rows * kernel.output.size))
 
         def write(length: Index) -> None:
             def part(name: str, element: Element, offset: Index = 0) -> Row:
@@ -206,14 +215,15 @@ class _Writer:
                 scale = memory.load(record.advance(TOKEN_SCALE), compute)
                 excess = memory.load(record.advance(TOKEN_SUM), I32) * self.method.offset
                 totals = sums.part((token - first) * self.tile_rows, length)
+                before = replace(out, address=where(call.integer("adds") != 0, out.address, zeros))
                 for i in _spans(out):
                     bias = part("bias", kernel.bias)[i] if kernel.bias else 0.0
                     # The scales meet first, so that nothing overflows unless the result does.
                     y = fma((totals[i] - excess).to(compute), row_scales[i] * scale, bias)
-                    out[i] = out[i] + y if kernel.adds else y
+                    out[i] = before[i] + y
 
-        is_whole = rows - start >= self.tile_rows
+        is_whole = rows - start >= sums.length
         with when(is_whole, likely=True):
-            write(self.tile_rows)
-        with when(~is_whole):
+            write(sums.length)
+        with when(~is_whole & (start < rows)):
             write(rows - start)

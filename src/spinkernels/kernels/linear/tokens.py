@@ -8,7 +8,7 @@ from ...simd import memory
 from ...simd.control import Variable, loop
 from ...simd.elements import I8, I16, I32, U8
 from ...simd.functions import rounding_constant
-from ...simd.program import features
+from ...simd.program import Effort, features, program
 from ...simd.rows import Row, Span, vectors
 from ...simd.values import Value, constant, fma, fold, reduce, where
 from ..hadamard.rows import HadamardRows
@@ -41,6 +41,7 @@ class TokenRecords:
     rotation: HadamardRows | None
 
     def emit(self, scope: Scope, inputs: Sequence[Row], out: Row) -> None:
+        program().effort = Effort.LIGHT
         (x,) = inputs
         work = scope.call.scratch(scope.compute, self.columns)
         if self.pads:

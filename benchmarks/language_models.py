@@ -1,0 +1,241 @@
+"""Whole models beside llama.cpp: bytes, KL, tokens a second, memory and the time to start.
+
+python3 tools/dev.py benchmark-llm --text FILE --work FOLDER
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import spinkernels as sk
+from spinkernels import llm
+from spinkernels.llm import evaluation
+from spinkernels.llm.native import NativeLayers
+from spinkernels.llm.source import COMPRESSED_WEIGHTS, find_folder
+from spinkernels.ops.plans import plan_for
+
+from . import language_report, limits
+from . import llama_cpp_peer as peer
+
+MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
+_KL_TOKENS, _FOLLOWING = 2048, 32
+_PEER_KINDS = ["Q4_0", "IQ4_NL", "Q4_K_M", "Q8_0"]
+_STEP_NAMES = {"Product": "products", "Attend": "attention", "RowLoop": "inputs"}
+# Long enough for the last contender's threads to stop spinning.
+_SETTLING_SECONDS = 0.25
+_PEAK_MEMORY = """
+import re, sys
+from spinkernels import llm
+model = llm.load(sys.argv[1])
+cache = model.new_cache()
+model.logits([1] * 256, cache, last_only=True)
+for _ in model.generate([1] * 256, max_tokens=32, cache=cache):
+    pass
+used = sum(pages[: -(-len(cache) // 64)].nbytes for pages in cache.pages)
+# getrusage would give the peak of the process that started this one.
+peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())
+print(int(peak[1]) * 1024 - model.nbytes - used)
+"""
+
+
+class Files:
+    """One model's contenders. Each is made when it is first needed, and kept for the next run."""
+
+    def __init__(self, name, work, text):
+        self.name, self.text, self.label = name, text, Path(name).name.removesuffix("-Instruct")
+        self.folder = work / Path(name).name
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def _made(self, name, make):
+        if not (path := self.folder / name).exists():
+            make(unfinished := path.with_name(f"unfinished-{name}"))
+            unfinished.rename(path)
+        return path
+
+    def ours(self, bits=4):
+        compress = partial(llm.compress, self.name, bits=bits, force=True, progress=True)
+        return self._made(f"{bits}-bit", compress)
+
+    def gguf(self, kind, *, importance=False):
+        if kind == "F16":
+            return self._made("F16.gguf", lambda to: peer.write_float16(find_folder(self.name), to))
+        if not importance:
+            return self._made(f"{kind}.gguf", lambda to: peer.quantize(self.gguf("F16"), to, kind))
+        # From the end of the same text, which is more than a user's model would have.
+        (text := self.folder / "importance.txt").write_text(self.text[-20_000:], encoding="utf-8")
+        source = self.gguf("F16")
+        matrix = self._made("importance.gguf", partial(peer.write_importance, source, text))
+        make = partial(peer.quantize_by_importance, source, matrix, kind=kind)
+        return self._made(f"{kind}-importance.gguf", make)
+
+    def results(self):
+        return {path.stem: json.loads(path.read_bytes()) for path in self.folder.glob("*.json")}
+
+    def ids(self):
+        return llm.load(self.ours()).encode(self.text, special_tokens=False)[:_KL_TOKENS]
+
+
+def quality(files, *, everything):
+    """(method, bytes, KL) for each. Without `everything`, only the two at Q4_0's size."""
+    original, runs = llm.load(files.name, bits=None), evaluation.runs_of(files.ids())
+    expected = [original.logits(run) for run in runs]
+    del original
+
+    def kl(model):
+        pairs = zip(expected, map(model.logits, runs), strict=True)
+        return float(np.concatenate([evaluation.divergences(*pair) for pair in pairs]).mean())
+
+    for bits in (4, 8) if everything else (4,):
+        size = (files.ours(bits) / COMPRESSED_WEIGHTS).stat().st_size
+        yield f"spinkernels, {bits} bits", size, kl(llm.load(files.ours(bits)))
+    kinds = [(kind, False) for kind in (_PEER_KINDS if everything else ["Q4_0"])]
+    kinds += [(kind, True) for kind in _PEER_KINDS[:3] if everything and peer.has_programs()]
+    for kind, importance in kinds:
+        path = files.gguf(kind, importance=importance)
+        with closing(peer.Runner(path, threads=sk.get_num_threads(), flash=False)) as runner:
+            name = f"llama.cpp {kind}{', importance matrix' * importance}"
+            yield name, peer.weight_bytes(path), kl(runner)
+
+
+def _rates(model, prompt):
+    time.sleep(_SETTLING_SECONDS)
+    cache, start = model.new_cache(), time.perf_counter()
+    model.logits(prompt, cache, last_only=True)
+    middle = time.perf_counter()
+    for token in prompt[:_FOLLOWING]:
+        logits = model.logits([token], cache, last_only=True)
+    end = time.perf_counter()
+    return (len(prompt) / (middle - start), _FOLLOWING / (end - middle)), logits
+
+
+def _reads_a_second(model):
+    """How often the threads can read all the weights and do nothing else."""
+    matrices = [w for w in model._decoder.weights.values() if isinstance(w, sk.QuantizedWeight)]
+    mapped = np.frombuffer(matrices[0].packed.codes.base.base, np.uint8)
+    read = limits.plain_read(mapped)
+    time.sleep(_SETTLING_SECONDS)
+    start = time.perf_counter()
+    for _ in range(_FOLLOWING // 2):
+        read()
+    return _FOLLOWING // 2 / (time.perf_counter() - start)
+
+
+def speed(files, threads, length, rounds):
+    """Ours, the peer's and the limit's tokens a second: they take turns, and keep their best."""
+    prompt, ours = files.ids()[:length], llm.load(files.ours())
+    if len(prompt) < length:
+        raise ValueError(f"the text has {len(prompt)} tokens, and the benchmark needs {length}")
+    sk.set_num_threads(threads)
+    ours.logits(prompt[:1], last_only=True)
+    ours.logits(prompt[:130], last_only=True)
+    own, theirs, reads = [], [], []
+    with ExitStack() as stack:
+        runner = partial(peer.Runner, files.gguf("Q4_0"), threads=threads)
+        peers = [stack.enter_context(closing(runner(flash=flash))) for flash in (False, True)]
+        for _ in range(rounds):
+            rates, logits = _rates(ours, prompt)
+            own.append(rates)
+            reads.append(_reads_a_second(ours))
+            for rates, other in (_rates(each, prompt) for each in peers):
+                theirs.append(rates)
+                if not np.corrcoef(logits[0], other[0])[0, 1] > 0.8:
+                    raise AssertionError("the contenders' logits disagree")
+    return [*np.max(own, axis=0), *np.max(theirs, axis=0), max(reads)]
+
+
+def start(files):
+    """Seconds from the command to the first piece of an answer, and bytes beyond the model's."""
+    command = [sys.executable, "-m", "spinkernels", "chat", files.ours(), "--prompt", "Hello"]
+    times = []
+    for _ in range(5):
+        began = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as chat:
+            assert chat.stdout.read(1)
+            times.append(time.perf_counter() - began)
+            chat.kill()
+    return [
+        min(times),
+        int(subprocess.check_output([sys.executable, "-c", _PEAK_MEMORY, files.ours()])),
+    ]
+
+
+def profile(files, length):
+    """Milliseconds of one token on one thread, for each kind of step, called one at a time."""
+    sk.set_num_threads(1)
+    model, best = llm.load(files.ours()), {}
+    model.logits(files.ids()[:length], cache := model.new_cache(), last_only=True)
+    layers = NativeLayers(model._decoder, model._head, cache, 1, 1)
+    layers.forward(np.array([[1]]), cache, length)
+    pages = {
+        id(task.operands[-1]): None for task in layers._sequence._tasks if _kind(task) == "Append"
+    }
+    pages = dict(zip(pages, cache.addresses.tolist(), strict=True))
+    steps = [
+        (
+            _STEP_NAMES.get(_kind(task), "other"),
+            plan_for(task.problem).run_at,
+            [None if x is None else pages.get(id(x), x.ctypes.data) for x in task.operands],
+        )
+        for task in layers._sequence._tasks
+    ]
+    for _ in range(20):
+        times = dict.fromkeys([*_STEP_NAMES.values(), "other"], 0)
+        for kind, run, addresses in steps:
+            began = time.perf_counter()
+            assert run(*addresses)
+            times[kind] += (time.perf_counter() - began) * 1e3
+        best = {kind: min(total, best.get(kind, total)) for kind, total in times.items()}
+    return [length, *best.values()]
+
+
+def _kind(task):
+    return type(task.problem.kernel).__name__
+
+
+def _measure(files, part, everything, rounds):
+    if part == "quality":
+        yield from quality(files, everything=everything)
+    elif part == "profile":
+        yield from (profile(files, length) for length in (256, 2000))
+    elif part == "start":
+        yield start(files)
+    else:
+        for threads in (1, 2):
+            length = 256 if part == "speed" else 2000
+            yield [threads, length, *speed(files, threads, length, rounds)]
+
+
+def main():
+    parts = ["quality", "speed", "long", "start", "profile"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, required=True, help="UTF-8, of 2,048 tokens or more")
+    parser.add_argument("--work", type=Path, required=True, help="keeps the models and results")
+    parser.add_argument("--models", nargs="*", default=MODELS)
+    parser.add_argument("--parts", nargs="*", choices=parts, default=parts)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--write", action="store_true", help="put the kept results in the docs")
+    arguments = parser.parse_args()
+    text, threads = arguments.text.read_text(encoding="utf-8"), sk.get_num_threads()
+    for name in arguments.models:
+        files = Files(name, arguments.work, text)
+        for part in arguments.parts:
+            rows = []
+            for row in _measure(files, part, name == MODELS[0], arguments.rounds):
+                print(files.label, part, *(f"{x:.4g}" if isinstance(x, float) else x for x in row))
+                rows.append(row)
+            sk.set_num_threads(threads)
+            (files.folder / f"{part}.json").write_text(json.dumps(rows))
+    if arguments.write:
+        kept = (Files(name, arguments.work, text) for name in MODELS)
+        language_report.write({files.label: files.results() for files in kept})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""The results for whole models, as tables and a chart."""
+
+from importlib import metadata
+
+from spinkernels.cli.info import machine_facts
+
+from .report import DOCS, fill_in, table
+
+_OURS, _THEIRS = "#2b6cb0", "#8a8f98"
+
+
+def _speed_row(model, threads, length, prompt, rate, their_prompt, their_rate, reads):
+    return [
+        model,
+        f"{length:,}",
+        str(threads),
+        f"{prompt:.0f} against {their_prompt:.0f}",
+        f"**{prompt / their_prompt:.1f}**",
+        f"{rate:.1f} against {their_rate:.1f}",
+        f"**{rate / their_rate:.2f}**",
+        f"{rate / reads:.0%}",
+    ]
+
+
+def write(results):
+    """`results` holds, for each model and each part of the benchmark, its rows."""
+
+    def rows(*parts):
+        return [(m, *row) for p in parts for m, kept in results.items() for row in kept.get(p, [])]
+
+    facts, version = machine_facts(), metadata.version("llama-cpp-python")
+    machine = (
+        f"CPU: {facts['CPU']}, target {facts['target'].split()[0]}. llama-cpp-python {version}."
+    )
+    speeds = ["Model", "Prompt", "Threads", "Prompt, tokens a second", "Ratio"]
+    speeds += ["Tokens a second after it", "Ratio", "Of a plain read"]
+    steps = ["Model", "After", "Products", "Attention", "Norms, gate and rounding", "Other"]
+    fill_in(
+        speed=f"{machine}\n\n{table(speeds, (_speed_row(*row) for row in rows('speed', 'long')))}",
+        quality=table(
+            ["Model", "Method", "MB", "KL"],
+            ([m, how, f"{size / 1e6:.1f}", f"{kl:.4f}"] for m, how, size, kl in rows("quality")),
+        ),
+        start=table(
+            [
+                "Model",
+                "From the command to the first token",
+                "Peak memory beyond weights and cache",
+            ],
+            ([m, f"{seconds:.1f} s", f"{size / 1e6:.0f} MB"] for m, seconds, size in rows("start")),
+        ),
+        profile=table(
+            steps,
+            ([m, f"{n:,}", *(f"{t:.2f} ms" for t in times)] for m, n, *times in rows("profile")),
+        ),
+    )
+    _draw(*next(iter(results.items())), rows("speed"))
+
+
+def _draw(model, kept, speeds):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 4.2), layout="constrained")
+    errors, rates = figure.subplots(1, 2, width_ratios=[4, 3])
+    for method, size, kl in kept["quality"]:
+        colour = _OURS if method.startswith("spinkernels") else _THEIRS
+        errors.scatter(size / 1e6, kl, color=colour)
+        label = method.removeprefix("llama.cpp ").replace("importance matrix", "imatrix")
+        side = {"xytext": (6, -3)} if size < 130e6 else {"xytext": (-6, -3), "ha": "right"}
+        errors.annotate(label, (size / 1e6, kl), textcoords="offset points", color=colour, **side)
+    errors.set(yscale="log", xlabel="Weights, MB", ylabel="KL from float32, nats a token")
+    errors.set_title(f"Error against size, {model} (grey: llama.cpp)", loc="left")
+    most = max(threads for _, threads, *_ in speeds)
+    bars = {
+        f"{name}, {phase}": row[index] / row[index + 2]
+        for index, phase in enumerate(["prompt", "answer"])
+        for name, threads, _, *row in speeds
+        if threads == most
+    }
+    rates.bar_label(rates.barh(list(bars), bars.values(), color=_OURS), fmt="%.1f×", padding=3)
+    rates.axvline(1, color="black", linewidth=0.8)
+    rates.invert_yaxis()
+    rates.set_title(f"Speed over llama.cpp's Q4_0, {most} threads", loc="left")
+    for axes in (errors, rates):
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(DOCS / "language-models.png", dpi=100)

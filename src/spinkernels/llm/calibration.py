@@ -1,0 +1,70 @@
+"""The tokens that a model is calibrated on: its own samples, or a text."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..ops.arrays import Array
+from .cache import Cache
+from .decoder import Decoder
+from .sampling import draw
+from .tokenizer import Tokenizer
+
+SEQUENCES, LENGTH = 64, 256
+# One sample in this many begins as a conversation does.
+_CHAT_EVERY = 4
+_PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
+
+
+def openings(
+    count: int, vocabulary: int, tokenizer: Tokenizer | None, rng: np.random.Generator
+) -> list[list[int]]:
+    """How each sample begins: with a random token, or with a chat up to the user's first word."""
+    begin = tokenizer.encode("", special_tokens=True)[:1] if tokenizer else []
+    starts = [[*begin, int(token)] for token in rng.integers(vocabulary, size=count)]
+    if tokenizer and tokenizer.template:
+        chat = tokenizer.render([{"role": "user", "content": _PLACEHOLDER}])
+        if ids := tokenizer.encode(chat.partition(_PLACEHOLDER)[0], special_tokens=False):
+            starts[::_CHAT_EVERY] = [ids] * len(starts[::_CHAT_EVERY])
+    check_ids([token for start in starts for token in start], vocabulary)
+    return starts
+
+
+def check_ids(ids: list[int], vocabulary: int) -> None:
+    if max(ids) >= vocabulary:
+        raise ValueError(f"the tokenizer gives id {max(ids)}, and the model has {vocabulary} ids")
+
+
+def sample(
+    decoder: Decoder,
+    starts: list[list[int]],
+    length: int,
+    rng: np.random.Generator,
+    advance: Callable[[], object],
+) -> Array:
+    """Continue them all to `length` tokens, at temperature 1 and as one batch."""
+    cache = Cache(decoder.config, "int8", len(starts))
+    cache.reserve(length)
+    ids = np.empty((len(starts), length), np.intp)
+    ids[:, 0] = [start[0] for start in starts]
+    for position in range(1, length):
+        hidden = decoder.forward(ids[:, position - 1, None], cache, position - 1)
+        logits = decoder.logits(hidden)[:, 0]
+        if not np.isfinite(logits.max()):
+            raise ValueError("the model's logits are not finite; its weights may be damaged")
+        ids[:, position] = [
+            start[position] if position < len(start) else draw(row, rng)
+            for start, row in zip(starts, logits, strict=True)
+        ]
+        advance()
+    return ids
+
+
+def windows_of(text: str, tokenizer: Tokenizer, length: int, vocabulary: int) -> Array:
+    """Up to `SEQUENCES` runs of tokens, spread evenly over the text."""
+    ids = tokenizer.encode(text, special_tokens=False)
+    if len(ids) < length:
+        raise ValueError(f"the text has {len(ids)} tokens; calibration needs at least {length}")
+    check_ids(ids, vocabulary)
+    starts = np.linspace(0, len(ids) - length, min(SEQUENCES, len(ids) // length), dtype=np.intp)
+    return np.array([ids[start : start + length] for start in starts])

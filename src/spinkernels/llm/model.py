@@ -1,0 +1,191 @@
+"""A loaded model: logits, text and chat."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+
+from ..ops import checks
+from ..ops.arrays import Array, as_array
+from ..ops.weights import QuantizedWeight
+from ..runtime.threads import get_num_threads
+from .cache import Cache
+from .config import TABLE
+from .decoder import Decoder
+from .native import NativeLayers, fused_head
+from .sampling import MAX_TOKENS, TEMPERATURE, TOP_K, TOP_P, Sampler
+from .source import Folder, Source, find_folder, open_checkpoint
+from .storage import map_compressed
+from .tokenizer import Messages, Tokenizer, checked_messages
+from .widths import checked_bits, rounded_to_nearest
+
+# A prompt goes through in pieces of this many tokens, whose buffers stay in the caches.
+_CHUNK = 128
+_IDLE_LAYERS_KEPT = 6
+
+
+def load(source: Source, *, bits: int | None = 8, kv_bits: int = 16) -> "Model":
+    """The model in a folder, or of this name on the Hugging Face hub.
+
+    An uncompressed one is rounded to nearest at `bits` as it loads, or with None kept in float32.
+    `kv_bits=8` halves the cache.
+    """
+    bits = None if bits is None else checked_bits(bits)
+    if checks.integer(kv_bits, "kv_bits") not in (8, 16):
+        raise ValueError(f"kv_bits must be 16 or 8, not {kv_bits}")
+    folder = find_folder(source)
+    if folder.is_compressed:
+        return Model(folder, map_compressed(folder), kv_bits)
+    with open_checkpoint(folder) as checkpoint:
+        if bits is None:
+            floats = {name: np.asarray(tensor, np.float32) for name, tensor in checkpoint.items()}
+            return Model(folder, floats, kv_bits)
+        return Model(folder, rounded_to_nearest(folder.config, checkpoint, bits), kv_bits)
+
+
+class Model:
+    """What `load` returns. Threads may share it, each with a cache of its own."""
+
+    def __init__(self, folder: Folder, weights: Mapping[str, Any], kv_bits: int = 16) -> None:
+        self._folder, self._config = folder, folder.config
+        self._decoder = Decoder(folder.config, weights)
+        is_quantized = isinstance(weights[TABLE], QuantizedWeight)
+        self._head = fused_head(self._decoder) if is_quantized else None
+        # A float32 model is for checking others against, so by default nothing in it is rounded.
+        unrounded = "float16" if is_quantized else "float32"
+        self._element = "int8" if kv_bits == 8 else unrounded
+        self._idle_layers: dict[tuple[int, int], NativeLayers] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The native sequences hold addresses, so a copy builds its own."""
+        return Model, (self._folder, self._decoder.weights, 8 if self._element == "int8" else 16)
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a cache can hold."""
+        return self._config.context
+
+    @property
+    def nbytes(self) -> int:
+        """Of the weights."""
+        return sum(weight.nbytes for weight in self._decoder.weights.values())
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._folder)
+
+    def encode(self, text: str | Messages, *, special_tokens: bool = True) -> list[int]:
+        """The ids that `generate` gives the model for a text, or that `chat` does for messages."""
+        if isinstance(text, str):
+            return self._tokenizer.encode(text, special_tokens=special_tokens)
+        # The template has already spelled out every special token.
+        rendered = self._tokenizer.render(checked_messages(text))
+        return self._tokenizer.encode(rendered, special_tokens=False)
+
+    def new_cache(self) -> Cache:
+        """An empty cache, for `logits`, `generate` and `chat`."""
+        return Cache(self._config, self._element)
+
+    def logits(self, ids: Any, cache: Cache | None = None, *, last_only: bool = False) -> Array:
+        """float32 of shape (len(ids), vocabulary), or with `last_only` (1, vocabulary).
+
+        The ids follow those in `cache`, and are appended to it.
+        """
+        last_only, cache = checks.flag(last_only, "last_only"), self._checked_cache(cache)
+        ids, start = self._checked_ids(ids, len(cache)), len(cache)
+        cache.reserve(start + len(ids))
+        logits = np.empty((0 if last_only else len(ids), self._config.vocabulary), np.float32)
+        try:
+            for at in range(0, len(ids), _CHUNK):
+                chunk = ids[None, at : at + _CHUNK]
+                with self._layers_for(chunk.size, cache) as layers:
+                    hidden = layers.forward(chunk, cache, start + at).reshape(chunk.size, -1)
+                    if not last_only:
+                        logits[at : at + _CHUNK] = layers.logits(hidden)
+                    elif at + _CHUNK >= len(ids):
+                        logits = layers.logits(hidden[-1:])
+                cache.ids += chunk[0].tolist()
+        except BaseException:
+            del cache.ids[start:]
+            raise
+        return logits
+
+    def generate(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        max_tokens: int = MAX_TOKENS,
+        temperature: float = TEMPERATURE,
+        top_k: int | None = TOP_K,
+        top_p: float | None = TOP_P,
+        seed: int | None = None,
+        cache: Cache | None = None,
+    ) -> Iterator[str]:
+        """Yield the text that continues `prompt`, until an end token or `max_tokens`.
+
+        Temperature 0 takes the likeliest token. Of a `cache`, the part that matches the start of
+        the prompt is reused, and the rest is forgotten.
+        """
+        sampler = Sampler(max_tokens, temperature, top_k, top_p, seed)
+        cache = self._checked_cache(cache)
+        ids = self._checked_ids(self.encode(prompt) if isinstance(prompt, str) else prompt, 0)
+        return self._tokenizer.stream(self._continue(ids.tolist(), cache, sampler))
+
+    def chat(self, messages: Messages, **options: Any) -> Iterator[str]:
+        """Yield the answer to a list of {"role": ..., "content": ...}. Options are `generate`'s."""
+        return self.generate(self.encode(checked_messages(messages)), **options)
+
+    def _continue(self, ids: list[int], cache: Cache, sampler: Sampler) -> Iterator[int]:
+        # The last token is always run again, for its logits.
+        pairs = zip(cache.ids, ids[:-1], strict=False)
+        del cache.ids[len(list(takewhile(lambda pair: pair[0] == pair[1], pairs))) :]
+        new = ids[len(cache) :]
+        for _ in range(sampler.max_tokens):
+            new = [sampler(self.logits(new, cache, last_only=True)[0])]
+            if new[0] in self._tokenizer.end_ids:
+                return
+            yield new[0]
+
+    def _checked_cache(self, cache: Cache | None) -> Cache:
+        if cache is None:
+            return self.new_cache()
+        if not isinstance(cache, Cache):
+            raise TypeError(f"cache must come from new_cache, not be a {type(cache).__name__}")
+        if cache.config is not self._config:
+            raise ValueError("the cache belongs to another model")
+        return cache
+
+    def _checked_ids(self, given: Any, before: int) -> Array:
+        ids, vocabulary = as_array(given, "ids"), self._config.vocabulary
+        if ids.size and ids.dtype.kind not in "iu":
+            raise TypeError(f"ids must be integers, not {ids.dtype}")
+        if ids.ndim != 1:
+            raise ValueError(f"ids has shape {ids.shape}; it must be one list of tokens")
+        if not ids.size:
+            raise ValueError("there are no tokens; give at least one")
+        if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
+            raise ValueError(
+                f"the id {outside[0]} is outside the vocabulary, 0 to {vocabulary - 1}"
+            )
+        if before + len(ids) > self.context:
+            raise ValueError(
+                f"that makes {before + len(ids)} tokens, and the model's context is {self.context}"
+            )
+        return ids.astype(np.intp)
+
+    @contextmanager
+    def _layers_for(self, tokens: int, cache: Cache) -> Iterator[Decoder | NativeLayers]:
+        """A sequence has its own buffers, so it is out of the table while it is in use."""
+        if self._head is None:
+            yield self._decoder
+            return
+        key = tokens, get_num_threads()
+        idle = self._idle_layers.pop(key, None)
+        layers = idle or NativeLayers(self._decoder, self._head, cache, *key)
+        yield layers
+        self._idle_layers[key] = layers
+        for oldest in list(self._idle_layers)[:-_IDLE_LAYERS_KEPT]:
+            self._idle_layers.pop(oldest, None)

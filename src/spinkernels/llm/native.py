@@ -1,0 +1,158 @@
+"""The decoder as one native sequence over one set of buffers.
+
+It follows `Decoder.layer` line by line. Norms and the gate ride on the rounding of a product's
+input, and the residual additions on its stores.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..kernels.linear.product import Product
+from ..ops.arrays import Array, allocate, spec_of
+from ..ops.attention import plan_append, plan_attend, plan_rope
+from ..ops.checks import FLOAT32
+from ..ops.fuse import Pipeline, fuse, plan_stages
+from ..ops.hadamard import HADAMARD
+from ..ops.linear import product_problem
+from ..ops.norms import RMS_NORM
+from ..ops.plans import current_target
+from ..ops.stages import Linear, RMSNorm, Stage, SwiGLU, parameters_of
+from ..ops.weights import plan_unpack, unpacking_options
+from ..runtime.plan import Problem, Spec
+from ..runtime.sequence import NativeSequence, Task
+from .cache import Cache
+from .config import DOWN, FINAL_NORM, GATE_UP, OUTPUT, QKV, TABLE, in_layer
+from .decoder import Decoder
+
+
+def fused_head(decoder: Decoder) -> Pipeline:
+    """`Decoder.logits`, for all of a model's `NativeLayers` to share."""
+    config, weights = decoder.config, decoder.weights
+    norm = RMSNorm(weight=weights[FINAL_NORM], eps=config.eps)
+    return fuse(norm, Linear(weight=weights[config.head_name]))
+
+
+class NativeLayers:
+    """For a fixed number of tokens, and caches of one kind. It serves one caller at a time."""
+
+    def __init__(
+        self, decoder: Decoder, head: Pipeline, cache: Cache, tokens: int, threads: int
+    ) -> None:
+        self._decoder, self._tokens, config = decoder, tokens, decoder.config
+        self._buffers: dict[object, Array] = {}
+        self._problems: dict[object, Problem] = {}
+        self._groups: list[list[Task]] = []
+        self._hidden = self._buffer("hidden", config.width)
+        self._cos, self._sin = (self._buffer(n, config.head_size // 2) for n in ("cos", "sin"))
+        self._ids = np.zeros(tokens, np.int64)
+        self._position = np.zeros(1, np.int64)
+        # These stand in for each run's own pages.
+        pages = [cache.new_pages(1) for _ in range(config.layers)]
+        table, self._head = decoder.weights[TABLE], head
+        embedding = [self._ids, *table.packed, table.signs]
+        options = (*unpacking_options(table), FLOAT32)
+        self._add(self._task(plan_unpack, embedding, [self._hidden], *options))
+        for index, stand_in in enumerate(pages):
+            self._add_layer(index, cache, stand_in)
+        if tokens == 1:
+            names = {"head": config.head_name.removesuffix(".weight")}
+            (self._logits,) = self._add_products(names, [self._hidden], head.stages[:1], adds=False)
+        self._sequence = NativeSequence(self._groups, threads, current_target())
+        self._page_slots = self._sequence.slots_of(pages)
+
+    def forward(self, ids: Array, cache: Cache, position: int) -> Array:
+        """As `Decoder.forward` for one sequence. The next call overwrites the result."""
+        cache.reserve(position + self._tokens)
+        self._ids[:] = ids[0]
+        self._cos[...], self._sin[...] = self._decoder.angles(position, self._tokens)
+        self._position[0] = position
+        self._sequence.run(self._page_slots, cache.addresses)
+        return self._hidden
+
+    def logits(self, hidden: Array) -> Any:
+        """For rows of `forward`'s result. One token's are always wanted, so it has made them."""
+        return self._logits.copy() if self._tokens == 1 else self._head(hidden)
+
+    def _add_layer(self, index: int, cache: Cache, pages: Array) -> None:
+        config, weights, hidden = self._decoder.config, self._decoder.weights, self._hidden
+
+        def norm_weight(name: str) -> Any:
+            return weights[in_layer(index, f"{name}.weight")]
+
+        def project(names: Sequence[str], inputs: Sequence[Array], *first: Stage) -> list[Array]:
+            named = {name: in_layer(index, name) for name in names}
+            return self._add_products(named, inputs, first, adds=names in (OUTPUT, DOWN))
+
+        norm = RMSNorm(weight=norm_weight("input_layernorm"), eps=config.eps)
+        q, k, v = (
+            x.reshape(1, self._tokens, -1, config.head_size) for x in project(QKV, [hidden], norm)
+        )
+        if config.norms_heads:
+            pairs = (q, norm_weight("self_attn.q_norm")), (k, norm_weight("self_attn.k_norm"))
+            self._add(*(self._task(RMS_NORM.planner, [x, w], [x], config.eps) for x, w in pairs))
+        self._add(*(self._task(plan_rope, [x[0], self._cos, self._sin], [x]) for x in (q, k)))
+        if cache.rotation:
+            options = -1, "default", False, None, cache.rotation, None
+            self._add(*(self._task(HADAMARD.planner, [x, None], [x], *options) for x in (q, k)))
+        self._add(self._task(plan_append, [k, v, self._position], [pages], 1, cache.element))
+        attended = self._buffer("attended", config.heads * config.head_size)
+        inputs, window = [q, pages, self._position], config.windows[index]
+        self._add(self._task(plan_attend, inputs, [attended], cache.element, window))
+        project(OUTPUT, [attended])
+
+        norm = RMSNorm(weight=norm_weight("post_attention_layernorm"), eps=config.eps)
+        project(DOWN, project(GATE_UP, [hidden], norm), SwiGLU())
+
+    def _add_products(
+        self, names: dict[str, str], inputs: Sequence[Array], first: Sequence[Stage], *, adds: bool
+    ) -> list[Array]:
+        """Round the input once, and multiply it by each weight. With `adds`, into the residual."""
+        weights, results, tasks = self._decoder.weights, [], []
+        matrices = [weights[f"{name}.weight"] for name in names.values()]
+        stages = [*first, Linear(weight=matrices[0])]
+        operands = [*inputs, *(array for s in stages for array in parameters_of(s).values())]
+        key = (*names, matrices[0].basis)
+        problem = self._problem(key, plan_stages, stages, *map(_spec, operands))
+        records = self._buffer("records", problem.outputs["out"].shape[-1], np.dtype(np.uint8))
+        self._add(Task(problem, [*operands, records]))
+        for (kind, name), w in zip(names.items(), matrices, strict=True):
+            bias = weights.get(f"{name}.bias")
+            results.append(self._hidden if adds else self._buffer(kind, len(w)))
+            options = (self._tokens,), len(w), w.basis.columns, w.bits, FLOAT32, _spec(bias), adds
+            problem = self._problem(options, product_problem, *options)
+            kernel, task = problem.kernel, Task(problem, [records, *w.packed, bias, results[-1]])
+            assert isinstance(kernel, Product)
+            streamed = task._replace(stream=w.packed.codes, parts=kernel.panels)
+            tasks.append(task if kernel.staged else streamed)
+        self._add(*tasks)
+        return results
+
+    def _add(self, *tasks: Task) -> None:
+        self._groups.append(list(tasks))
+
+    def _task(
+        self,
+        planner: Callable[..., Problem],
+        inputs: Sequence[Array | None],
+        outputs: Sequence[Array],
+        *options: object,
+    ) -> Task:
+        arguments = (*map(_spec, inputs), *options)
+        return Task(self._problem((planner, arguments), planner, *arguments), [*inputs, *outputs])
+
+    def _problem(self, key: object, planner: Callable[..., Problem], *arguments: Any) -> Problem:
+        """The layers are alike, so each problem is planned once."""
+        if key not in self._problems:
+            self._problems[key] = planner(*arguments)
+        return self._problems[key]
+
+    def _buffer(self, name: str, width: int, dtype: np.dtype[Any] = FLOAT32) -> Array:
+        if (name, width) not in self._buffers:
+            self._buffers[name, width] = allocate(Spec((self._tokens, width), dtype), aligned=True)
+        return self._buffers[name, width]
+
+
+def _spec(array: Array | None) -> Spec | None:
+    return None if array is None else spec_of(array)

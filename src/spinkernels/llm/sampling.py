@@ -1,0 +1,75 @@
+"""Choosing the next token from its logits."""
+
+import math
+
+import numpy as np
+
+from ..ops import checks
+from ..ops.arrays import Array
+
+MAX_TOKENS, TEMPERATURE, TOP_K, TOP_P = 512, 0.3, 40, 0.9
+
+
+def softmax(logits: Array) -> Array:
+    """Along the last axis."""
+    weights: Array = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    weights /= weights.sum(axis=-1, keepdims=True)
+    return weights
+
+
+def draw(logits: Array, rng: np.random.Generator) -> int:
+    """An index, with the probability that the logits give it."""
+    totals = np.exp(logits - logits.max()).cumsum(dtype=np.float64)
+    return int(totals.searchsorted(rng.random() * totals[-1], side="right"))
+
+
+class Sampler:
+    """The temperature applies first, then `top_k`, then `top_p`."""
+
+    def __init__(
+        self,
+        max_tokens: int = MAX_TOKENS,
+        temperature: float = TEMPERATURE,
+        top_k: int | None = TOP_K,
+        top_p: float | None = TOP_P,
+        seed: int | None = None,
+    ) -> None:
+        self.max_tokens = checks.integer(max_tokens, "max_tokens")
+        self._temperature = checks.real(temperature, "temperature")
+        self._top_k = 0 if top_k is None else checks.integer(top_k, "top_k")
+        self._top_p = 1 if top_p is None else checks.real(top_p, "top_p")
+        if self.max_tokens < 0:
+            raise ValueError(f"max_tokens must be 0 or more, not {max_tokens}")
+        if not 0 <= self._temperature < math.inf:
+            raise ValueError(f"temperature must be 0 or more, and finite, not {temperature}")
+        if self._top_k < 0:
+            raise ValueError(f"top_k must be 0, for no limit, or more, not {top_k}")
+        if not 0 < self._top_p <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, not {top_p}")
+        self._rng = generator(seed)
+
+    def __call__(self, logits: Array) -> int:
+        best = int(logits.argmax())
+        if not math.isfinite(logits[best]):
+            raise ValueError("the model's logits are not finite; its weights may be damaged")
+        if self._temperature == 0:
+            return best
+        ids = self._candidates(logits)
+        scaled = (logits[ids].astype(np.float64) - logits[best]) / self._temperature
+        if self._top_p < 1:
+            scaled = scaled[: softmax(scaled).cumsum().searchsorted(self._top_p) + 1]
+        return int(ids[draw(scaled, self._rng)])
+
+    def _candidates(self, logits: Array) -> Array:
+        """The likeliest first."""
+        ids = np.arange(len(logits))
+        if 0 < self._top_k < len(logits):
+            # Partitioning the values is several times quicker than partitioning their indices.
+            ids = np.flatnonzero(logits >= np.partition(logits, -self._top_k)[-self._top_k])
+        return ids[np.argsort(-logits[ids], stable=True)][: self._top_k or None]
+
+
+def generator(seed: int | None) -> np.random.Generator:
+    if seed is not None and checks.integer(seed, "seed") < 0:
+        raise ValueError(f"seed must be 0 or more, not {seed}")
+    return np.random.default_rng(seed)

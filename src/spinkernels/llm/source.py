@@ -1,0 +1,142 @@
+"""Finding a model's folder, on disk or on the hub, and checking it before any work is done."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ..files import companions
+from ..files.contents import blaming, json_object, listed
+from ..files.formats import open_source
+from ..files.stored import Stored
+from ..ops.arrays import Array
+from ..ops.checks import FLOAT_DTYPES
+from .config import HEAD, TABLE, Config, read_config
+
+Source: TypeAlias = str | os.PathLike[str]
+
+#: The config's key, and the file of weights, that mark a compressed model.
+RECORD_KEY, COMPRESSED_WEIGHTS = "spinkernels_compression", "spinkernels.safetensors"
+
+_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+# Old checkpoints stored this buffer, which follows from the config.
+_IGNORED_SUFFIX = "rotary_emb.inv_freq"
+
+
+class Folder(NamedTuple):
+    path: Path
+    #: config.json, as it is stored and as the decoder needs it.
+    settings: dict[str, Any]
+    config: Config
+
+    @property
+    def is_compressed(self) -> bool:
+        return RECORD_KEY in self.settings
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with blaming(path):
+        return json_object(path.read_bytes(), "it")
+
+
+def find_folder(source: Source) -> Folder:
+    """A model on the hub is refused by its config, before its weights are fetched."""
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"source must be a folder or a hub name, not {type(source).__name__}")
+    if (path := Path(source).expanduser()).is_dir():
+        return _read_folder(path)
+    name = os.fspath(source)
+    if path.exists() or path.is_absolute() or name.startswith((".", "~")) or name.count("/") != 1:
+        raise NotADirectoryError(f"{name} is not a folder, nor a hub name such as owner/model")
+    _read_folder(_download(name, ["config.json"]))
+    wanted = ["config.json", COMPRESSED_WEIGHTS, *_WEIGHT_FILES, *companions.PATTERNS]
+    return _read_folder(_download(name, wanted))
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    # It takes as long to import as everything else together, and a folder does not need it.
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:
+        # Offline, the cache may hold the model without some of its companions.
+        if cached := getattr(error, "snapshot_path", None):
+            return Path(cached)
+        # The hub's client and its transport have many classes of error, with no common base.
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise OSError(f"{name} is not a folder, and cannot be downloaded: {cause}") from error
+
+
+def _read_folder(path: Path) -> Folder:
+    if not (path / "config.json").is_file():
+        raise FileNotFoundError(f"{path} has no config.json, so it is not a model's folder")
+    settings = read_json(path / "config.json")
+    with blaming(path / "config.json"):
+        return Folder(path, settings, read_config(settings))
+
+
+def check_tensors(config: Config, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    if missing := {name: None for name in config.shapes if name not in shapes}:
+        raise ValueError(f"the model is incomplete: it lacks {listed(missing, 3)}")
+    if extra := {name: None for name in shapes if name not in config.shapes}:
+        raise ValueError(f"the model has tensors that its architecture lacks: {listed(extra, 3)}")
+    for name, wanted in config.shapes.items():
+        if shapes[name] != wanted:
+            raise ValueError(f"{name} has shape {shapes[name]}, but the config says {wanted}")
+
+
+class Checkpoint(Mapping[str, Array]):
+    """An uncompressed model's tensors. Each is read when it is asked for, and is not kept."""
+
+    def __init__(self, tensors: dict[str, Stored]) -> None:
+        self._tensors = tensors
+
+    def __getitem__(self, name: str) -> Array:
+        """A vector as float32, and a matrix in its stored type, which is often half the size."""
+        tensor = self._tensors[name].read()
+        rows = tensor.reshape(-1, tensor.shape[-1])
+        if not all(np.isfinite(rows[at : at + 256]).all() for at in range(0, len(rows), 256)):
+            raise ValueError(f"the model is damaged: {name} holds a NaN or an infinity")
+        return tensor if tensor.ndim == 2 else tensor.astype(np.float32)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.spec.nbytes for tensor in self._tensors.values())
+
+
+@contextmanager
+def open_checkpoint(folder: Folder) -> Iterator[Checkpoint]:
+    if not any(folder.path.glob("*.safetensors*")):
+        pickled = [
+            p.name for suffix in ("bin", "pt", "pth") for p in folder.path.glob(f"*.{suffix}")
+        ]
+        cause = f"; {pickled[0]} is pickled, which could run code" if pickled else ""
+        raise FileNotFoundError(f"{folder.path} has no weights in .safetensors files{cause}")
+    with ExitStack() as files:
+        tensors = {
+            name: tensor
+            for shard in open_source(folder.path, files).shards.values()
+            for name, tensor in shard.tensors.items()
+            if not name.endswith(_IGNORED_SUFFIX)
+        }
+        with blaming(folder.path):
+            if folder.config.is_tied and HEAD in tensors:
+                head = tensors.pop(HEAD)
+                table = tensors.setdefault(TABLE, head)
+                if table is not head and not np.array_equal(table.read(), head.read()):
+                    raise ValueError(f"tie_word_embeddings is set, but {HEAD} differs from {TABLE}")
+            for name, tensor in tensors.items():
+                if tensor.dtype.name not in FLOAT_DTYPES and name in folder.config.shapes:
+                    raise ValueError(f"{name} is {tensor.dtype}: the model is already quantised")
+            check_tensors(folder.config, {name: tensor.shape for name, tensor in tensors.items()})
+        yield Checkpoint(tensors)

@@ -1,0 +1,65 @@
+"""A compressed model's folder. docs/formats.md describes it."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..files import store
+from ..files.companions import copy_companions
+from ..files.contents import blaming
+from ..ops.weights import QuantizedWeight
+from .source import COMPRESSED_WEIGHTS, RECORD_KEY, Folder, check_tensors
+
+VERSION = 1
+
+
+def _checksum(weights: Mapping[str, Any]) -> int:
+    """Of the norms and biases. Each matrix has its own."""
+    names = sorted(name for name, value in weights.items() if isinstance(value, np.ndarray))
+    return zlib.crc32(b"".join(weights[name].tobytes() for name in names))
+
+
+def write_compressed(
+    path: Path, original: Folder, weights: Mapping[str, Any], recipe: Mapping[str, Any]
+) -> None:
+    """`recipe` is kept for people to read."""
+    store.save(path / COMPRESSED_WEIGHTS, weights)
+    record = {"version": VERSION, **recipe, "vectors_crc32": _checksum(weights)}
+    settings = original.settings | {RECORD_KEY: record}
+    (path / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+    copy_companions(original.path, path)
+
+
+def map_compressed(folder: Folder) -> dict[str, Any]:
+    record, path = folder.settings[RECORD_KEY], folder.path / COMPRESSED_WEIGHTS
+    version = record.get("version") if isinstance(record, dict) else None
+    if type(version) is int and version > VERSION:
+        raise ValueError(
+            f"{folder.path} has format version {version}, and this release reads version "
+            f"{VERSION}; upgrade spinkernels"
+        )
+    if version != VERSION:
+        raise ValueError(f"{folder.path}: {RECORD_KEY} in config.json is damaged")
+    if not path.is_file():
+        raise FileNotFoundError(f"{folder.path} is incomplete: it lacks {COMPRESSED_WEIGHTS}")
+    weights = store.load_mapped(path)
+    with blaming(path):
+        check_tensors(folder.config, {name: value.shape for name, value in weights.items()})
+        bases: dict[int, object] = {}
+        for name, value in weights.items():
+            if isinstance(value, QuantizedWeight):
+                # Products that share an input share its rotation.
+                is_right = bases.setdefault(value.shape[1], value.basis) == value.basis
+            else:
+                is_right = value.ndim == 1 and value.dtype == np.float32
+            if not is_right:
+                raise ValueError(
+                    f"the model is damaged: {name} is not in the form that it should be"
+                )
+        if record.get("vectors_crc32") != _checksum(weights):
+            raise ValueError("the model is damaged: the checksum of its vectors does not match")
+    return weights

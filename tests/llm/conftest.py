@@ -1,0 +1,22 @@
+import pytest
+
+from spinkernels import llm
+from tests.llm.folders import save_model
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A tiny Llama with a byte-level tokenizer. Copy it before changing it."""
+    return save_model(tmp_path_factory.mktemp("checkpoint"))
+
+
+@pytest.fixture(scope="session")
+def compressed(tmp_path_factory, checkpoint):
+    folder = tmp_path_factory.mktemp("compressed") / "model"
+    llm.compress(checkpoint, folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model(compressed):
+    return llm.load(compressed)

@@ -1,0 +1,118 @@
+"""`compress`, `chat` and `evaluate`."""
+
+import io
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from spinkernels import llm
+from spinkernels.cli import main
+from tests.support import ROOT
+
+GREEDY = ["--temperature", "0", "--max-tokens", "8"]
+
+
+def run(capsys, *words):
+    status = main(list(map(str, words)))
+    return status, *capsys.readouterr()
+
+
+def answer(model, *turns):
+    roles = ["user", "assistant"] * len(turns)
+    messages = [{"role": r, "content": text} for r, text in zip(roles, turns, strict=False)]
+    return "".join(model.chat(messages, temperature=0, max_tokens=8))
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+    def readline(self):
+        if (line := super().readline()) == "^C\n":
+            raise KeyboardInterrupt
+        return line
+
+
+def test_compress_reports_progress_sizes_and_kl(checkpoint, tmp_path, capsys):
+    words = "compress", checkpoint, tmp_path / "out", "--bits", 8
+    status, out, err = run(capsys, *words)
+    assert status == 0
+    assert re.search(r"0\.\d MB before, 0\.\d MB after.*\nKL from the original: 0\.\d{4}", out)
+    assert re.search(r"Sampling +\d+% after 00:\d\d, about 00:\d\d left\n", err)
+    assert "\r" not in err
+    status, _, err = run(capsys, *words)
+    assert (status, err.count("\n"), "--force" in err) == (2, 1, True)
+    assert run(capsys, *words, "-f")[0] == 0
+
+
+def test_a_prompt_given_or_piped(compressed, model, capsys, monkeypatch):
+    status, out, err = run(capsys, "chat", compressed, "--prompt", "a\nb", *GREEDY)
+    assert (status, out) == (0, answer(model, "a\nb") + "\n")
+    assert re.fullmatch(r"\[[\d.]+ tokens a second\]\n", err)
+    monkeypatch.setattr("sys.stdin", io.StringIO("a\nb\n"))
+    assert run(capsys, "chat", compressed, *GREEDY)[:2] == (0, out)
+
+
+def test_a_conversation_survives_ctrl_c_and_a_full_context(compressed, model, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", Terminal(f"a\n^C\n\n{'x' * 200}\nb\n/new\nb\n"))
+    status, out, err = run(capsys, "chat", compressed, *GREEDY)
+    first = answer(model, "a")
+    assert (status, out) == (
+        0,
+        f"{first}\n{answer(model, 'a', first, 'b')}\n{answer(model, 'b')}\n",
+    )
+    assert "context is 160; type /new" in err
+
+
+def test_evaluate_agrees_with_torch(compressed, checkpoint, model, tmp_path, capsys):
+    text = "Grüße aus der Küche. " * 5
+    (tmp_path / "a.txt").write_text(text, encoding="utf-8-sig")
+    words = "evaluate", compressed, "--against", checkpoint, "--text", tmp_path / "a.txt"
+    results = json.loads(run(capsys, *words, "--json")[1])
+    ids = model.encode(text, special_tokens=False)
+    ours, theirs = (
+        torch.tensor(m.logits(ids)).double() for m in (model, llm.load(checkpoint, bits=None))
+    )
+    loss = torch.nn.functional.cross_entropy(ours[:-1], torch.tensor(ids[1:]))
+    pair = ours.log_softmax(1), theirs.softmax(1)
+    expected = {
+        "tokens": len(ids),
+        "perplexity": np.exp(loss.item()),
+        "kl": torch.nn.functional.kl_div(*pair, reduction="batchmean").item(),
+        "top1_agreement": (ours.argmax(1) == theirs.argmax(1)).double().mean().item(),
+        "bytes": model.nbytes,
+    }
+    assert {name: results[name] for name in expected} == pytest.approx(expected, rel=1e-4)
+    assert results["tokens_per_second"] > 0
+    assert "top-1 agreement" in run(capsys, *words)[1]
+
+
+def test_a_mistake_is_one_line(compressed, tmp_path, capsys):
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "latin.txt").write_bytes(b"caf\xe9")
+    for message, *words in [
+        ("not a folder", "chat", tmp_path / "absent", "--prompt", "a"),
+        ("prompt is empty", "chat", compressed, "--prompt", " "),
+        ("top_p must be", "chat", tmp_path / "absent", "--prompt", "a", "--top-p", 2),
+        ("gives 0 tokens", "evaluate", compressed, "--text", tmp_path / "empty.txt"),
+        ("not UTF-8", "compress", compressed, tmp_path / "out", "--text", tmp_path / "latin.txt"),
+    ]:
+        status, out, err = run(capsys, *words)
+        assert (status, out, err.count("\n"), message in err) == (2, "", 1, True), err
+
+
+def test_a_real_model_answers_sensibly(capsys):
+    words = "--prompt", "What is the capital of France?", "--temperature", 0
+    assert "Paris" in run(capsys, "chat", "HuggingFaceTB/SmolLM2-135M-Instruct", *words)[1]
+
+
+@pytest.mark.slow
+def test_a_real_model_keeps_its_quality(tmp_path, capsys):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert llm.compress(name, tmp_path / "out").bytes_after <= 90e6
+    for text in ("docs/architecture.md", "src/spinkernels/llm/config.py"):
+        words = "evaluate", tmp_path / "out", "--against", name, "--text", ROOT / text, "--json"
+        assert json.loads(run(capsys, *words)[1])["kl"] <= 0.035

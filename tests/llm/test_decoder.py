@@ -1,0 +1,124 @@
+"""The plain decoder against transformers, and the native sequence against the plain decoder."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from spinkernels import llm
+from tests.llm.folders import CONTEXT, VOCABULARY, edit_json, save_model
+from tests.support import assert_same_bits
+
+IDS = np.random.default_rng(0).integers(VOCABULARY, size=140)
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+VARIANTS = {
+    "Llama": {"rope_parameters": {**LLAMA3, "rope_theta": 500.0}, "tie_word_embeddings": True},
+    "Mistral": {"sliding_window": 7, "shard_size": "100KB"},
+    "Qwen2": {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1},
+    "Qwen3": {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e6}},
+}
+
+
+def error(got, expected):
+    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
+
+
+@pytest.fixture(scope="module", params=VARIANTS)
+def variant(request, tmp_path_factory):
+    folder = save_model(tmp_path_factory.mktemp("model"), request.param, **VARIANTS[request.param])
+    with torch.no_grad():
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        return folder, theirs(torch.tensor(IDS[None])).logits[0].numpy()
+
+
+def test_float32_matches_transformers(variant):
+    folder, expected = variant
+    model = llm.load(folder, bits=None)
+    assert error(model.logits(IDS), expected) <= 1e-4
+    cache = model.new_cache()
+    pieces = [model.logits(piece, cache) for piece in np.split(IDS, [63, 64, 65])]
+    assert error(np.vstack(pieces), expected) <= 1e-4
+    assert error(model.logits(IDS, last_only=True), expected[-1:]) <= 1e-4
+
+
+@pytest.mark.parametrize("kv_bits", [16, 8])
+def test_the_native_sequence_has_the_plain_decoders_bits(variant, set_threads, kv_bits):
+    folder, floats = variant
+    model = llm.load(folder, kv_bits=kv_bits)
+    cache = model.new_cache()
+    cache.reserve(len(IDS))
+    expected = model._decoder.logits(model._decoder.forward(IDS[None], cache, 0))[0]
+    # Random weights make sharp attention, which amplifies every rounding.
+    assert error(expected, floats) <= 0.1
+    for threads in (1, 3):
+        set_threads(threads)
+        assert_same_bits(model.logits(IDS), expected)
+        cache = model.new_cache()
+        pieces = [model.logits(piece, cache) for piece in np.split(IDS, [1, 63, 64, 65, 129])]
+        assert_same_bits(np.vstack(pieces), expected)
+        assert len(cache) == len(IDS)
+
+
+def test_the_spelling_of_transformers_4(tmp_path):
+    folder = save_model(tmp_path, **VARIANTS["Llama"])
+    expected = llm.load(folder, bits=None).logits(IDS)
+    old = {"rope_theta": 500, "rope_scaling": LLAMA3, "torch_dtype": "float32"}
+    edit_json(folder / "config.json", "rope_parameters", "head_dim", "dtype", **old)
+    assert_same_bits(llm.load(folder, bits=None).logits(IDS), expected)
+
+
+@pytest.mark.parametrize("ids", [[VOCABULARY], [0, -1], [2**40], np.array([2**63], np.uint64)])
+def test_an_id_outside_the_vocabulary(model, ids):
+    with pytest.raises(ValueError, match=f"outside the vocabulary, 0 to {VOCABULARY - 1}"):
+        model.logits(ids)
+
+
+def test_other_bad_arguments(model, checkpoint):
+    for kind, message, arguments in [
+        (TypeError, "must be integers", ([1.0],)),
+        (TypeError, "must be integers", ("text",)),
+        (ValueError, "no tokens", ([],)),
+        (ValueError, "one list", ([[1]],)),
+        (TypeError, "new_cache", ([1], [])),
+        (ValueError, "another model", ([1], llm.load(checkpoint).new_cache())),
+    ]:
+        with pytest.raises(kind, match=message):
+            model.logits(*arguments)
+    for options in ({"bits": 5}, {"kv_bits": 4}):
+        with pytest.raises(ValueError, match="bits must be"):
+            llm.load(checkpoint, **options)
+
+
+def test_outgrowing_the_context_leaves_the_cache_usable(model):
+    cache = model.new_cache()
+    model.logits(IDS[:100], cache)
+    with pytest.raises(ValueError, match=f"200 tokens.*context is {CONTEXT}"):
+        model.logits(IDS[:100], cache)
+    assert_same_bits(model.logits(IDS[100:], cache), model.logits(IDS)[100:])
+
+
+def test_the_cache_grows_with_use(tmp_path):
+    model = llm.load(save_model(tmp_path, max_position_embeddings=1 << 27))
+    cache = model.new_cache()
+    assert sum(pages.nbytes for pages in cache.pages) == 0
+    model.logits(IDS, cache)
+    assert sum(pages.nbytes for pages in cache.pages) < 200_000
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_of_a_cache_goes_its_own_way(model, duplicate):
+    cache = model.new_cache()
+    model.logits(IDS[:70], cache)
+    branch = duplicate(cache)
+    model.logits(IDS[70:80], cache)
+    model.logits(IDS[:10], branch)
+    assert_same_bits(model.logits(IDS[80:], cache), model.logits(IDS)[80:])
+    assert_same_bits(model.logits([5], branch), model.logits([*IDS[:70], *IDS[:10], 5])[-1:])

@@ -1,0 +1,146 @@
+"""Tokenising, templates, sampling and streaming."""
+
+import json
+
+import numpy as np
+import pytest
+import transformers
+
+from spinkernels import llm
+from spinkernels.llm.sampling import Sampler
+from spinkernels.llm.source import find_folder
+from spinkernels.llm.tokenizer import Tokenizer
+from tests.llm import folders
+from tests.llm.folders import copied, edit_json
+
+MESSAGES = [{"role": "system", "content": "Sé <brief>"}, {"role": "user", "content": "Hi"}]
+GREEDY = {"temperature": 0, "max_tokens": 12}
+
+
+def greedy_ids(model, ids, count):
+    ids = list(ids)
+    for _ in range(count):
+        ids.append(int(model.logits(ids)[-1].argmax()))
+    return ids[-count:]
+
+
+@pytest.mark.parametrize("make", [folders.byte_tokenizer, folders.fallback_tokenizer])
+def test_streamed_pieces_join_to_the_decoded_text(checkpoint, tmp_path, rng, make):
+    folder, theirs = copied(checkpoint, tmp_path), make()
+    theirs.save(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer(find_folder(folder))
+    ids = theirs.encode("bé漢b🙂b", add_special_tokens=False).ids
+    pieces = list(tokenizer.stream(ids))
+    assert "".join(pieces) == "bé漢b🙂b"
+    assert len(pieces) >= 3
+    for _ in range(2000):
+        jumbled = rng.choice([*ids, *range(6)], rng.integers(12)).tolist()
+        assert "".join(tokenizer.stream(jumbled)) == theirs.decode(jumbled)
+
+
+def test_chat_ids_equal_those_of_transformers(checkpoint, model):
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(checkpoint)
+    expected = theirs.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+    assert model.encode(MESSAGES) == expected
+    assert expected.count(0) == 1
+    assert model.encode("Hi") == theirs("Hi")["input_ids"]
+    answer = greedy_ids(model, expected, 12)
+    assert "".join(model.chat(MESSAGES, **GREEDY)) == theirs.decode(answer, True)
+
+
+@pytest.mark.parametrize(
+    "place", ["generation_config.json", "config.json", "tokenizer_config.json"]
+)
+def test_every_end_token_stops_the_answer(compressed, model, tmp_path, place):
+    answer, folder = greedy_ids(model, model.encode("Hi"), 4), copied(compressed, tmp_path)
+    tokenizer = folders.byte_tokenizer()
+    if place == "tokenizer_config.json":
+        edit_json(folder / place, eos_token={"content": tokenizer.id_to_token(answer[-1])})
+    else:
+        edit_json(folder / place, eos_token_id=[2, answer[-1]])
+    expected = tokenizer.decode(answer[: answer.index(answer[-1])])
+    assert "".join(llm.load(folder).generate("Hi", **GREEDY)) == expected
+
+
+def test_a_conversation_reuses_its_cache(model, monkeypatch):
+    cache, run, lengths = model.new_cache(), model.logits, []
+    list(model.chat(MESSAGES, cache=cache, **GREEDY))
+    longer = [*MESSAGES, {"role": "assistant", "content": "Yes"}, {"role": "user", "content": "?"}]
+    expected = "".join(model.chat(longer, **GREEDY))
+    monkeypatch.setattr(
+        model, "logits", lambda x, *a, **k: lengths.append(len(x)) or run(x, *a, **k)
+    )
+    assert "".join(model.chat(longer, cache=cache, **GREEDY)) == expected
+    assert lengths[0] <= len(model.encode(longer)) - len(model.encode(MESSAGES))
+
+
+def test_a_prompt_or_an_answer_past_the_context(model):
+    with pytest.raises(ValueError, match=r"201 tokens.*context is 160"):
+        model.generate("a" * 200)
+    with pytest.raises(ValueError, match=r"161 tokens.*context is 160"):
+        list(model.generate("a" * 157, temperature=0))
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ ''.__class__.__mro__[1].__subclasses__() }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{% include 'config.json' %}", "no loader"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{% if %}", "Expected an expression"),
+    ],
+)
+def test_a_template_runs_in_a_sandbox(compressed, tmp_path, template, message):
+    folder = copied(compressed, tmp_path)
+    (folder / "chat_template.jinja").write_text(template)
+    with pytest.raises(ValueError, match=f"chat template failed.*{message}"):
+        llm.load(folder).chat(MESSAGES)
+
+
+def test_a_list_of_templates_and_none(compressed, model, tmp_path):
+    path = copied(compressed, tmp_path) / "tokenizer_config.json"
+    named = [
+        {"name": "tool_use", "template": "x"},
+        {"name": "default", "template": folders.TEMPLATE},
+    ]
+    edit_json(path, chat_template=named)
+    assert llm.load(path.parent).encode(MESSAGES) == model.encode(MESSAGES)
+    path.write_text(json.dumps({}))
+    with pytest.raises(ValueError, match="no chat template"):
+        llm.load(path.parent).chat(MESSAGES)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0.1, 0.4, 0.2, 0.3]),
+        ({"temperature": 0.5}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
+        ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
+        ({"top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
+        ({"top_p": 1e-9}, [0, 1, 0, 0]),
+        ({"temperature": 1e-30}, [0, 1, 0, 0]),
+    ],
+)
+def test_sampling_follows_the_distribution(options, expected):
+    sampler = Sampler(**{"temperature": 1, "top_k": 0, "top_p": 1, "seed": 0} | options)
+    logits = np.log(np.float32([0.1, 0.4, 0.2, 0.3]))
+    shares = np.bincount([sampler(logits) for _ in range(4000)], minlength=4) / 4000
+    assert np.abs(shares - expected).max() < 0.025
+    assert ((shares == 0) == (np.array(expected) == 0)).all()
+
+
+def test_a_seed_repeats_and_bad_options_are_refused_at_once(model):
+    answers = [
+        "".join(model.generate("Hi", temperature=1, max_tokens=20, seed=s)) for s in (1, 1, 2)
+    ]
+    assert answers[0] == answers[1] != answers[2]
+    assert list(model.generate("Hi", max_tokens=0)) == []
+    for name, value in [("temperature", -1), ("top_k", -1), ("top_p", 0), ("max_tokens", -1)]:
+        with pytest.raises(ValueError, match=name):
+            model.generate("Hi", **{name: value})
+    for messages in ("Hi", [{"role": "user"}], ["Hi"]):
+        with pytest.raises(TypeError, match="messages"):
+            model.chat(messages)
+    with pytest.raises(ValueError, match="not valid Unicode"):
+        model.generate("\udc80")
