@@ -89,6 +89,7 @@ def test_nothing_is_lost(checkpoint, compressed, tmp_path, monkeypatch):
         ({"rope_scaling": {"type": "dynamic"}}, "rope type 'dynamic'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "awq"}}, r"already quantised \('awq'\)"),
+        ({"is_causal": False}, "is_causal"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"num_hidden_layers": 3}, "incomplete.*layers.2"),
         ({"num_hidden_layers": 1}, "tensors that its architecture lacks.*layers.1"),
@@ -182,3 +183,29 @@ def test_mutated_settings_give_an_error_or_an_answer(compressed, tmp_path, rng, 
         except (ValueError, FileNotFoundError) as error:
             outcomes.add(type(error))
     assert outcomes >= {str, ValueError}
+
+
+def test_a_source_under_the_home_folder_is_not_replaced(checkpoint, tmp_path, monkeypatch):
+    folder = copied(checkpoint, tmp_path)
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    for source, out in [("~/copy", folder), (folder, "~/copy")]:
+        with pytest.raises(ValueError, match="in use"):
+            llm.compress(source, out, bits=8, force=True)
+    assert (folder / "model.safetensors").exists()
+    with pytest.raises(NotADirectoryError, match="not a folder"):
+        llm.load("~no-such-user/model")
+
+
+def test_offline_a_cached_model_needs_its_weights(checkpoint, tmp_path, monkeypatch):
+    folder, error = copied(checkpoint, tmp_path), OSError("the hub could not be reached")
+    error.snapshot_path = folder
+
+    def download(name, allow_patterns):
+        raise error
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert llm.load("owner/model", bits=None).logits([7]).shape == (1, VOCABULARY)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(OSError, match="cannot be downloaded: the hub could not be reached"):
+        llm.load("owner/model")

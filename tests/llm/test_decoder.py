@@ -67,6 +67,15 @@ def test_the_native_sequence_has_the_plain_decoders_bits(variant, set_threads, k
         assert len(cache) == len(IDS)
 
 
+def test_a_mistral_whose_layers_do_not_all_slide(tmp_path):
+    save_model(tmp_path, "Mistral", sliding_window=7)
+    edit_json(tmp_path / "config.json", layer_types=["full_attention", "sliding_attention"])
+    with torch.no_grad():
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        expected = theirs(torch.tensor(IDS[None])).logits[0].numpy()
+    assert error(llm.load(tmp_path, bits=None).logits(IDS), expected) <= 1e-4
+
+
 def test_the_spelling_of_transformers_4(tmp_path):
     folder = save_model(tmp_path, **VARIANTS["Llama"])
     expected = llm.load(folder, bits=None).logits(IDS)

@@ -74,6 +74,15 @@ def test_a_conversation_reuses_its_cache(model, monkeypatch):
     assert lengths[0] <= len(model.encode(longer)) - len(model.encode(MESSAGES))
 
 
+def test_a_cache_that_is_used_in_the_middle_of_an_answer(model):
+    cache, pieces = model.new_cache(), []
+    for piece in model.generate("Hi", cache=cache, **GREEDY):
+        pieces.append(piece)
+        model.logits([7], cache)
+    assert len(pieces) > 1
+    assert pieces == list(model.generate("Hi", **GREEDY))
+
+
 def test_a_prompt_or_an_answer_past_the_context(model):
     with pytest.raises(ValueError, match=r"201 tokens.*context is 160"):
         model.generate("a" * 200)

@@ -28,11 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     text = None if arguments.text is None else read_text(arguments.text)
-    if text is not None and arguments.text.resolve().is_relative_to(arguments.out.resolve()):
-        raise ValueError(f"{arguments.out} holds {arguments.text}; choose another folder")
     keep_logs_clean()
     from .. import llm
+    from ..llm.source import local_path
 
+    out = local_path(arguments.out).resolve()
+    if text is not None and arguments.text.resolve().is_relative_to(out):
+        raise ValueError(f"{arguments.out} holds {arguments.text}; choose another folder")
     options = {name: getattr(arguments, name) for name in ("bits", "seed", "force")}
     with unwinding_on_termination():
         before, after, kl = llm.compress(

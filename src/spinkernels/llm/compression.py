@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +22,15 @@ from .evaluation import divergences
 from .model import Model, load
 from .progress import Progress
 from .sampling import generator
-from .source import COMPRESSED_WEIGHTS, Checkpoint, Folder, Source, find_folder, open_checkpoint
+from .source import (
+    COMPRESSED_WEIGHTS,
+    Checkpoint,
+    Folder,
+    Source,
+    find_folder,
+    local_path,
+    open_checkpoint,
+)
 from .storage import write_compressed
 from .tokenizer import Tokenizer
 from .widths import checked_bits, choose_widths, rounded_to_nearest
@@ -60,7 +67,7 @@ def compress(
     bits, seed, rng = checked_bits(bits), checks.integer(seed, "seed"), generator(seed)
     if not isinstance(text, str | None):
         raise TypeError(f"text must be the text itself, as a string, not {type(text).__name__}")
-    with atomic.new_folder(Path(out), force=force, inputs=[Path(source)]) as new:
+    with atomic.new_folder(local_path(out), force=force, inputs=[local_path(source)]) as new:
         folder = find_folder(source)
         if folder.is_compressed:
             raise ValueError(f"{source} is already compressed; start from the original")

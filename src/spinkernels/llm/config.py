@@ -115,6 +115,8 @@ def _refuse_unsupported(settings: dict[str, Any]) -> None:
         raise ValueError(f"{classes!r:.80} is not supported; {_ARCHITECTURES[kind][0]} is")
     if settings.get("auto_map"):
         raise ValueError("the model has code of its own (auto_map), which is never run")
+    if not settings.get("is_causal", True):
+        raise ValueError("attention in both directions (is_causal is off) is not supported")
     if (scheme := settings.get("quantization_config") or settings.get("quantization")) is not None:
         method = scheme.get("quant_method", scheme) if isinstance(scheme, dict) else scheme
         raise ValueError(f"the checkpoint is already quantised ({method!r:.60}); use the original")
@@ -155,10 +157,10 @@ def _windows(settings: dict[str, Any], layers: int) -> tuple[int, ...]:
     if not slides or settings["sliding_window"] is None:
         return (NO_WINDOW,) * layers
     window = _count(settings, "sliding_window", _MOST_POSITIONS)
-    if kind == "mistral":
-        return (window,) * layers
     names = {"full_attention": NO_WINDOW, "sliding_attention": window}
     if (types := settings.get("layer_types")) is None:
+        if kind == "mistral":
+            return (window,) * layers
         if type(first := settings.get("max_window_layers", 28)) is not int:
             raise ValueError(f"max_window_layers is {first!r:.40}; it must be a whole number")
         return tuple(window if index >= first else NO_WINDOW for index in range(layers))

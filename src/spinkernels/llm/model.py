@@ -139,15 +139,16 @@ class Model:
         return self.generate(self.encode(checked_messages(messages)), **options)
 
     def _continue(self, ids: list[int], cache: Cache, sampler: Sampler) -> Iterator[int]:
-        # The last token is always run again, for its logits.
-        pairs = zip(cache.ids, ids[:-1], strict=False)
-        del cache.ids[len(list(takewhile(lambda pair: pair[0] == pair[1], pairs))) :]
-        new = ids[len(cache) :]
         for _ in range(sampler.max_tokens):
-            new = [sampler(self.logits(new, cache, last_only=True)[0])]
-            if new[0] in self._tokenizer.end_ids:
+            # The last token is always run, for its logits. The rest are compared every time, since
+            # the caller may use the cache between two pieces.
+            if cache.ids != ids[:-1]:
+                pairs = zip(cache.ids, ids[:-1], strict=False)
+                del cache.ids[len(list(takewhile(lambda pair: pair[0] == pair[1], pairs))) :]
+            ids.append(sampler(self.logits(ids[len(cache) :], cache, last_only=True)[0]))
+            if ids[-1] in self._tokenizer.end_ids:
                 return
-            yield new[0]
+            yield ids[-1]
 
     def _checked_cache(self, cache: Cache | None) -> Cache:
         if cache is None:

@@ -42,11 +42,16 @@ def read_json(path: Path) -> dict[str, Any]:
         return json_object(path.read_bytes(), "it")
 
 
+def local_path(name: Source) -> Path:
+    """With ~ expanded. `Path.expanduser` would raise a RuntimeError for an unknown user."""
+    return Path(os.path.expanduser(name))
+
+
 def find_folder(source: Source) -> Folder:
     """A model on the hub is refused by its config, before its weights are fetched."""
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"source must be a folder or a hub name, not {type(source).__name__}")
-    if (path := Path(source).expanduser()).is_dir():
+    if (path := local_path(source)).is_dir():
         return _read_folder(path)
     name = os.fspath(source)
     if path.exists() or path.is_absolute() or name.startswith((".", "~")) or name.count("/") != 1:
@@ -64,7 +69,8 @@ def _download(name: str, patterns: list[str]) -> Path:
         return Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:
         # Offline, the cache may hold the model without some of its companions.
-        if cached := getattr(error, "snapshot_path", None):
+        cached = getattr(error, "snapshot_path", None)
+        if cached and any(Path(cached).glob("*.safetensors")):
             return Path(cached)
         # The hub's client and its transport have many classes of error, with no common base.
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
