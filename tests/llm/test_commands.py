@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 
 from spinkernels import llm
 from spinkernels.cli import main
+from tests.llm.folders import copied, fallback_tokenizer
 from tests.support import ROOT
 
 GREEDY = ["--temperature", "0", "--max-tokens", "8"]
@@ -56,6 +58,25 @@ def test_a_prompt_given_or_piped(compressed, model, capsys, monkeypatch):
     assert run(capsys, "chat", compressed, *GREEDY)[:2] == (0, out)
 
 
+def test_a_pipe_is_read_as_a_file_is(compressed, model, capsys, monkeypatch):
+    def piping(data):
+        pipe = data and io.TextIOWrapper(io.BytesIO(data), "latin-1", newline="\n")
+        monkeypatch.setattr("sys.stdin", pipe)
+        return run(capsys, "chat", compressed, *GREEDY)
+
+    assert piping("é\r\nb\r\n".encode("utf-8-sig"))[:2] == (0, answer(model, "é\nb") + "\n")
+    assert "not UTF-8" in piping("a".encode("utf-16"))[2]
+    assert "prompt is empty" in piping(None)[2]
+
+
+def test_a_reader_that_leaves_is_no_error(compressed, capsys, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", pipe)
+        assert run(capsys, "chat", compressed, "--prompt", "a", *GREEDY) == (141, "", "")
+
+
 def test_a_conversation_survives_ctrl_c_and_a_full_context(compressed, model, capsys, monkeypatch):
     monkeypatch.setattr("sys.stdin", Terminal(f"a\n^C\n\n{'x' * 200}\nb\n/new\nb\n"))
     status, out, err = run(capsys, "chat", compressed, *GREEDY)
@@ -88,6 +109,15 @@ def test_evaluate_agrees_with_torch(compressed, checkpoint, model, tmp_path, cap
     assert {name: results[name] for name in expected} == pytest.approx(expected, rel=1e-4)
     assert results["tokens_per_second"] > 0
     assert "top-1 agreement" in run(capsys, *words)[1]
+
+
+def test_evaluate_refuses_another_tokenizer(compressed, checkpoint, tmp_path, capsys):
+    other = copied(checkpoint, tmp_path)
+    fallback_tokenizer().save(str(other / "tokenizer.json"))
+    words = "evaluate", compressed, "--against", other, "--text", other / "LICENSE"
+    assert "tokenizers differ" in run(capsys, *words)[2]
+    (other / "tokenizer.json").unlink()
+    assert run(capsys, *words)[0] == 0
 
 
 def test_a_mistake_is_one_line(compressed, tmp_path, capsys):

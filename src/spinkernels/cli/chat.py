@@ -1,14 +1,19 @@
 """`spinkernels chat`. Standard output gets the answers, and nothing else."""
 
 import argparse
+import io
+import os
 import sys
 import time
+from contextlib import suppress
 from typing import Any
 
 from .language import add_loading_options, add_model, keep_logs_clean
 
 _SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "seed")
 _START_OVER = "/new"
+# What a shell reports for a program that SIGPIPE ended.
+_READER_LEFT = 141
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_loading_options(parser)
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> int:
     keep_logs_clean()
     from .. import llm
     from ..llm.sampling import Sampler
@@ -38,17 +43,54 @@ def run(arguments: argparse.Namespace) -> None:
     # A bad option is refused before a download, and not after it.
     Sampler(**options)
     prompt = arguments.prompt
-    if prompt is None and not sys.stdin.isatty():
-        prompt = sys.stdin.read().removeprefix("\N{BOM}").strip()
+    if prompt is None and not (sys.stdin and sys.stdin.isatty()):
+        prompt = _piped_text() if sys.stdin else ""
     if prompt is not None and not prompt.strip():
         raise ValueError("the prompt is empty")
     model = llm.load(arguments.model, bits=arguments.bits, kv_bits=arguments.kv_bits)
     opening = [] if arguments.system is None else [_message("system", arguments.system)]
     options["cache"] = model.new_cache()
-    if prompt is None:
-        _converse(model, opening, options)
-    else:
-        _answer(model, [*opening, _message("user", prompt)], options, [])
+    try:
+        if prompt is None:
+            _converse(model, opening, options)
+        else:
+            _answer(model, [*opening, _message("user", prompt)], options, [])
+    except BrokenPipeError:
+        # As after `| head`. Python flushes once more as it leaves, and would complain.
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        return _READER_LEFT
+    return 0
+
+
+def _piped_text() -> str:
+    """Read as a file is, so that neither a byte-order mark nor CRLF reaches the model."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    try:
+        return sys.stdin.read().strip()
+    except UnicodeDecodeError:
+        raise ValueError("the piped prompt is not UTF-8 text; save it as UTF-8") from None
+
+
+def _ask() -> str:
+    try:
+        # `input` puts its prompt on standard output.
+        if sys.stdout.isatty():
+            return input("> ")
+        _tell("> ", end="")
+        return input()
+    except (EOFError, KeyboardInterrupt):
+        _tell("")
+        raise
+
+
+def _enable_line_editing() -> None:
+    """Without it a terminal cuts a long line short, and each pasted line is a turn of its own."""
+    with suppress(ImportError):
+        import readline
+
+        readline.parse_and_bind("set enable-bracketed-paste on")
 
 
 def _message(role: str, content: str) -> dict[str, str]:
@@ -78,18 +120,18 @@ def _converse(model: Any, opening: list[dict[str, str]], options: dict[str, Any]
     # A model with no tokenizer or no template is refused before anything is typed.
     model.encode([*opening, _message("user", "")])
     _tell(f"Ctrl-C stops an answer, {_START_OVER} starts over, and Ctrl-D leaves.")
+    if sys.stdout.isatty():
+        _enable_line_editing()
     messages = opening
     while True:
         pieces: list[str] = []
         try:
-            _tell("> ", end="")
-            if not (line := sys.stdin.readline()):
-                _tell("")
-                return
-            if (line := line.strip()) == _START_OVER:
+            if (line := _ask().strip()) == _START_OVER:
                 messages = opening
             elif line:
                 _answer(model, [*messages, _message("user", line)], options, pieces)
+        except EOFError:
+            return
         except KeyboardInterrupt:
             _tell("[stopped]")
         except ValueError as error:

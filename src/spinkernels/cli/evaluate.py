@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from contextlib import suppress
 from pathlib import Path
 
 from ..ops import checks
@@ -49,6 +50,10 @@ def run(arguments: argparse.Namespace) -> None:
     # Timed first, while no other library's threads are spinning.
     rates = evaluation.speed(model, ids)
     other = None if arguments.against is None else llm.load(arguments.against, bits=None)
+    # Without a tokenizer of its own, the other model is taken to share this one's.
+    with suppress(FileNotFoundError):
+        if other and other.encode(text, special_tokens=False)[:most] != ids:
+            raise ValueError("the models' tokenizers differ, so their logits cannot be compared")
     contexts = (each.context for each in (model, other) if each)
     runs = evaluation.runs_of(ids, min(evaluation.RUN, *contexts))
     results = {"tokens": sum(map(len, runs)), **evaluation.quality(model, other, runs)}
