@@ -147,6 +147,25 @@ def start_up():
     yield Figure("import, after NumPy's", min(imports) * 1e3, 100, " ms")
 
 
+def preparing_a_product():
+    source = """
+import os
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+import timeit, numpy, spinkernels as sk
+weight, x = numpy.random.default_rng(0).standard_normal((2, 4096, 4096), "float32")
+def once(function, *arguments, **options):
+    return timeit.timeit(lambda: function(*arguments, **options), number=1)
+rounding = [once(sk.quantize_weight, weight, hessian=hessian) for hessian in (None, x.T @ x)]
+w = sk.quantize_weight(weight[:16])
+print(json.dumps(rounding + [once(sk.linear, x[:count], w) for count in (1, 2, 4, 5)]))
+"""
+    nearest, gptq, first, *others = _in_fresh_process(source)
+    yield Figure("quantize_weight 4096×4096 on one core, to nearest", nearest, 2, " s")
+    yield Figure("quantize_weight 4096×4096 on one core, by GPTQ", gptq, 30, " s")
+    yield Figure("linear's first call, which compiles two kernels", first * 1e3, 600, " ms")
+    yield Figure("compiling linear for more tokens, at most", max(others) * 1e3, 300, " ms")
+
+
 def tensor_overhead():
     import torch
 
@@ -173,4 +192,12 @@ def training():
         yield Figure(label, speedup(name, shape, dtype), 1, at_least=True)
 
 
-GROUPS = [other_dtypes, beyond_the_caches, two_threads, start_up, tensor_overhead, training]
+GROUPS = [
+    other_dtypes,
+    beyond_the_caches,
+    two_threads,
+    start_up,
+    preparing_a_product,
+    tensor_overhead,
+    training,
+]
