@@ -5,7 +5,7 @@ import numpy as np
 from spinkernels.cli import demo, main
 
 
-def test_the_demo_checks_five_kernels_and_shows_the_rotation(capsys):
+def test_the_demo_checks_the_kernels_and_shows_the_rotation(capsys):
     assert main(["demo"]) == 0
     output = capsys.readouterr().out
     assert output.count("  ok\n") == 8

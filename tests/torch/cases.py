@@ -92,7 +92,7 @@ def operator_samples(dtype=torch.float32):
     q = sk.quantize(x, 4, group=8)
     quantizing = sk.fuse(sk.GeGLU(), sk.Hadamard(), sk.Quantize(bits=4, group=8))
     w = sk.quantize_weight(randn(19, 24))
-    weight = [*map(torch.tensor, w.packed), torch.tensor(w.signs)]
+    packed = [*map(torch.tensor, w.packed), torch.tensor(w.signs)]
     return samples | {
         "hadamard_transposed": samples["hadamard"],
         # The table has no options that change the result's type.
@@ -101,5 +101,5 @@ def operator_samples(dtype=torch.float32):
         "dequantize": (q.values, q.scales, 4, 8, dtype),
         "fused": (x, up, [weight], describe(cases.CASES["fused mlp"].function())),
         "fused_quantize": (x, up, [], describe(quantizing)),
-        "linear": (x, *weight, randn(19).float(), 4, 24, w.basis.block),
+        "linear": (x, *packed, randn(19).float(), 4, 24, w.basis.block),
     }
