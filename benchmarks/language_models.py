@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -180,7 +181,7 @@ def profile(files, length):
     steps = [
         (
             _STEP_NAMES.get(_kind(task), "other"),
-            plan_for(task.problem).run_at,
+            plan_for(replace(task.problem, contiguous=False)).run_at,
             [None if x is None else pages.get(id(x), x.ctypes.data) for x in task.operands],
         )
         for task in layers._sequence._tasks
