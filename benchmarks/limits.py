@@ -29,7 +29,7 @@ class _Read:
         for start in loop(call.begin * piece, call.end * piece, 256):
             for stream in range(_STREAMS):
                 address = call.address("x").advance(call.integer("items") * piece * stream + start)
-                for line in range(0, 256, LINE):
+                for line in range(0, 256 * tuning().prefetches_for_one_token, LINE):
                     memory.prefetch(address.advance(line + ahead))
                 seen.value |= memory.load(address, I32, 64)
         memory.store(call.address("out"), seen.value)

@@ -23,12 +23,13 @@ _NATIVE = {target.name: target for target in supported_targets()}
 # Targets that differ only in their dot instruction give the same code for every other op.
 _BEST_OF_EACH_WIDTH = {t.features.vector_bytes: t for t in supported_targets()}
 # LLVM splits vectors that are too wide for the host.
-_WIDTHS = list({64: emulating(TARGETS["avx512"]), **_BEST_OF_EACH_WIDTH}.values())
+_WIDEST = [emulating(TARGETS["avx512"].on_cpu(cpu)) for cpu in ("icelake-server", "znver4")]
+_WIDTHS = list({t.tuning: t for t in (*_WIDEST, *_BEST_OF_EACH_WIDTH.values())}.values())
 
 
-@pytest.fixture(params=_WIDTHS, ids=lambda target: target.name)
+@pytest.fixture(params=_WIDTHS, ids=lambda t: f"{t.name}, {t.tuning.measured_on}")
 def every_width(request):
-    """Each vector width, with its own target's features and tuning."""
+    """Each vector width, with its own target's features and each of its tunings."""
     with using_target(request.param):
         yield
 

@@ -153,7 +153,7 @@ def _x86_target(triple: str, cpu: str | None) -> Target:
     has_avx2 = re.search(r"vpaddw.*%[yz]mm", sample) and "vfmadd" in sample and "vcvt" in sample
     has_avx512 = has_avx2 and re.search(r"vpaddw.*%zmm", sample)
     wide, narrow = (AVX512_VNNI, AVX2_VNNI) if "vpdpbusd" in sample else (AVX512, AVX2)
-    return replace(wide if has_avx512 else narrow if has_avx2 else BASELINE, cpu=cpu)
+    return (wide if has_avx512 else narrow if has_avx2 else BASELINE).on_cpu(cpu)
 
 
 def _probe(triple: str, cpu: str) -> subprocess.CompletedProcess[str]:

@@ -189,7 +189,7 @@ class _Tile:
             for start in range(0, size * self.is_alone, CACHE_LINE):
                 line = (fetched.value + start) // CACHE_LINE
                 place = line % streams * (page.nbytes // streams) + line // streams * CACHE_LINE
-                memory.prefetch(following.advance(place))
+                memory.prefetch(following.advance(place), cache_level=tuning().page_cache_level)
             fetched.value += size
 
         def decayed(row: int, span: Span) -> Value:

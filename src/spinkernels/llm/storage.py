@@ -1,6 +1,7 @@
 """A compressed model's folder. docs/formats.md describes it."""
 
 import json
+import os
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,6 +29,10 @@ def write_compressed(
 ) -> None:
     """`recipe` is kept for people to read."""
     store.save(path / COMPRESSED_WEIGHTS, weights)
+    if hasattr(os, "posix_fadvise"):
+        # Writing leaves the file cached in small pages, and a mapping would have to use those.
+        with open(path / COMPRESSED_WEIGHTS, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     record = {"version": VERSION, **recipe, "vectors_crc32": _checksum(weights)}
     settings = original.settings | {RECORD_KEY: record}
     (path / "config.json").write_text(json.dumps(settings, indent=2) + "\n")

@@ -74,7 +74,9 @@ def supported_targets() -> tuple[Target, ...]:
     *lower, best = (replace(target, triple=triple) for target in targets_for(present))
     # Naming the CPU gives LLVM its scheduling model. The extensions are listed too, because a
     # virtual machine may hide some that the name implies.
-    return (*lower, replace(best, cpu=cpu_name(), extensions=reported.flatten()) if lower else best)
+    if lower:
+        best = replace(best.on_cpu(cpu_name()), extensions=reported.flatten())
+    return (*lower, best)
 
 
 def emulating(target: Target) -> Target:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from .elements import Element
-from .tuning import ARM_TUNING, AVX2_TUNING, AVX512_TUNING, DOTPROD_TUNING, Tuning
+from .tuning import ARM_TUNING, AVX2_TUNING, AVX512_TUNING, DOTPROD_TUNING, ZEN4_TUNING, Tuning
 
 CACHE_LINE = 64
 #: Rows a multiple of this many bytes apart compete for the same few cache sets.
@@ -53,6 +53,11 @@ class Target:
 
     def lanes(self, element: Element) -> int:
         return self.features.vector_bytes // element.size
+
+    def on_cpu(self, cpu: str) -> "Target":
+        """This instruction set, scheduled and tuned for the CPU that LLVM calls `cpu`."""
+        is_wide_zen = cpu.startswith("znver") and self.tuning == AVX512_TUNING
+        return replace(self, cpu=cpu, tuning=ZEN4_TUNING if is_wide_zen else self.tuning)
 
     def extended(self, name: str, extension: str) -> "Target":
         """This target with one more of the dot instructions, which LLVM calls `extension`."""

@@ -1,6 +1,6 @@
 """Choices that were fastest on some CPU. Any of them gives right results on every other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _KIB, _MIB = 1024, 1024 * 1024
 
@@ -76,6 +76,10 @@ class Tuning:
     weight_streams: int = 1
     #: How far ahead of a few tokens the weight is prefetched, in all those streams together.
     weights_ahead_bytes: int = 2 * _KIB
+    #: One token does so little else that AMD's own prefetcher is faster when it is left alone.
+    prefetches_for_one_token: bool = True
+    #: The cache level into which one token's attention prefetches its next page.
+    page_cache_level: int = 1
 
 
 AVX2_TUNING = Tuning(
@@ -104,6 +108,18 @@ AVX512_TUNING = Tuning(
     token_block_bytes=1100 * _KIB,
     weight_streams=4,
     weights_ahead_bytes=8 * _KIB,
+)
+ZEN4_TUNING = replace(
+    AVX512_TUNING,
+    measured_on="AMD Zen 4",
+    spreads_shuffles=True,
+    prefetches_transposed_rows=False,
+    delays_results=False,
+    most_direct_tokens=8,
+    weight_streams=1,
+    weights_ahead_bytes=2 * _KIB,
+    prefetches_for_one_token=False,
+    page_cache_level=2,
 )
 ARM_TUNING = Tuning(spills_cheaply=False)
 DOTPROD_TUNING = Tuning(spills_cheaply=False, staged_tile=(1, 4))

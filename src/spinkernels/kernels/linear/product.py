@@ -105,10 +105,11 @@ class _Writer:
     def _direct_item(self, tile: Value, first: Value, stop: Value) -> None:
         """A few tokens are bound by memory, so the weight is read once, in order."""
         panels, bits = self._panels(tile), self.kernel.bits
+        prefetches = self.kernel.tokens > 1 or tuning().prefetches_for_one_token
 
         def operands(group: Index) -> Operands:
             ahead = tuning().weights_ahead_bytes // len(panels)
-            for codes, scales in panels:
+            for codes, scales in panels if prefetches else ():
                 for line in range(bits):
                     memory.prefetch(codes.advance(group * (bits * LINE) + (ahead + line * LINE)))
                 if bits != 8:
