@@ -184,12 +184,15 @@ def tensor_overhead():
 
 
 def training():
-    from .training import CASES, speedup
+    from .training import CASES, speedups
 
     for name, shape, dtype in CASES:
         case = f"{name} {str(dtype).removeprefix('torch.')} {shape[0]}×{shape[1]}"
         label = f"forward and backward, {case}: speed over stock PyTorch"
-        yield Figure(label, speedup(name, shape, dtype), 1, at_least=True)
+        ours, limit = speedups(name, shape, dtype)
+        yield Figure(label, ours, 1, at_least=True)
+        if ours < 1:
+            yield Figure("the same for a Python function that computes nothing", limit, None)
 
 
 GROUPS = [

@@ -20,7 +20,7 @@ MINILM, BERT = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-
 WHISPER, GPT2 = "openai/whisper-tiny", "distilbert/distilgpt2"
 TOKENS, FEW_TOKENS, CALIBRATION_BATCHES = 128, 16, 16
 HEADER = ["Model", "Input", "float32", "Dynamic int8", "Ours", "Over float32", "Over dynamic int8"]
-HEADER += ["Error: dynamic int8", "Error: ours"]
+HEADER += ["Limit", "Error: dynamic int8", "Error: ours"]
 
 
 def text_tokens(name, topic, rows):
@@ -92,19 +92,36 @@ def dynamic_int8(model):
         return torch.ao.quantization.quantize_dynamic(model, scheme, inplace=True)
 
 
+def with_free_products(model):
+    """Each linear layer repeats its first result, which leaves the time of everything else."""
+
+    def remembered(forward, results, x):
+        if x.shape not in results:
+            results[x.shape] = forward(x)
+        return results[x.shape]
+
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear | transformers.Conv1D):
+            layer.forward = partial(remembered, layer.forward, {})
+    return model
+
+
 def rows(name, arguments):
     stock, batches, phases = whisper_case() if name == WHISPER else text_case(name)
     ours = quantize(twin(stock), arguments.bits, batches if arguments.gptq else None)
     models = {"float32": stock, "dynamic": dynamic_int8(twin(stock)), "ours": ours}
+    free = with_free_products(twin(stock))
     for label, phase in phases.items():
         calls = {key: phase(model) for key, model in models.items()}
         expected, *results = (call() for call in calls.values())
-        best = best_times(calls, arguments.rounds)
+        best = best_times(calls | {"free": phase(free)}, arguments.rounds)
+        limit = best["float32"] / best.pop("free")
         yield [
             name.rpartition("/")[2],
             label,
             *(f"{seconds * 1e3:,.1f} ms" for seconds in best.values()),
             *(f"{best[key] / best['ours']:.2f}×" for key in ("float32", "dynamic")),
+            f"{limit:.2f}×",
             *(f"{(y - expected).norm() / expected.norm():.4f}" for y in results),
         ]
 

@@ -33,12 +33,25 @@ CASES = [(name, (128, 4096), torch.float32) for name in FUNCTIONS] + [
 ]
 
 
+class _Idle(torch.autograd.Function):
+    """What any gradient that is registered from Python costs before it computes anything."""
+
+    @staticmethod
+    def forward(ctx, *inputs):
+        ctx.save_for_backward(*inputs)
+        return torch.empty_like(inputs[0])
+
+    @staticmethod
+    def backward(ctx, grad):
+        return tuple(map(torch.empty_like, ctx.saved_tensors))
+
+
 def _both_passes(function, inputs, grad):
     return torch.autograd.grad(function(*inputs), inputs, grad)
 
 
-def speedup(name, shape, dtype, rounds=30):
-    """Stock PyTorch's time over ours."""
+def speedups(name, shape, dtype, rounds=30):
+    """Stock PyTorch's time over ours, and over that of a function that computes nothing."""
     ours, stock, rows, parameters = FUNCTIONS[name]
     torch.manual_seed(0)
     shapes = [shape] * rows + [shape[-1:]] * parameters
@@ -49,6 +62,6 @@ def speedup(name, shape, dtype, rounds=30):
         error = (got - expected).norm() / expected.norm()
         if not error <= 4 * torch.finfo(dtype).eps:
             raise AssertionError(f"the gradient of {name} is wrong, by {error:.1e}")
-    calls = {f: partial(_both_passes, f, inputs, grad) for f in (ours, stock)}
+    calls = {f: partial(_both_passes, f, inputs, grad) for f in (ours, stock, _Idle.apply)}
     times = best_times(calls, rounds)
-    return times[stock] / times[ours]
+    return times[stock] / times[ours], times[stock] / times[_Idle.apply]

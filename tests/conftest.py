@@ -19,27 +19,31 @@ settings.register_profile("quick", max_examples=60, **_SEEDED)
 settings.register_profile("long", max_examples=5000, **_SEEDED)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
-_NATIVE = {target.name: target for target in supported_targets()}
+_TUNED = [*TARGETS.values(), TARGETS["avx512-vnni"].on_cpu("znver4")]
+# Those that the host lacks run with their special instructions written out.
+_TARGETS = {(t.name, t.tuning): t for t in (*map(emulating, _TUNED), *supported_targets())}
 # Targets that differ only in their dot instruction give the same code for every other op.
-_BEST_OF_EACH_WIDTH = {t.features.vector_bytes: t for t in supported_targets()}
 # LLVM splits vectors that are too wide for the host.
-_WIDEST = [emulating(TARGETS["avx512"].on_cpu(cpu)) for cpu in ("icelake-server", "znver4")]
-_WIDTHS = list({t.tuning: t for t in (*_WIDEST, *_BEST_OF_EACH_WIDTH.values())}.values())
+_WIDEST = [emulating(target) for target in _TUNED if target.features.vector_bytes == 64]
+_BEST_OF_EACH_WIDTH = {t.features.vector_bytes: t for t in supported_targets()}
+_WIDTHS = {t.tuning: t for t in (*_WIDEST, *_BEST_OF_EACH_WIDTH.values())}
 
 
-@pytest.fixture(params=_WIDTHS, ids=lambda t: f"{t.name}, {t.tuning.measured_on}")
+def _label(target):
+    return f"{target.name}, tuned on {target.tuning.measured_on}"
+
+
+@pytest.fixture(params=list(_WIDTHS.values()), ids=_label)
 def every_width(request):
     """Each vector width, with its own target's features and each of its tunings."""
     with using_target(request.param):
         yield
 
 
-@pytest.fixture(params=TARGETS)
+@pytest.fixture(params=list(_TARGETS.values()), ids=_label)
 def every_target(request):
-    """Those that the host lacks run with their special instructions written out."""
-    target = _NATIVE.get(request.param) or emulating(TARGETS[request.param])
-    with using_target(target):
-        yield target
+    with using_target(request.param):
+        yield request.param
 
 
 @pytest.fixture

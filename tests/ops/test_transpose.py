@@ -128,3 +128,9 @@ def test_in_place(rng):
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.usefixtures("every_width")
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE[:4])
+def test_large_matrices_with_odd_sides(rng, dtype):
+    check(random_bits(rng, (2100 // np.dtype(dtype).itemsize | 1, 4203), dtype), (1, 0))

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from spinkernels.runtime import host
+from spinkernels.simd.target import TARGETS
 
 AVX2 = {"sse2", "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
 AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
@@ -36,3 +37,16 @@ def test_arm_extensions_come_from_the_kernel(monkeypatch, words, expected):
     library = SimpleNamespace(getauxval=lambda word: words[word])
     monkeypatch.setattr(ctypes, "CDLL", lambda _: library)
     assert host.arm_extensions("linux") == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "cpu", "measured_on"),
+    [
+        ("avx512-vnni", "znver5", "AMD Zen 4"),
+        ("avx512-vnni", "sapphirerapids", "Intel Ice Lake"),
+        # A virtual machine can hide AVX-512.
+        ("avx2", "znver4", "AMD Zen 3"),
+    ],
+)
+def test_the_tuning_follows_the_cpu(name, cpu, measured_on):
+    assert TARGETS[name].on_cpu(cpu).tuning.measured_on == measured_on

@@ -35,6 +35,9 @@ class Tuning:
     #: On AMD cores multiply-adds compete with both shuffles and stores, but hardly with additions.
     #: So each pass of a Hadamard transform takes one stage between lanes, not the first all three.
     spreads_shuffles: bool = False
+    #: With 64-byte vectors an AMD core's adders are the limit. So a butterfly's sum is a
+    #: multiply-add by 1, which has the same bits.
+    adds_on_multipliers: bool = False
     #: LLVM lets some chains of an unrolled polynomial run ahead, and AMD's scheduler, which looks
     #: at fewer instructions than LLVM assumes, then finds too little to do.
     interleaves_chains: bool = False
@@ -45,6 +48,8 @@ class Tuning:
     #: On Intel cores stores that miss the first cache wait for one another, and prefetches do not.
     #: So a transpose prefetches the next line of each row that it writes.
     prefetches_transposed_rows: bool = False
+    #: Beyond this many bytes moved, a transpose follows long strips of the source. None is never.
+    strips_bytes: int | None = None
     #: Whether tall, narrow matrices use `Method.BANDS`. It pays where a vector is a cache line.
     transposes_in_bands: bool = False
     #: Up to this length, a half type's norm measures the next row before it writes this one. Such
@@ -113,7 +118,9 @@ ZEN4_TUNING = replace(
     AVX512_TUNING,
     measured_on="AMD Zen 4",
     spreads_shuffles=True,
+    adds_on_multipliers=True,
     prefetches_transposed_rows=False,
+    strips_bytes=7 * _MIB,
     delays_results=False,
     most_direct_tokens=8,
     weight_streams=1,

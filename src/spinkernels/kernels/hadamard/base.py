@@ -20,7 +20,6 @@ from ...simd.kernel import Invocation
 from ...simd.program import features, target, tuning
 from ...simd.rows import Row, Span
 from ...simd.values import Index, Value, as_value, constant, minimum, where
-from .butterflies import sum_and_difference
 from .cycles import Cycles, find_cycles
 
 Load: TypeAlias = Callable[[Index], Value]
@@ -35,10 +34,10 @@ _LARGEST_CYCLIC = 180
 def _each_sum(load: Load, group: Index) -> Iterator[tuple[int, Value]]:
     """a ± b ± c ± d, with its index, in which bits 0, 1 and 2 negate b, c and d."""
     a, b, c, d = (load(group * 4 + member) for member in range(4))
-    front, back = sum_and_difference(a, b), sum_and_difference(c, d)
+    front, back = (a + b, a - b), (c + d, c - d)
     for b_negated in (0, 1):
         for differ in (0, 1):
-            plus, minus = sum_and_difference(front[b_negated], back[differ])
+            plus, minus = front[b_negated] + back[differ], front[b_negated] - back[differ]
             yield b_negated | differ << 2, plus
             yield b_negated | 2 | (1 - differ) << 2, minus
 

@@ -15,10 +15,6 @@ def powers_of_two(start: int, stop: int) -> list[int]:
     return [1 << bit for bit in range(start.bit_length() - 1, stop.bit_length() - 1)]
 
 
-def sum_and_difference(a: Value, b: Value) -> tuple[Value, Value]:
-    return a + b, a - b
-
-
 def _partners(vector: Value, distance: int) -> Value:
     twin = vector
     if tuning().swaps_halves_from_two and distance * vector.element.size == _HALF_OF_AVX2:
@@ -32,11 +28,18 @@ def _within_vector(vector: Value, partners: Value, distance: int) -> Value:
     return fma(vector, constant(signs, vector.element), partners)
 
 
+def _sum(a: Value, b: Value) -> Value:
+    if tuning().adds_on_multipliers and a.element.kind == "float":
+        return fma(b, memory.opaque(constant([1] * a.width, a.element)), a)
+    return a + b
+
+
 def _across_vectors(vectors: Sequence[Value], distance: int) -> list[Value]:
     results = list(vectors)
     for low in (index for index in range(len(results)) if not index & distance):
         high = low + distance
-        results[low], results[high] = sum_and_difference(results[low], results[high])
+        a, b = results[low], results[high]
+        results[low], results[high] = _sum(a, b), a - b
     return results
 
 

@@ -31,6 +31,8 @@ _NARROW_BYTES = 16
 # Several shorter results share a page, so they are nearly in order as they are.
 _SHORTEST_DELAYED_BYTES = 4096
 _BYTES_AHEAD = 4096
+# A long row has no padding, so the parts that a pass combines all fall in the same cache sets.
+_CACHE_WAYS = 8
 
 
 @dataclass(frozen=True)
@@ -135,7 +137,8 @@ class _RowWriter:
     def _later_passes(self, stages: _StageQueue, inner: int) -> list[Pass]:
         passes: list[Pass] = []
         points = self.first_points
-        for radix in radices(inner // points, widest_radix()):
+        widest = min(widest_radix(), _CACHE_WAYS) if self.is_long else widest_radix()
+        for radix in radices(inner // points, widest):
             butterflies = stages.take(points, points * radix)
             points *= radix
             # Eight vectors in flight hide the loop's own instructions.
@@ -176,13 +179,6 @@ class _RowWriter:
                 for at in loop(0, length, step):
                     self._deliver(delayed, offset + at, scratch.part(slot + at, step), step)
             delayed.is_waiting.value = constant(False, BOOL)
-
-    def _prefetch_ahead(self, start: Index, points: int) -> None:
-        """For the input, and for the delayed result, which is one transform behind it."""
-        with when(self.scope.is_far, likely=False):
-            for row, first in ((self.x, start), (self.out, start - self.size)):
-                for line in range(0, points * row.element.size, CACHE_LINE):
-                    memory.prefetch(row.at(first).advance(_BYTES_AHEAD + line))
 
     def _deliver(self, delayed: _Delayed, offset: Index, work: Row, points: int) -> None:
         start, out = delayed.start.value + offset, delayed.out
@@ -232,8 +228,15 @@ class _RowWriter:
         part, step = block.part, block.combine
         if part is None or step is None:
             prefetch_output(block.points)
+            self.next_inputs.advance(block.points // (len(self.passes) + 1))
+            if self.is_long:
+                _prefetch_ahead(self.x, start, block.points, cache_level=2)
+                _prefetch_ahead(work, 0, block.points, cache_level=2)
             if self.delayed:
-                self._prefetch_ahead(start, block.points)
+                with when(self.scope.is_far, likely=False):
+                    _prefetch_ahead(self.x, start, block.points)
+                    # The delayed result is one transform behind the input.
+                    _prefetch_ahead(self.out, start - self.size, block.points)
                 with when(self.delayed.is_waiting.value):
                     self._deliver(self.delayed, start % self.size, work, block.points)
             results = self._first_pass(start, block.points)
@@ -261,7 +264,7 @@ class _RowWriter:
             aligns = in_output and self._is_worth_aligning(step, length)
             head = self._unaligned_head(step) if aligns else 0
             for at in _steps(step, length, head):
-                self.next_inputs.advance(step.radix * step.width // len(self.passes))
+                self.next_inputs.advance(step.radix * step.width // (len(self.passes) + 1))
                 prefetch_output(step.radix * step.width)
                 combine(step, offset + at, slot + at)
             if isinstance(head, Value) and isinstance(step, ButterflyPass):
@@ -290,6 +293,11 @@ class _RowWriter:
         boundary = step.width if isinstance(step, BasePass) else self.lanes
         to_boundary = (-self.out.address.to(I64) // self.out.element.size) % boundary
         return to_boundary - to_boundary % self.narrow
+
+
+def _prefetch_ahead(row: Row, start: Index, points: int, cache_level: int = 1) -> None:
+    for line in range(0, points * row.element.size, CACHE_LINE):
+        memory.prefetch(row.at(start).advance(_BYTES_AHEAD + line), cache_level=cache_level)
 
 
 def _steps(step: Pass, length: int, head: Index) -> Iterator[Index]:
