@@ -192,6 +192,11 @@ def test_mistake_is_one_line(command, cause):
     assert cause in refused(*command.split())
 
 
+def test_a_file_of_weights_is_named_as_such():
+    sk.save("w.safetensors", {"w": sk.quantize_weight(np.ones((2, 3)))})
+    assert "quantised weights" in refused("dequantize", "w.safetensors", "y.npy")
+
+
 def test_needs_no_optional_library():
     run_python(f"""
         import os, sys

@@ -75,6 +75,8 @@ def make_drafts(
     everything = {name: None for tensors in candidates.values() for name in tensors}
     kind = "quantised tensor" if action.dequantizes else "tensor that is not quantised"
     if not everything:
+        if any(quantized.weight_descriptions(shard.metadata) for shard in shards.values()):
+            raise ValueError("it holds quantised weights, which `run` only copies; use sk.load")
         raise ValueError(f"it holds no {kind}")
     for pattern in patterns:
         if not any(_matches(name, pattern) for name in everything):
