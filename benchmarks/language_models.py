@@ -129,26 +129,33 @@ def _reads_a_second(model):
 
 
 def speed(files, threads, length, rounds):
-    """Ours, the peer's and the limit's tokens a second: they take turns, and keep their best."""
+    """Tokens a second: the limit's, then for prompt and answer ours and each peer's.
+
+    They take turns, and keep their best.
+    """
     prompt, ours = files.ids()[:length], llm.load(files.ours())
     if len(prompt) < length:
         raise ValueError(f"the text has {len(prompt)} tokens, and the benchmark needs {length}")
     sk.set_num_threads(threads)
     ours.logits(prompt[:1], last_only=True)
     ours.logits(prompt[:130], last_only=True)
-    own, theirs, reads = [], [], []
+    own, theirs, reads = [], {kind: [] for kind in peer.runners()}, []
     with ExitStack() as stack:
-        runner = partial(peer.Runner, files.gguf("Q4_0"), threads=threads)
-        peers = [stack.enter_context(closing(runner(flash=flash))) for flash in (False, True)]
+        peers = [
+            stack.enter_context(closing(kind(files.gguf("Q4_0"), threads=threads, flash=flash)))
+            for kind in theirs
+            for flash in (False, True)
+        ]
         for _ in range(rounds):
             rates, logits = _rates(ours, prompt)
             own.append(rates)
             reads.append(_reads_a_second(ours))
-            for rates, other in (_rates(each, prompt) for each in peers):
-                theirs.append(rates)
+            for each in peers:
+                rates, other = _rates(each, prompt)
+                theirs[type(each)].append(rates)
                 if not np.corrcoef(logits[0], other[0])[0, 1] > 0.8:
                     raise AssertionError("the contenders' logits disagree")
-    return [*np.max(own, axis=0), *np.max(theirs, axis=0), max(reads)]
+    return [max(reads), *(best for r in (own, *theirs.values()) for best in np.max(r, axis=0))]
 
 
 def start(files):

@@ -9,7 +9,7 @@ from .report import DOCS, fill_in, table
 _OURS, _THEIRS = "#2b6cb0", "#8a8f98"
 
 
-def _speed_row(model, threads, length, prompt, rate, their_prompt, their_rate, reads):
+def _speed_row(model, threads, length, reads, prompt, rate, their_prompt, their_rate, *fork):
     return [
         model,
         f"{length:,}",
@@ -19,6 +19,7 @@ def _speed_row(model, threads, length, prompt, rate, their_prompt, their_rate, r
         f"{rate:.1f} against {their_rate:.1f}",
         f"**{rate / their_rate:.2f}**",
         f"{rate / reads:.0%}",
+        f"{prompt / fork[0]:.2f}, {rate / fork[1]:.2f}" if fork else "",
     ]
 
 
@@ -33,7 +34,7 @@ def write(results):
         f"CPU: {facts['CPU']}, target {facts['target'].split()[0]}. llama-cpp-python {version}."
     )
     speeds = ["Model", "Prompt", "Threads", "Prompt, tokens a second", "Ratio"]
-    speeds += ["Tokens a second after it", "Ratio", "Of a plain read"]
+    speeds += ["Tokens a second after it", "Ratio", "Of a plain read", "Over ik_llama.cpp"]
     steps = ["Model", "After", "Products", "Attention", "Norms, gate and rounding", "Other"]
     fill_in(
         speed=f"{machine}\n\n{table(speeds, (_speed_row(*row) for row in rows('speed', 'long')))}",
@@ -74,7 +75,7 @@ def _draw(model, kept, speeds):
     bars = {
         f"{name}, {phase}": row[index] / row[index + 2]
         for index, phase in enumerate(["prompt", "answer"])
-        for name, threads, _, *row in speeds
+        for name, threads, _, _, *row in speeds
         if threads == most
     }
     rates.bar_label(rates.barh(list(bars), bars.values(), color=_OURS), fmt="%.1f×", padding=3)

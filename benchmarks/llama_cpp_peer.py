@@ -1,6 +1,7 @@
 """llama.cpp on the same checkpoint: writing its input, quantising it, and running it on ids."""
 
 import ctypes
+import importlib.util
 import json
 import shutil
 import subprocess
@@ -85,23 +86,28 @@ class Runner:
     """
 
     def __init__(self, path, *, threads, flash, context=2304):
-        llama_cpp.llama_log_set(_SILENCE, None)
-        llama_cpp.llama_backend_init()
-        defaults = llama_cpp.llama_model_default_params()
-        self._model = llama_cpp.llama_model_load_from_file(bytes(path), defaults)
-        settings = llama_cpp.llama_context_default_params()
+        api = self._api = self._library()
+        api.llama_backend_init()
+        loading, settings = api.llama_model_default_params(), api.llama_context_default_params()
+        self._choose(loading, settings, flash)
+        self._model = api.llama_model_load_from_file(bytes(path), loading)
         settings.n_ctx, settings.n_batch, settings.n_ubatch = context, _BATCH, _BATCH
         settings.n_threads = settings.n_threads_batch = threads
+        self._context = api.llama_init_from_model(self._model, settings)
+        self._batch = api.llama_batch_init(_BATCH, 0, 1)
+        self._vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self._model))
+
+    def _library(self):
+        llama_cpp.llama_log_set(_SILENCE, None)
+        return llama_cpp
+
+    def _choose(self, loading, settings, flash):
         settings.flash_attn_type = int(flash)
-        self._context = llama_cpp.llama_init_from_model(self._model, settings)
-        self._batch = llama_cpp.llama_batch_init(_BATCH, 0, 1)
-        vocabulary = llama_cpp.llama_model_get_vocab(self._model)
-        self._vocabulary = llama_cpp.llama_vocab_n_tokens(vocabulary)
 
     def close(self):
-        llama_cpp.llama_batch_free(self._batch)
-        llama_cpp.llama_free(self._context)
-        llama_cpp.llama_model_free(self._model)
+        self._api.llama_batch_free(self._batch)
+        self._api.llama_free(self._context)
+        self._api.llama_free_model(self._model)
 
     def new_cache(self):
         """It has one cache, of which this list holds the ids."""
@@ -117,10 +123,33 @@ class Runner:
                 batch.token[index], batch.pos[index] = token, len(cache) + index
                 batch.n_seq_id[index], batch.seq_id[index][0] = 1, 0
                 batch.logits[index] = not last_only or start + index == len(ids) - 1
-            if llama_cpp.llama_decode(self._context, batch):
+            if self._api.llama_decode(self._context, batch):
                 raise RuntimeError("llama.cpp could not decode")
             cache += chunk
-            if count := (start + _BATCH >= len(ids)) if last_only else len(chunk):
-                logits = llama_cpp.llama_get_logits(self._context)
-                rows.append(np.ctypeslib.as_array(logits, (int(count), self._vocabulary)).copy())
+            if count := int(start + _BATCH >= len(ids)) if last_only else len(chunk):
+                logits = self._api.llama_get_logits_ith(self._context, len(chunk) - count)
+                rows.append(np.ctypeslib.as_array(logits, (count, self._vocabulary)).copy())
         return np.concatenate(rows)
+
+
+class ForkRunner(Runner):
+    """ik_llama.cpp, with its weights repacked for the CPU as it loads."""
+
+    def _library(self):
+        from ik_llama_cpp import _ctypes_api
+
+        _ctypes_api._lib.llama_log_set(_SILENCE, None)
+        return _ctypes_api
+
+    def _choose(self, loading, settings, flash):
+        loading.repack_tensors, loading.use_mmap = True, False
+        loading.flash_attn = settings.flash_attn = flash
+
+    def new_cache(self):
+        self._api.llama_kv_cache_clear(self._context)
+        return []
+
+
+def runners():
+    """The fork takes part if it is installed. It has to be compiled for the CPU on request."""
+    return [Runner, ForkRunner] if importlib.util.find_spec("ik_llama_cpp") else [Runner]
