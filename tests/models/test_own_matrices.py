@@ -111,3 +111,10 @@ def test_the_manuals_examples_run():
     for example in examples:
         torch.manual_seed(0)
         exec(example, {})
+
+
+def test_matrices_in_a_parameter_dict_are_used():
+    model, r1 = tiny_model("Llama"), torch.tensor(orthogonal(80)).float()
+    expected = model.model.embed_tokens.weight.detach() @ r1
+    rotate(model, torch.nn.ParameterDict({"R1": torch.nn.Parameter(r1)}))
+    assert_close_in_norm(model.model.embed_tokens.weight.detach(), expected)

@@ -57,6 +57,9 @@ def rotate(
     A model that cannot be rotated is refused before anything changes.
     """
     check_model(model)
+    if hasattr(rotations, "keys"):
+        # A `ParameterDict` is no `Mapping`, so it would pass for a list of names.
+        rotations = dict[str, Any](rotations)
     record = new_record(model.config, rotations, seed, convention)
     own = checked_matrices(rotations, model.config)
     record = replace(record, matrices={name: digest(matrices) for name, matrices in own.items()})
