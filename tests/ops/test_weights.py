@@ -3,6 +3,7 @@
 import hashlib
 import pickle
 
+import ml_dtypes
 import numpy as np
 import pytest
 import scipy.linalg
@@ -139,3 +140,18 @@ ONES = np.ones((2, 4))
 def test_bad_input(weight, options, kind, message):
     with pytest.raises(kind, match=message):
         sk.quantize_weight(weight, **options)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("outlier", [1, 30])
+def test_a_singular_hessian_that_was_rounded_to_a_half_type(rng, dtype, outlier):
+    weight, x = rng.standard_normal((16, 256)), rng.standard_normal((3, 256))
+    x[:, :4] *= outlier
+    gptq = sk.quantize_weight(weight, hessian=(x.T @ x).astype(dtype))
+    errors = [
+        error(x @ sk.dequantize(w).T, x @ weight.T) for w in (sk.quantize_weight(weight), gptq)
+    ]
+    assert errors[1] < errors[0] / 2
+    assert error(sk.dequantize(gptq), weight) < 0.2
+    with pytest.raises(ValueError, match="negative eigenvalue"):
+        sk.quantize_weight(weight, hessian=np.diag([-1, *[1] * 255]).astype(dtype))

@@ -29,6 +29,8 @@ VERSION = 1
 _NEAREST_ELEMENTS, _GPTQ_ROWS = 1 << 16, 4096
 # A float32 scale holds any step of a weight whose largest magnitude is in this range.
 _SMALLEST_PEAK, _LARGEST_PEAK = 1e-38, float(np.finfo(np.float32).max)
+# That of bfloat16, the coarser of the two half types.
+_HALF_EPSILON = 2.0**-7
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -204,10 +206,11 @@ def rotated_feedback(hessian: Array, basis: Basis) -> Feedback:
     half = _in_basis(hessian, exponent, basis)
     rotated = _in_basis(half.T, 0, basis)
     np.subtract(rotated[: len(half)], rotated.T[: len(half)], out=half)
-    if np.linalg.norm(half) > 0.02 * np.linalg.norm(rotated):
+    norm = float(np.linalg.norm(rotated))
+    if np.linalg.norm(half) > 0.02 * norm:
         raise ValueError("hessian is not symmetric, so it is not x.T @ x")
     del half
-    return feedback_from(rotated)
+    return feedback_from(rotated, norm * _HALF_EPSILON if hessian.itemsize == 2 else 0)
 
 
 def _empty_packed(rows: int, columns: int, bits: int) -> Packed:

@@ -29,16 +29,22 @@ class Feedback(NamedTuple):
     costs: Floats
 
 
-def feedback_from(hessian: Floats) -> Feedback:
-    """It overwrites `hessian`."""
-    mean = float(np.mean(hessian.diagonal(), dtype=np.float64))
-    hessian[np.diag_indices_from(hessian)] += _DAMPING * mean or 1
-    try:
-        root = np.linalg.cholesky(hessian[::-1, ::-1], upper=True)[::-1, ::-1]
-    except np.linalg.LinAlgError:
-        raise ValueError("hessian has a negative eigenvalue, so it is not x.T @ x") from None
-    diagonal = root.diagonal()
-    return Feedback(root / diagonal[:, None], diagonal * diagonal)
+def feedback_from(hessian: Floats, noise: float) -> Feedback:
+    """It overwrites `hessian`, whose eigenvalues rounding may have lowered by up to `noise`."""
+    damping = _DAMPING * float(np.mean(hessian.diagonal(), dtype=np.float64)) or 1
+    while True:
+        hessian[np.diag_indices_from(hessian)] += damping
+        try:
+            root = np.linalg.cholesky(hessian[::-1, ::-1], upper=True)[::-1, ::-1]
+        except np.linalg.LinAlgError:
+            if not 0 < damping < noise:
+                raise ValueError(
+                    "hessian has a negative eigenvalue, so it is not x.T @ x"
+                ) from None
+            damping *= 4
+        else:
+            diagonal = root.diagonal()
+            return Feedback(root / diagonal[:, None], diagonal * diagonal)
 
 
 def _covering_steps(values: Floats, bits: int, axis: int) -> Floats:
