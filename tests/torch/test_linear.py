@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+import operator
 import pickle
 
 import numpy as np
@@ -265,3 +266,34 @@ def test_casting_a_layer_leaves_its_weight_exact():
     layer = skt.Linear(W, BIAS).bfloat16()
     assert torch.equal(layer(X.bfloat16()), sk.linear(X.bfloat16(), W, BIAS.bfloat16()))
     assert layer.to("meta", torch.float64)(X.to("meta")).shape == (2, 5, 37)
+
+
+def test_a_bias_copied_in_inference_mode_has_gradients():
+    source = nn.Linear(72, 37)
+    with torch.inference_mode():
+        layers = skt.Linear(W, BIAS), skt.Linear.from_float(source)
+    for layer in layers:
+        layer(X.clone().requires_grad_()).sum().backward()
+        assert torch.equal(layer.bias.grad, torch.full((37,), 10.0))
+
+
+def test_a_layer_is_quantised_once():
+    with pytest.raises(TypeError, match="already quantised"):
+        skt.Linear.from_float(skt.Linear(W))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.data.copy_(WEIGHT),
+        lambda weight: weight.data.normal_(),
+        lambda weight: operator.setitem(weight.data, 0, 1),
+    ],
+)
+def test_a_write_to_the_weight_is_refused_and_not_lost(write):
+    weight = skt.Linear(W).weight
+    with pytest.raises(TypeError, match="read-only"):
+        write(weight)
+    stock = nn.Linear(72, 37)
+    stock.weight.data = weight.data
+    assert_near(stock.weight, FLOATS, 1e-6)

@@ -51,17 +51,19 @@ class Linear(nn.Module):
                 bias = tensor_of(bias, "bias", cpu)
             bias_spec(Spec(tuple(bias.shape), numpy_dtype(bias.dtype)), self.out_features)
             if not isinstance(bias, nn.Parameter):
-                bias = nn.Parameter(bias.detach().clone())
+                bias = _copied(bias, requires_grad=True)
         self.register_parameter("bias", bias)
 
     @classmethod
     def from_float(cls, layer: nn.Linear, bits: int = 4, hessian: Any = None) -> Self:
         """`layer` is left as it is. `hessian` is `x.T @ x` of its typical inputs, for GPTQ."""
+        if isinstance(layer, Linear):
+            raise TypeError("layer is already quantised")
         if not isinstance(layer, nn.Linear):
             raise TypeError(f"layer must be a torch.nn.Linear, not {type(layer).__name__}")
         bias = layer.bias
         if bias is not None:
-            bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
+            bias = _copied(bias, requires_grad=bias.requires_grad)
         quantized = cls(quantize_weight(layer.weight, bits, hessian=hessian), bias)
         quantized._dtype = layer.weight.dtype
         return quantized.train(layer.training)
@@ -141,6 +143,12 @@ class Linear(nn.Module):
         super()._apply(keeping_the_format, recurse)  # type: ignore[no-untyped-call]
         self._dtype = fn(torch.empty(0, dtype=self._dtype)).dtype
         return self
+
+
+@torch.inference_mode(False)
+def _copied(bias: Tensor, *, requires_grad: bool) -> nn.Parameter:
+    """Autograd could not save a copy that was made in inference mode."""
+    return nn.Parameter(bias.detach().clone(), requires_grad)
 
 
 def convert(layers: Mapping[nn.Module, type[Linear]], weight: QuantizedWeight) -> None:

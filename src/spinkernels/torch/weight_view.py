@@ -42,6 +42,11 @@ class WeightView(Tensor):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func in _NEEDS_NO_VALUES:
             return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+        if func == Tensor.data.__get__:  # type: ignore[attr-defined]
+            # A plain copy would swallow such writes as `weight.data.copy_(...)`.
+            data = _floats(args[0]).as_subclass(cls)
+            data.layer = args[0].layer
+            return data
         if func is functional.linear and len(args) > 1 and isinstance(args[1], cls):
             bias = args[2] if len(args) > 2 else kwargs.get("bias")
             return args[1].layer._multiply(_floats(args[0]), bias)
