@@ -84,7 +84,8 @@ def test_it_combines_with_rotate_accelerate_half_types_and_generate():
     expected = logits(model)
     accelerate(quantize(rotate(model)), quiet=True)
     assert_close_in_norm(logits(model), expected, 0.06)
-    assert torch.equal(logits(quantize(model, 4)), logits(model))
+    with pytest.warns(UserWarning, match="keep their bits"):
+        assert torch.equal(logits(quantize(model, 4)), logits(model))
     assert model.generate(TOKENS, min_new_tokens=2, max_new_tokens=2).shape == (2, 15)
     assert_close_in_norm(logits(model.bfloat16()), expected.bfloat16(), 0.1)
     assert model.lm_head.weight.dtype == torch.bfloat16
@@ -192,3 +193,10 @@ def test_an_error_leaves_the_model_as_it_was():
     assert float_layers(model) == ["0", "1"]
     with pytest.raises(TypeError, match="Module, not str"):
         quantize("a/name")
+
+
+def test_quantising_again_with_other_bits_is_not_passed_over():
+    model = quantize(nn.Sequential(nn.Linear(8, 8)))
+    with pytest.warns(UserWarning, match="keep their bits: 0 has 8, not 4"):
+        quantize(model, bits=4)
+    assert model[0].bits == 8

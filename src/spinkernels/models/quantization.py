@@ -67,6 +67,14 @@ def quantize(model: Model, bits: int = 8, calibration: Iterable[Any] | None = No
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     # Check `bits` before any batch runs.
     quantize_weight([[0.0]], bits)
+    for name, layer in model.named_modules():
+        if isinstance(layer, Linear) and layer.bits != bits:
+            warnings.warn(
+                f"layers that are already quantised keep their bits: {name or 'the model'} has "
+                f"{layer.bits}, not {bits}",
+                stacklevel=2,
+            )
+            break
     batches = None if calibration is None else _listed(calibration)
     rounded: dict[_Weight, QuantizedWeight] = {}
     for share in _shares(_find_weights(model)):
