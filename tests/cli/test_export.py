@@ -90,7 +90,7 @@ def test_the_command_writes_what_python_does(tmp_path, capsys, words, stages, ke
         ("hadamard", "needs a size"),
         ("linear --size 64", "linear needs --weight FILE"),
         ("linear --weight none.safetensors", "none.safetensors"),
-        ("linear --weight signs.npy", "signs.npy"),
+        ("linear --weight signs.npy", "signs.npy holds no quantised weight"),
         ("linear --weight floats.safetensors", "holds no quantised weight"),
         ("linear --weight two.safetensors", "'v', 'w'; name one as FILE:NAME"),
         ("linear --weight one.safetensors:b", "none is named 'b'"),

@@ -18,7 +18,7 @@ from ..ops.quantize import DEQUANTIZE, Quantized
 from ..ops.weights import QuantizedWeight, describe, restore
 from . import quantized, safetensors, sharded
 from .contents import Contents, blaming, listed
-from .formats import open_source, split_reference
+from .formats import is_text, open_source, split_reference
 from .quantized import WEIGHTS_KEY
 from .stored import Stored
 
@@ -109,7 +109,9 @@ def load_mapped(path: Path) -> dict[str, Any]:
 def read_weight(reference: str) -> QuantizedWeight:
     """The weight of FILE:NAME, or the only one in FILE."""
     path, name = split_reference(reference)
-    weights = {key: w for key, w in load_mapped(path).items() if isinstance(w, QuantizedWeight)}
+    is_other_format = is_text(path) or path.suffix.lower() in _NUMPY_SUFFIXES
+    tensors = {} if is_other_format else load_mapped(path)
+    weights = {key: w for key, w in tensors.items() if isinstance(w, QuantizedWeight)}
     if not weights:
         raise ValueError(
             f"{path} holds no quantised weight; make one with quantize_weight and save"
