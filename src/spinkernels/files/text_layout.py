@@ -176,6 +176,19 @@ def _first_row_doubts(first: Row, *later: Row) -> Iterator[str]:
         yield f"{doubt}, and is read as data; {advice}"
 
 
+def _spacing_doubts(data: Sequence[Row]) -> Iterator[str]:
+    """One column with spaces between its thousands, as in 1 234,5, looks like several."""
+    spaced = next((row for row in data if len(row.cells) > 1), None)
+    if spaced and all(_is_number(row.line.text.strip()) for row in data):
+        doubt = (
+            f"line {spaced.line.number}: {spaced.line.text.strip()!r:.40} is {len(spaced.cells)} "
+            "numbers, or one with spaced thousands; pass --delimiter space, or semicolon for one"
+        )
+        if any(len(row.cells) != len(spaced.cells) for row in data):
+            raise ValueError(doubt)
+        yield f"{doubt}. It is read as {len(spaced.cells)}."
+
+
 class Layout:
     """Found from the first lines. With `dialect.skip_lines`, none of them is a heading."""
 
@@ -193,6 +206,8 @@ class Layout:
         header, data = rows[count - 1].cells if count else [], rows[count:]
         #: What the user should hear if the file is read this way.
         self.remarks: list[str] = []
+        if self.delimiter == " " and not delimiter:
+            self.remarks += _spacing_doubts(data)
         if count:
             self.remarks += _header_doubts(rows[count - 1], data, self.delimiter)
             end = rows[count - 1].line.number + "".join(header).count("\n")
