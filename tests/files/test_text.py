@@ -208,3 +208,12 @@ def test_int16_from_text():
     run("hadamard-int16", save("x.csv", "2,4,6,8\n"), "y.csv")
     assert Path("y.csv").read_text() == "10,-2,-4,0\n"
     assert "column 2: 40000.0" in refused("hadamard-int16", save("x.csv", "2,40000\n"), "z.csv")
+
+
+def test_a_blank_cell_is_named_wherever_it_falls_in_a_long_column(small_blocks):
+    for place in range(20, 45):
+        cells = ["1.5"] * 60
+        cells[place] = ""
+        found, said = read_aloud("x.csv", "\n".join(cells))
+        assert found == [[1.5]] * 59
+        assert f"line {place + 1} " in said

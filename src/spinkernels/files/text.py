@@ -26,11 +26,15 @@ _BLOCK_CHARACTERS, _FEW_LINES = 1 << 17, 8
 
 def _blocks(stream: TextIO, skip: int) -> Iterator[tuple[int, str]]:
     """Runs of whole lines, each with the number of its first."""
-    number = 1 + sum(1 for _ in islice(stream, skip))
+    number, blanks = 1 + sum(1 for _ in islice(stream, skip)), 0
     while block := stream.read(_BLOCK_CHARACTERS) + "".join(islice(stream, _FEW_LINES)):
         if "\0" in block:
             raise ValueError("it holds binary data, not text")
-        yield number, block.rstrip("\n")
+        # Blank lines wait for the next block: only at the end of the file are they no cells.
+        text = block.rstrip("\n")
+        if text:
+            yield number - blanks, "\n" * blanks + text
+        blanks = len(block) - len(text) - 1 if text else blanks + len(block)
         number += block.count("\n")
 
 
