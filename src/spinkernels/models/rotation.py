@@ -8,7 +8,7 @@ import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -59,7 +59,7 @@ def rotate(
     check_model(model)
     if hasattr(rotations, "keys"):
         # A `ParameterDict` is no `Mapping`, so it would pass for a list of names.
-        rotations = dict[str, Any](rotations)
+        rotations = dict(cast(Mapping[str, Any], rotations))
     record = new_record(model.config, rotations, seed, convention)
     own = checked_matrices(rotations, model.config)
     record = replace(record, matrices={name: digest(matrices) for name, matrices in own.items()})
