@@ -123,9 +123,9 @@ def _reads_a_second(model):
     read = limits.plain_read(mapped)
     time.sleep(_SETTLING_SECONDS)
     start = time.perf_counter()
-    for _ in range(_FOLLOWING // 2):
+    for _ in range(_FOLLOWING):
         read()
-    return _FOLLOWING // 2 / (time.perf_counter() - start)
+    return _FOLLOWING / (time.perf_counter() - start)
 
 
 def speed(files, threads, length, rounds):

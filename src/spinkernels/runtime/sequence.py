@@ -1,6 +1,6 @@
 """Many kernel calls as one, so that neither Python nor the waking of threads comes between them.
 
-Every thread walks the whole list of steps. It waits until the work before a step is done, takes
+Every thread walks the whole list of groups. It waits until the work before a group is done, takes
 pieces of its own share, and then of the others'. Nothing waits for a thread as such, so one that
 starts late or never delays nobody.
 """
@@ -8,8 +8,9 @@ starts late or never delays nobody.
 import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, lru_cache
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,12 +27,13 @@ from .plan import Plan, Problem, Spec
 from .pool import held_lock
 
 _WORD = np.dtype(np.int64)
-# "operands" and "arguments" count words from the table's start. "after" is the number of items, in
-# all steps, that must be done first. A thread takes at least "grain" items at a time.
-_TASK_FIELDS = ("kernel", "operands", "arguments", "items", "grain", "after")
-# What to prefetch while waiting: "parts" runs, "pitch" apart, with "share" bytes for a thread.
-_STREAM_FIELDS = ("stream", "parts", "pitch", "share")
-_STEP_FIELDS = _TASK_FIELDS + _STREAM_FIELDS
+# The table holds a record for each group, then one for each task, then the lists that they point
+# to by counting words from its start. "after" is the number of items that must be done first.
+_GROUP_FIELDS = ("first_task", "stop_task", "after", "streams")
+# A thread takes at least "grain" items at a time. Its share lies between two of the "bounds".
+_TASK_FIELDS = ("kernel", "operands", "arguments", "grain", "bounds")
+# What a thread prefetches while it waits: "parts" runs of "bytes", which are "pitch" apart.
+_STREAM_FIELDS = ("start", "parts", "pitch", "bytes")
 # Each counter has two cache lines to itself, since x86 fetches them in pairs.
 _COUNTER_WORDS = 2 * CACHE_LINE // 8
 # Less work than this, counted as `Problem.cost` is, is not worth a piece of its own.
@@ -52,18 +54,39 @@ class Task(NamedTuple):
     parts: int = 1
 
 
+class _Work(NamedTuple):
+    items: int
+    cost: int
+
+
+#: For each task of a group, where each thread's share begins, and where the last one ends.
+_Bounds: TypeAlias = Sequence[Sequence[int]]
+
+
 class _Loaded(NamedTuple):
     kernel: int
     arguments: list[int]
     grain: int
     scratch_bytes: int
-    cost: int
+    work: _Work
 
 
 def _load(problem: Problem, target: Target) -> _Loaded:
     kernel, scratch = load_kernel(problem.kernel, problem.signature, target)
-    grain = max(1, _GRAIN_COST * problem.items // (cost := problem.cost))
-    return _Loaded(kernel, problem.argument_words(), grain, problem.scratch_bytes(scratch), cost)
+    work = _Work(problem.items, problem.cost)
+    grain = max(1, _GRAIN_COST * work.items // work.cost)
+    return _Loaded(kernel, problem.argument_words(), grain, problem.scratch_bytes(scratch), work)
+
+
+@lru_cache
+def _bounds(works: tuple[_Work, ...], threads: int) -> _Bounds:
+    """A group is shared out as a whole, since memory serves one long run faster than several."""
+    total, before, bounds = sum(work.cost for work in works), 0, []
+    for items, cost in works:
+        costs = (total * thread // threads - before for thread in range(threads + 1))
+        bounds.append([min(max(-(-each * items // cost), 0), items) for each in costs])
+        before += cost
+    return bounds
 
 
 class NativeSequence:
@@ -76,34 +99,51 @@ class NativeSequence:
         self._tasks = tasks = [task for group in groups for task in group]
         #: For each array, where its address lies in the table.
         self._slots: dict[int, list[int]] = {}
-        steps: list[int] = []
-        tail: list[int] = []
-        streams = iter(_coming_streams(tasks, threads))
         # A model's layers share their problems, so there are few to look at.
         problems = {id(task.problem): task.problem for task in tasks}
-        loaded, done = {key: _load(problem, target) for key, problem in problems.items()}, 0
-        for group in groups:
-            after = done
-            for problem, operands, *_ in group:
-                kernel, words, grain, _, _ = loaded[id(problem)]
-                done += problem.items
-                first = len(tasks) * len(_STEP_FIELDS) + len(tail)
-                tail += self._addresses(problem, operands, first) + words
-                steps += kernel, first, first + len(operands), problem.items, grain, after
-                steps += next(streams)
-        self._table = np.array(steps + tail, _WORD)
+        loaded = {key: _load(problem, target) for key, problem in problems.items()}
+        bounds = [_bounds(tuple(loaded[id(t.problem)].work for t in g), threads) for g in groups]
+        self._table = np.array(self._words(groups, loaded, bounds), _WORD)
         self._counters = np.zeros((threads + 2) * _COUNTER_WORDS, _WORD)
         sleep, lock = _sleeping()
-        arguments = {"steps": len(tasks), "threads": threads, "sleep": sleep, "lock": lock}
+        arguments = {"groups": len(groups), "threads": threads, "sleep": sleep, "lock": lock}
         runner = Problem(
             _Walk(),
             threads,
             {"table": Spec(self._table.shape, _WORD)},
             {"counters": Spec(self._counters.shape, _WORD)},
             {**arguments, "spare_bytes": max(each.scratch_bytes for each in loaded.values())},
-            arithmetic_cost=sum(loaded[id(task.problem)].cost for task in tasks),
+            arithmetic_cost=sum(loaded[id(task.problem)].work.cost for task in tasks),
         )
         self._plan = Plan(runner, target)
+
+    def _words(
+        self,
+        groups: Sequence[Sequence[Task]],
+        loaded: dict[int, _Loaded],
+        bounds: Sequence[_Bounds],
+    ) -> list[int]:
+        group_words: list[int] = []
+        task_words: list[int] = []
+        lists: list[int] = []
+        lists_start = len(groups) * len(_GROUP_FIELDS) + len(self._tasks) * len(_TASK_FIELDS)
+
+        def listed(words: Sequence[int]) -> int:
+            lists.extend(words)
+            return lists_start + len(lists) - len(words)
+
+        first = done = 0
+        for group, shares, streams in zip(
+            groups, bounds, _coming_streams(groups, bounds), strict=True
+        ):
+            group_words += first, first + len(group), done, listed(streams)
+            first += len(group)
+            for (problem, operands, *_), edges in zip(group, shares, strict=True):
+                kernel, arguments, grain, *_ = loaded[id(problem)]
+                addresses = self._addresses(problem, operands, lists_start + len(lists))
+                task_words += kernel, listed(addresses), listed(arguments), grain, listed(edges)
+                done += problem.items
+        return group_words + task_words + lists
 
     def _addresses(
         self, problem: Problem, operands: Sequence[NDArray[Any] | None], first: int
@@ -131,14 +171,17 @@ class NativeSequence:
             raise RuntimeError("the sequence does not fit its plan; this is a bug in spinkernels")
 
 
-def _coming_streams(tasks: Sequence[Task], threads: int) -> list[tuple[int, int, int, int]]:
-    """For each task, the `_STREAM_FIELDS` of the first from there on that has a stream."""
-    words, streams = (0, 0, 0, 0), []
-    for problem, _, stream, parts in reversed(tasks):
-        if stream is not None:
-            share, stride = -(-problem.items // threads), stream.strides[0]
-            words = stream.ctypes.data, parts, problem.items * stride, share * stride
-        streams.append(words)
+def _coming_streams(groups: Sequence[Sequence[Task]], bounds: Sequence[_Bounds]) -> list[list[int]]:
+    """For each group and thread, the `_STREAM_FIELDS` of its next share that has a stream."""
+    coming, streams = [(0, 0, 0, 0)] * (len(bounds[0][0]) - 1), []
+    for group, shares in zip(groups[::-1], bounds[::-1], strict=True):
+        for (problem, _, stream, parts), edges in zip(group[::-1], shares[::-1], strict=True):
+            for thread, (start, stop) in enumerate(pairwise(edges)):
+                if stream is not None and start < stop:
+                    stride = stream.strides[0]
+                    address, size = stream.ctypes.data + start * stride, (stop - start) * stride
+                    coming[thread] = address, parts, problem.items * stride, size
+        streams.append([word for words in coming for word in words])
     return streams[::-1]
 
 
@@ -150,26 +193,35 @@ def _sleeping() -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class _Walk:
-    """An item is one thread's walk through the steps."""
+    """An item is one thread's walk through the groups."""
 
     def emit(self, call: Invocation) -> None:
-        threads = call.integer("threads")
+        threads, groups, table = (
+            call.integer("threads"),
+            call.integer("groups"),
+            call.address("table"),
+        )
+        tasks = table.advance(groups * len(_GROUP_FIELDS), I64)
         for me in loop(call.begin, call.end):
-            stream, warmed = Variable(as_value(0)), Variable(as_value(0))
-            for index in loop(0, call.integer("steps")):
-                address = call.address("table").advance(index * len(_STEP_FIELDS), I64)
-                step = Words(address, _STEP_FIELDS)
-                size = (step["items"] + threads - 1) // threads
-                warmed.value = where(stream.value == step["stream"], warmed.value, 0)
-                stream.value = step["stream"]
-                _wait(call, step, me, warmed)
+            warming, warmed = Variable(as_value(0)), Variable(as_value(0))
+            for number in loop(0, groups):
+                group = _record(table, number, _GROUP_FIELDS)
+                stream = _record(table.advance(group["streams"], I64), me, _STREAM_FIELDS)
+                warmed.value = where(warming.value == stream["start"], warmed.value, 0)
+                warming.value = stream["start"]
+                _wait(call, group["after"], stream, warmed)
                 finished = Variable(as_value(0))
                 for turn in loop(me, me + threads):
                     owner = where(turn >= threads, turn - threads, turn)
-                    stop = minimum((owner + 1) * size, step["items"])
-                    _work_on_share(call, step, index, owner, owner * size, stop, finished)
+                    for index in loop(group["first_task"], group["stop_task"]):
+                        task = _record(tasks, index, _TASK_FIELDS)
+                        _work_on_share(call, task, index, owner, finished)
                 with when(finished.value > 0):
                     _counter(call, 0).atomic("add", "count", finished.value)
+
+
+def _record(first: Value, index: Index, fields: Sequence[str]) -> Words:
+    return Words(first.advance(index * len(fields), I64), fields)
 
 
 def _counter(invocation: Invocation, index: Index) -> Words:
@@ -178,15 +230,15 @@ def _counter(invocation: Invocation, index: Index) -> Words:
     return Words(address, ["count"])
 
 
-def _wait(invocation: Invocation, step: Words, me: Index, warmed: Variable) -> None:
-    """`warmed` is how far into its share of the coming stream this thread has prefetched."""
-    share, spins = step["stream"] + me * step["share"], Variable(as_value(0))
+def _wait(invocation: Invocation, after: Value, stream: Words, warmed: Variable) -> None:
+    """`warmed` is how far into the stream this thread has prefetched."""
+    spins = Variable(as_value(0))
     with Repeat() as waiting:
-        waiting.stop_if(_counter(invocation, 0).atomic_load("count") >= step["after"])
-        is_warming = warmed.value < minimum(step["share"], _WARMED_BYTES)
+        waiting.stop_if(_counter(invocation, 0).atomic_load("count") >= after)
+        is_warming = warmed.value < minimum(stream["bytes"], _WARMED_BYTES)
         with when(is_warming):
-            for part in loop(0, step["parts"]):
-                line = share + part * step["pitch"] + warmed.value
+            for part in loop(0, stream["parts"]):
+                line = stream["start"] + part * stream["pitch"] + warmed.value
                 memory.prefetch(line.to(POINTER), cache_level=2)
             warmed.value += CACHE_LINE
         with when(~is_warming):
@@ -198,25 +250,20 @@ def _wait(invocation: Invocation, step: Words, me: Index, warmed: Variable) -> N
 
 
 def _work_on_share(
-    invocation: Invocation,
-    step: Words,
-    index: Index,
-    owner: Value,
-    start: Value,
-    stop: Value,
-    finished: Variable,
+    invocation: Invocation, task: Words, index: Index, owner: Value, finished: Variable
 ) -> None:
-    """A cursor holds a step's index above the next item to take, so it is never reset."""
+    """A cursor holds a task's index above the next item to take, so it is never reset."""
     cursor, table = _counter(invocation, owner + 1), invocation.address("table")
+    start, stop = (memory.load(table.advance(task["bounds"] + owner + i, I64), I64) for i in (0, 1))
     base = as_value(index) << 32
     with when(start < stop), Repeat() as claims:
         seen = cursor.atomic_load("count")
         begin = maximum(seen - base, start)
         claims.stop_if(begin >= stop)
         # Large pieces first, and small ones last, so that the threads finish together.
-        wanted = maximum((stop - begin) // 2, step["grain"])
+        wanted = maximum((stop - begin) // 2, task["grain"])
         end = where(invocation.integer("threads") == 1, stop, minimum(begin + wanted, stop))
         with when(cursor.replace("count", seen, base + end)):
-            operands, arguments = (table.advance(step[at], I64) for at in ("operands", "arguments"))
-            call(step["kernel"], I32, operands, arguments, begin, end, invocation.spare)
+            operands, arguments = (table.advance(task[at], I64) for at in ("operands", "arguments"))
+            call(task["kernel"], I32, operands, arguments, begin, end, invocation.spare)
             finished.value += end - begin
