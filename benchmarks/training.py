@@ -37,13 +37,13 @@ class _Idle(torch.autograd.Function):
     """What any gradient that is registered from Python costs before it computes anything."""
 
     @staticmethod
-    def forward(ctx, *inputs):
+    def forward(ctx, like, *inputs):
         ctx.save_for_backward(*inputs)
-        return torch.empty_like(inputs[0])
+        return torch.empty_like(like)
 
     @staticmethod
     def backward(ctx, grad):
-        return tuple(map(torch.empty_like, ctx.saved_tensors))
+        return None, *map(torch.empty_like, ctx.saved_tensors)
 
 
 def _both_passes(function, inputs, grad):
@@ -62,6 +62,7 @@ def speedups(name, shape, dtype, rounds=30):
         error = (got - expected).norm() / expected.norm()
         if not error <= 4 * torch.finfo(dtype).eps:
             raise AssertionError(f"the gradient of {name} is wrong, by {error:.1e}")
-    calls = {f: partial(_both_passes, f, inputs, grad) for f in (ours, stock, _Idle.apply)}
+    idle = partial(_Idle.apply, grad)
+    calls = {f: partial(_both_passes, f, inputs, grad) for f in (ours, stock, idle)}
     times = best_times(calls, rounds)
-    return times[stock] / times[ours], times[stock] / times[_Idle.apply]
+    return times[stock] / times[ours], times[stock] / times[idle]
