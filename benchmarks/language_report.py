@@ -67,9 +67,12 @@ def _draw(model, kept, speeds):
         colour = _OURS if method.startswith("spinkernels") else _THEIRS
         errors.scatter(size / 1e6, kl, color=colour)
         label = method.removeprefix("llama.cpp ").replace("importance matrix", "imatrix")
-        side = {"xytext": (6, -3)} if size < 130e6 else {"xytext": (-6, -3), "ha": "right"}
+        # Q4_0 with an importance matrix and IQ4_NL without one nearly coincide.
+        rise = 1 if "imatrix" in label else -7
+        side = {"xytext": (6, rise)} if size < 130e6 else {"xytext": (-6, rise), "ha": "right"}
         errors.annotate(label, (size / 1e6, kl), textcoords="offset points", color=colour, **side)
     errors.set(yscale="log", xlabel="Weights, MB", ylabel="KL from float32, nats a token")
+    errors.yaxis.set_major_formatter("{x:g}")
     errors.set_title(f"Error against size, {model} (grey: llama.cpp)", loc="left")
     most = max(threads for _, threads, *_ in speeds)
     bars = {
@@ -81,6 +84,7 @@ def _draw(model, kept, speeds):
     rates.bar_label(rates.barh(list(bars), bars.values(), color=_OURS), fmt="%.1f×", padding=3)
     rates.axvline(1, color="black", linewidth=0.8)
     rates.invert_yaxis()
+    rates.margins(x=0.1)
     rates.set_title(f"Speed over llama.cpp's Q4_0, {most} threads", loc="left")
     for axes in (errors, rates):
         axes.spines[["top", "right"]].set_visible(False)

@@ -24,7 +24,7 @@ _RESULT = Spec((64,), np.dtype(np.int32))
 class _Read:
     def emit(self, call):
         seen = Variable(constant(0, I32, 64))
-        # Side by side, as the product reads them: memory gives a fifth more to several streams.
+        # Side by side, since memory gives no less to several streams than to one.
         piece, ahead = _PIECE // _STREAMS, tuning().weights_ahead_bytes // _STREAMS
         for start in loop(call.begin * piece, call.end * piece, 256):
             for stream in range(_STREAMS):
