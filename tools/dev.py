@@ -62,7 +62,10 @@ def main(task="", *arguments):
     elif task == "demo":
         run(environment(".venv", "--editable", ".") / "spinkernels", "demo")
     elif task == "test":
-        run(development() / "pytest", "--numprocesses=auto", "--maxprocesses=4", *arguments)
+        # Every core has a worker, so threads that spin while they wait only take another's time.
+        os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
+        workers = "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"
+        run(development() / "pytest", *workers, *arguments)
     elif task == "test-oldest":
         programs = environment(".venv-oldest", "--editable", ".", "pytest-xdist", *OLDEST)
         run(programs / "pytest", "--numprocesses=2", *(arguments or OLDEST_TESTS))
