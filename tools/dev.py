@@ -64,6 +64,8 @@ def main(task="", *arguments):
     elif task == "test":
         # Every core has a worker, so threads that spin while they wait only take another's time.
         os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
+        # Hundreds of tests start a process, which would otherwise compile the source again.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         workers = "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"
         run(development() / "pytest", *workers, *arguments)
     elif task == "test-oldest":
