@@ -136,8 +136,9 @@ def test_hard_rows():
 
 @pytest.mark.parametrize("name", ["swiglu", "geglu", "geglu tanh"])
 def test_far_gates(name):
-    gate = torch.tensor([-1e9, -200, -60, 0, 60, 200, 1e9, torch.nan], requires_grad=True)
-    assert_right(name, [gate, torch.ones(8, requires_grad=True)])
+    far = torch.tensor([0, 60, 200, 1e9, 1e30, torch.nan])
+    gate = torch.cat([far, -far]).requires_grad_()
+    assert_right(name, [gate, torch.ones(12, requires_grad=True)])
 
 
 def test_glus_gradient_does_not_cancel_in_either_tail():

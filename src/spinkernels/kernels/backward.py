@@ -13,6 +13,9 @@ from ..simd.values import Index, Value, as_value, constant, fma, minimum
 from .gates import TANH_CUBE, TANH_SLOPE, Gate
 from .norms import Norm
 
+# Past this x² the tanh form's slope is exactly 0, which a square that overflowed would make NaN.
+_FLAT_SQUARE = 1e4
+
 
 def _activation(formula: str, x: Value) -> tuple[Value, Value]:
     """What a gate of `x` multiplies the other input by, and its derivative."""
@@ -24,7 +27,7 @@ def _activation(formula: str, x: Value) -> tuple[Value, Value]:
         share, slope = sigmoid_and_slope(x)
     else:
         share, slope = sigmoid_and_slope(x * fma(x * x, TANH_SLOPE * TANH_CUBE, TANH_SLOPE))
-        slope *= fma(x * x, 3 * TANH_SLOPE * TANH_CUBE, TANH_SLOPE)
+        slope *= fma(minimum(x * x, _FLAT_SQUARE), 3 * TANH_SLOPE * TANH_CUBE, TANH_SLOPE)
     return x * share, fma(x, slope, share)
 
 
