@@ -36,6 +36,21 @@ def test_streamed_pieces_join_to_the_decoded_text(checkpoint, tmp_path, rng, mak
     for _ in range(2000):
         jumbled = rng.choice([*ids, *range(6)], rng.integers(12)).tolist()
         assert "".join(tokenizer.stream(jumbled)) == theirs.decode(jumbled)
+        whole = theirs.decode([*ids, 1, *jumbled])
+        assert "bé漢b🙂b" + "".join(tokenizer.stream(jumbled, after=[*ids, 1])) == whole
+
+
+def test_a_continuation_keeps_its_first_space_and_an_answer_does_not(
+    checkpoint, tmp_path, monkeypatch
+):
+    folder, theirs = copied(checkpoint, tmp_path), folders.fallback_tokenizer()
+    theirs.save(str(folder / "tokenizer.json"))
+    monkeypatch.setattr(Sampler, "__call__", lambda self, logits: theirs.token_to_id("▁a"))
+    model = llm.load(folder)
+    for prompt in ("b", "b漢", [theirs.token_to_id("b"), 1]):
+        assert "".join(model.generate(prompt, max_tokens=2)) == " a a"
+    assert "".join(model.generate([0], max_tokens=2)) == "a a"
+    assert "".join(model.chat(MESSAGES, max_tokens=2)) == "a a"
 
 
 def test_chat_ids_equal_those_of_transformers(checkpoint, model):

@@ -130,13 +130,31 @@ class Model:
         the prompt is reused, and the rest is forgotten.
         """
         sampler = Sampler(max_tokens, temperature, top_k, top_p, seed)
-        cache = self._checked_cache(cache)
-        ids = self._checked_ids(self.encode(prompt) if isinstance(prompt, str) else prompt, 0)
-        return self._tokenizer.stream(self._continue(ids.tolist(), cache, sampler))
+        return self._text(prompt, self._checked_cache(cache), sampler, continues=True)
 
-    def chat(self, messages: Messages, **options: Any) -> Iterator[str]:
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        max_tokens: int = MAX_TOKENS,
+        temperature: float = TEMPERATURE,
+        top_k: int | None = TOP_K,
+        top_p: float | None = TOP_P,
+        seed: int | None = None,
+        cache: Cache | None = None,
+    ) -> Iterator[str]:
         """Yield the answer to a list of {"role": ..., "content": ...}. Options are `generate`'s."""
-        return self.generate(self.encode(checked_messages(messages)), **options)
+        ids = self.encode(checked_messages(messages))
+        sampler = Sampler(max_tokens, temperature, top_k, top_p, seed)
+        return self._text(ids, self._checked_cache(cache), sampler, continues=False)
+
+    def _text(
+        self, prompt: str | Sequence[int], cache: Cache, sampler: Sampler, *, continues: bool
+    ) -> Iterator[str]:
+        given = self.encode(prompt) if isinstance(prompt, str) else prompt
+        ids = self._checked_ids(given, 0).tolist()
+        following = self._continue(ids.copy(), cache, sampler)
+        return self._tokenizer.stream(following, after=ids if continues else ())
 
     def _continue(self, ids: list[int], cache: Cache, sampler: Sampler) -> Iterator[int]:
         for _ in range(sampler.max_tokens):

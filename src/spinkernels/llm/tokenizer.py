@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -60,11 +61,14 @@ class Tokenizer:
             raise ValueError(f"the text is not valid Unicode at character {error.start}") from None
         return list(self._tokenizer.encode(text, add_special_tokens=special_tokens).ids)
 
-    def stream(self, ids: Iterable[int]) -> Iterator[str]:
-        """Pieces that join to exactly the decoding of all the ids, each once it is certain."""
+    def stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        """Pieces that join to exactly the decoding of all the ids, each once it is certain.
+
+        SentencePiece drops the space that begins a text, but not where it continues `after`.
+        """
         # The previous piece's tokens are decoded again, since a token's text can depend on them.
-        window: list[int] = []
-        sent = 0
+        window = list(islice(filter(self._is_whole_text, reversed(after)), 1))
+        sent = len(window)
 
         def unsent() -> str:
             decode = self._tokenizer.decode
@@ -72,15 +76,20 @@ class Tokenizer:
 
         for token in ids:
             window.append(token)
-            # A run of byte tokens is decoded as a whole, and so is not final until it has ended.
-            is_byte = _BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or "")
-            ends_run = not is_byte and self._tokenizer.decode([token, token])
-            if ends_run and (piece := unsent()) and not piece.endswith("\ufffd"):
+            if self._ends_bytes(token) and (piece := unsent()) and not piece.endswith("\ufffd"):
                 yield piece
                 window = window[sent:]
                 sent = len(window)
         if piece := unsent():
             yield piece
+
+    def _ends_bytes(self, token: int) -> bool:
+        """A run of byte tokens is decoded as a whole, and so is not final until it has ended."""
+        is_byte = _BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or "")
+        return not is_byte and bool(self._tokenizer.decode([token, token]))
+
+    def _is_whole_text(self, token: int) -> bool:
+        return self._ends_bytes(token) and "\ufffd" not in self._tokenizer.decode([token])
 
     @cached_property
     def template(self) -> str | None:
