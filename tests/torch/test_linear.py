@@ -297,3 +297,11 @@ def test_a_write_to_the_weight_is_refused_and_not_lost(write):
     stock = nn.Linear(72, 37)
     stock.weight.data = weight.data
     assert_near(stock.weight, FLOATS, 1e-6)
+
+
+@pytest.mark.parametrize("value", [torch.zeros(37, 72), nn.Parameter(torch.zeros(37, 72))])
+def test_the_weight_cannot_be_replaced(value):
+    layer = skt.Linear(W)
+    with pytest.raises(TypeError, match="read-only; change or tie it before quantising"):
+        layer.weight = value
+    assert_near(layer.weight.clone(), FLOATS, 1e-6)

@@ -19,7 +19,7 @@ from .decompositions import rotated, weight_integers
 from .dispatch import call
 from .internals import is_observed
 from .views import numpy_dtype, shared_tensor, tensor_of
-from .weight_view import WeightView
+from .weight_view import READ_ONLY, WeightView
 
 # The description's key. A float layer refuses it for its shape, where a missing key would leave
 # that layer with random weights: `from_pretrained` only warns of those.
@@ -102,6 +102,12 @@ class Linear(nn.Module):
     def weight(self) -> Tensor:
         """The floats that the weight stands for, as a tensor that cannot be written to."""
         return self._dequantized() if is_compiling() else WeightView.of(self, self._dtype)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # transformers' `tie_weights` assigns to it, and torch's own error would not say why not.
+        if name == "weight":
+            raise TypeError(READ_ONLY)
+        super().__setattr__(name, value)
 
     def _dequantized(self) -> Tensor:
         integers = weight_integers(self.codes, self.group_scales, self.out_features, self.bits)

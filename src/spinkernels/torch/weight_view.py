@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+READ_ONLY = "a quantised layer's weight is read-only; change or tie it before quantising"
+
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cpu", "is_cuda")
 _NEEDS_NO_VALUES = {
     *(getattr(Tensor, name).__get__ for name in (*_PROPERTIES, "is_meta")),
@@ -55,7 +57,7 @@ class WeightView(Tensor):
         writes = name in _WRITERS or (name.endswith("_") and not name.endswith("__"))
         target = (args[0] if args else kwargs.get("tensor")) if writes else kwargs.get("out")
         if isinstance(target, cls):
-            raise TypeError("a quantised layer's weight is read-only; change it before quantising")
+            raise TypeError(READ_ONLY)
         return func(*_floats(args), **{key: _floats(value) for key, value in kwargs.items()})
 
 
