@@ -35,8 +35,8 @@ class Tuning:
     #: On AMD cores multiply-adds compete with both shuffles and stores, but hardly with additions.
     #: So each pass of a Hadamard transform takes one stage between lanes, not the first all three.
     spreads_shuffles: bool = False
-    #: With 64-byte vectors an AMD core's adders are the limit. So a butterfly's sum is a
-    #: multiply-add by 1, which has the same bits.
+    #: With 64-byte vectors an AMD core's adders are the limit. So where the multipliers have time,
+    #: they take a butterfly's sum.
     adds_on_multipliers: bool = False
     #: LLVM lets some chains of an unrolled polynomial run ahead, and AMD's scheduler, which looks
     #: at fewer instructions than LLVM assumes, then finds too little to do.
@@ -59,6 +59,12 @@ class Tuning:
     #: Short blocks go through a Hadamard's first pass together, up to this many vectors. Alone,
     #: each is one chain of shuffles and multiply-adds that wait for each other.
     first_pass_vectors: int = 1
+    #: This many of a pass's vectors go through its stages in step. With more, the loads, shuffles
+    #: and additions come in runs that are too long for AMD's scheduler to overlap.
+    vectors_in_step: int = 16
+    #: Whether a Hadamard's passes work in the result, while the next row and its result are
+    #: prefetched. That keeps scratch out of the first-level cache, at the cost of unaligned stores.
+    transforms_in_output: bool = False
     #: A Hadamard's last pass stores out of order, with too little arithmetic to hide the cache
     #: misses. So the result waits in scratch, and is stored in order in the next row's first pass.
     delays_results: bool = False
@@ -121,6 +127,8 @@ ZEN4_TUNING = replace(
     adds_on_multipliers=True,
     prefetches_transposed_rows=False,
     strips_bytes=7 * _MIB,
+    vectors_in_step=4,
+    transforms_in_output=True,
     delays_results=False,
     staged_tile=(2, 8),
     most_direct_tokens=8,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from ...simd import avx2, memory
 from ...simd.elements import I16, I32
@@ -28,18 +29,17 @@ def _within_vector(vector: Value, partners: Value, distance: int) -> Value:
     return fma(vector, constant(signs, vector.element), partners)
 
 
-def _sum(a: Value, b: Value) -> Value:
-    if tuning().adds_on_multipliers and a.element.kind == "float":
-        return fma(b, memory.opaque(constant([1] * a.width, a.element)), a)
-    return a + b
-
-
-def _across_vectors(vectors: Sequence[Value], distance: int) -> list[Value]:
+def _across_vectors(vectors: Sequence[Value], distance: int, *, multiplies: bool) -> list[Value]:
+    """With `multiplies`, each sum is a multiply-add by 1, which has the same bits."""
     results = list(vectors)
     for low in (index for index in range(len(results)) if not index & distance):
-        high = low + distance
-        a, b = results[low], results[high]
-        results[low], results[high] = _sum(a, b), a - b
+        a, b = results[low], results[low + distance]
+        # The difference comes first, so that the multiply-add need not copy what it overwrites.
+        results[low + distance] = a - b
+        if multiplies and a.element.kind == "float":
+            results[low] = fma(b, memory.opaque(constant([1] * a.width, a.element)), a)
+        else:
+            results[low] = a + b
     return results
 
 
@@ -73,13 +73,32 @@ class Butterflies:
     vectors: Sequence[int]
 
     def __call__(self, vectors: Sequence[Value]) -> list[Value]:
+        # Two stages between lanes give the multipliers enough to do.
+        has_idle_multipliers = sum(stage in self.lanes for stage in self.stages) < 2
+        multiplies = tuning().adds_on_multipliers and has_idle_multipliers
+        return self._apply(self.stages, vectors, multiplies=multiplies)
+
+    def _apply(
+        self, stages: Sequence[int], vectors: Sequence[Value], *, multiplies: bool
+    ) -> list[Value]:
+        if len(vectors) > tuning().vectors_in_step and len(vectors).bit_count() == 1:
+            # Each half goes on its own as far as the stage that joins them.
+            half = len(vectors) // 2
+            joining = self.vectors[half.bit_length() - 1 :]
+            apart = list(takewhile(lambda stage: stage not in joining, stages))
+            halves = vectors[:half], vectors[half:]
+            vectors = [
+                v for each in halves for v in self._apply(apart, each, multiplies=multiplies)
+            ]
+            stages = stages[len(apart) :]
         # Stage by stage, so that neighbouring instructions do not wait for each other.
-        for stage in self.stages:
+        for stage in stages:
             if stage in self.lanes:
-                apart = 1 << self.lanes.index(stage)
-                vectors = [_within_vector(v, _partners(v, apart), apart) for v in vectors]
+                distance = 1 << self.lanes.index(stage)
+                vectors = [_within_vector(v, _partners(v, distance), distance) for v in vectors]
             else:
-                vectors = _across_vectors(vectors, 1 << self.vectors.index(stage))
+                distance = 1 << self.vectors.index(stage)
+                vectors = _across_vectors(vectors, distance, multiplies=multiplies)
         return list(vectors)
 
     def from_memory(self, load: Callable[[int], Value]) -> list[Value]:

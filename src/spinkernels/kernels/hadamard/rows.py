@@ -31,7 +31,7 @@ _NARROW_BYTES = 16
 # Several shorter results share a page, so they are nearly in order as they are.
 _SHORTEST_DELAYED_BYTES = 4096
 _BYTES_AHEAD = 4096
-# A long row has no padding, so the parts that a pass combines all fall in the same cache sets.
+# The output has no padding, so the parts that a pass combines there fall in the same cache sets.
 _CACHE_WAYS = 8
 
 
@@ -115,8 +115,10 @@ class _RowWriter:
         is_short_type = x.element == out.element and x.element in pairable
         self.paired = is_short_type and inner >= 2 * self.x.lanes and not transform.base
         self.is_long = is_long = self.size * self.work_type.size > _LARGEST_SCRATCH_BYTES
-        in_scratch = scope.writes_scratch and not transform.base
-        self.works_in_output = (is_long or in_scratch) and out.element == self.work_type
+        output_suits = (
+            scope.writes_scratch or tuning().transforms_in_output
+        ) and not transform.base
+        self.works_in_output = (is_long or output_suits) and out.element == self.work_type
 
         self.first_points = min(inner, widest_radix() * self.lanes)
         stages = _StageQueue(transform, stage.parts, self.lanes, self.paired)
@@ -129,22 +131,38 @@ class _RowWriter:
         )
         if prefetches and may_delay and not self.paired and scope.may_finish_late is not None:
             self.delayed, prefetches = _Delayed(out, scope.may_finish_late), False
-        self.next_inputs = scope.input_prefetcher() if prefetches else Prefetcher([])
-        # The output is prefetched only where the first cache can hold it beside the scratch row.
-        has_room = self.size * self.work_type.size <= tuning().first_cache_bytes // 2
-        self.next_outputs = Prefetcher(scope.upcoming_outputs if prefetches and has_room else [])
+        idle = Prefetcher([]), Prefetcher([])
+        self.next_inputs, self.next_outputs = self._prefetchers() if prefetches else idle
+
+    def _prefetchers(self) -> tuple[Prefetcher, Prefetcher]:
+        scope, outputs = self.scope, self.scope.upcoming_outputs
+        if not tuning().transforms_in_output:
+            # The output is prefetched only where the first cache can hold it beside the scratch.
+            has_room = self.size * self.work_type.size <= tuning().first_cache_bytes // 2
+            return scope.input_prefetcher(), Prefetcher(outputs if has_room else [])
+        if self.works_in_output:
+            # The first pass needs this row's output at once.
+            outputs = [row.part(row.length, row.length) for row in outputs]
+        return Prefetcher(scope.upcoming_inputs), Prefetcher(outputs)
 
     def _later_passes(self, stages: _StageQueue, inner: int) -> list[Pass]:
         passes: list[Pass] = []
         points = self.first_points
-        widest = min(widest_radix(), _CACHE_WAYS) if self.is_long else widest_radix()
-        for radix in radices(inner // points, widest):
+        for radix in self._radices(inner // points):
             butterflies = stages.take(points, points * radix)
             points *= radix
             # Eight vectors in flight hide the loop's own instructions.
             side_by_side = 2 if self.paired and points == inner else max(1, 8 // radix)
             passes.append(ButterflyPass(butterflies, side_by_side * self.lanes))
         return passes + base_pass(self.scope.call, self.transform, self.work_type, inner)
+
+    def _radices(self, count: int) -> list[int]:
+        widest = widest_radix()
+        if not (self.is_long or self.works_in_output) or count < widest:
+            return radices(count, widest)
+        # The second pass's parts are near enough together to spread over several sets.
+        ways = min(widest, _CACHE_WAYS)
+        return min(radices(count, ways), [widest, *radices(count // widest, ways)], key=len)
 
     def _block(self, points: int, extent: int, part: _Block | None, combine: Pass | None) -> _Block:
         size = self.work_type.size
@@ -259,9 +277,10 @@ class _RowWriter:
             )
 
         for offset, slot, length in _runs(part):
-            # Every pass of a long row stores to the output.
-            in_output = is_whole or (self.is_long and self.works_in_output)
-            aligns = in_output and self._is_worth_aligning(step, length)
+            # Every pass of a long row stores to the output. A short row that is worked on there
+            # is in the first cache, where aligning costs as much as it saves.
+            stores_far = self.is_long if self.works_in_output else is_whole
+            aligns = stores_far and self._is_worth_aligning(step, length)
             head = self._unaligned_head(step) if aligns else 0
             for at in _steps(step, length, head):
                 self.next_inputs.advance(step.radix * step.width // (len(self.passes) + 1))
