@@ -10,12 +10,14 @@ def show(name, coefficients, error):
     print(f"{name}: error {mp.nstr(error, 2)}\n    {tuple(float(c) for c in coefficients)}")
 
 
-def fit_exp(degree):
+def fit_exp(degree, reach=HALF_LN2):
     """exp(r) = 1 + r·p(r), so that exp(0) is exactly 1."""
     highest_first, error = mp.chebyfit(
-        lambda r: mp.expm1(r) / r if r else mp.mpf(1), [-HALF_LN2, HALF_LN2], degree, error=True
+        lambda r: mp.expm1(r) / r if r else mp.mpf(1), [-reach, reach], degree, error=True
     )
-    show(f"exp, degree {degree}", [1, *reversed(highest_first)], error * HALF_LN2)
+    show(
+        f"exp on ±{float(reach):.3f}, degree {degree}", [1, *reversed(highest_first)], error * reach
+    )
 
 
 def fit_normal_tail(degree, largest):
@@ -34,5 +36,6 @@ def fit_normal_tail(degree, largest):
 if __name__ == "__main__":
     for exp_degree in (3, 4, 6, 11):
         fit_exp(exp_degree)
+    fit_exp(3, HALF_LN2 / 16)
     fit_normal_tail(9, largest=14)
     fit_normal_tail(22, largest=39)

@@ -68,6 +68,15 @@ def test_nan_and_infinity_behave_as_in_aten(dtype):
             np.testing.assert_allclose(wide(got), wide(expected.numpy().astype(dtype)), rtol=1e-2)
 
 
+@pytest.mark.usefixtures("every_width")
+def test_the_sigmoid_falls_to_0_and_rises_to_1_with_nothing_odd_between():
+    magnitudes = np.concatenate([np.arange(80, 95, 1 / 256), np.logspace(2, 38.5, 500)])
+    gate = np.concatenate([-magnitudes, magnitudes]).astype(np.float32)
+    got = sk.glu(np.stack([np.ones_like(gate), gate]), 0)[0]
+    expected = torch.sigmoid(torch.from_numpy(wide(gate))).numpy()
+    np.testing.assert_allclose(got, expected, rtol=5e-7, atol=np.finfo(np.float32).tiny)
+
+
 @pytest.mark.parametrize("axis", range(-3, 3))
 def test_glu_along_any_axis_matches_aten(rng, axis):
     x = rng.standard_normal((4, 6, 5000))

@@ -157,7 +157,9 @@ class Norm:
             # The accumulators leave registers for only one vector at a time.
             for at in range(0, span.width, following.lanes):
                 memory.forget_loads()
-                write(span.shifted(at)._replace(width=following.lanes))
+                single = span.shifted(at)._replace(width=following.lanes)
+                is_backwards = tuning().writes_norms_backwards
+                write(single.mirrored(following.length) if is_backwards else single)
 
         measured.shift.value = self._first_shift(following)
         self._measure(following, constant(1, following.compute), measured, write_singly)

@@ -6,10 +6,11 @@ tools/fit_polynomials.py prints the tables.
 import math
 from collections.abc import Sequence
 
-from .elements import BF16, F16, F32, F64, Element
+from .elements import BF16, F16, F32, F64, U32, Element
 from .memory import side_by_side
-from .program import features
-from .values import Value, clamp, fma, where
+from .program import features, tuning
+from .shuffles import look_up
+from .values import Value, clamp, constant, fma, minimum, where
 
 # exp on ±ln(2)/2, lowest power first, with the least degree that each result type cannot tell
 # from the exact function. Relative errors: 2e-4, 8e-6, 6e-9 and 9e-18.
@@ -28,6 +29,8 @@ _EXP = {
         2.510520637395701e-08,
     ),
 }
+# The same on a sixteenth of that range. Relative error: 2e-9.
+_SHORT_EXP = (1.0, 1.0, 0.5000146624343743, 0.16666959914371368)
 # p in Φ(-x) = exp(-x²/2)·t·p(2t - 1), where t = 4/(4 + x).
 _NORMAL_TAIL = {
     F32: (
@@ -57,6 +60,9 @@ _LN2_REST = 1.4286068203094172321e-06
 _LN2_EXCESS = 2.0**-29
 _MANTISSA_BITS = {F32: 23, F64: 52}
 _EXPONENT_BIAS = {F32: 127, F64: 1023}
+_STEP_BITS = 4
+# From here on, 1 + exp(-x) is 1 in float32.
+_SATURATED_GATE = 20.0
 
 
 def polynomial(x: Value, coefficients: Sequence[float], rough: Value | None = None) -> Value:
@@ -109,8 +115,33 @@ def exp(x: Value) -> Value:
 
 def one_over_sigmoid(x: Value, precision: Element) -> Value:
     """1 + exp(-x), accurate enough for a result of type `precision`."""
+    if tuning().looks_up_exp and x.element == precision == F32:
+        return _one_over_sigmoid_by_table(x)
     factor, power = _exp_of_negated(x, precision)
     return fma(factor, power, 1.0)
+
+
+def _one_over_sigmoid_by_table(x: Value) -> Value:
+    """As `_exp_of_negated`, but the exponent goes in sixteenths, whose powers are looked up."""
+    steps, bias, unit = 1 << _STEP_BITS, _EXPONENT_BIAS[F32], _LN2_EXCESS
+    x = minimum(x, _SATURATED_GATE)
+    shift = (rounding_constant(F32) / steps + bias) * unit
+    # The power stays finite. Beyond it the remainder grows, and the result overflows as it should.
+    biased = minimum(fma(x, -unit / _LN2, shift), shift + (bias + 1 - 1 / steps) * unit)
+    exponent = biased - shift
+    rough = fma(exponent, _LN2 / unit, x)
+    remainder = rough - exponent
+
+    def as_exponent(count: Value) -> Value:
+        return count << _MANTISSA_BITS[F32] - _STEP_BITS
+
+    # Each entry leaves out what the exponent's own bits will add to it.
+    powers = constant([2 ** (step / steps) for step in range(steps)], F32)
+    table = powers.bits - as_exponent(constant(range(bias * steps, (bias + 1) * steps), U32))
+    power = (look_up(table.view(F32), biased).bits + as_exponent(biased.bits)).view(F32)
+    slope = polynomial(rough, [c * (-1) ** degree for degree, c in enumerate(_SHORT_EXP)][1:])
+    # In this order only the last sum rounds at the size of a large power.
+    return fma(power * remainder, slope, 1.0) + power
 
 
 def normal_cdf(x: Value, precision: Element) -> Value:

@@ -29,6 +29,10 @@ class Span(NamedTuple):
     def shifted(self, distance: Index) -> Span:
         return self._replace(start=self.start + distance)
 
+    def mirrored(self, length: Index) -> Span:
+        """As far from the row's end as this is from its start. The tail becomes the head."""
+        return self._replace(start=length - self.start - self.width if self.mask is None else 0)
+
     def halved(self) -> Span:
         """The same place in a row that has one element for every two of this one's."""
         mask = None if self.mask is None else self.mask.shuffle(range(0, self.width, 2))

@@ -1,8 +1,10 @@
-"""Transposing in registers."""
+"""Moving lanes in registers."""
 
 from collections.abc import Sequence
 
-from .values import Value
+from .elements import F32, I32
+from .program import builder, call_declared, target
+from .values import Value, concatenate, constant
 
 
 def transpose_squares(vectors: Sequence[Value]) -> list[Value]:
@@ -21,3 +23,19 @@ def transpose_squares(vectors: Sequence[Value]) -> list[Value]:
         halves = zip(rows[: side // 2], rows[side // 2 :], strict=True)
         rows = [upper.shuffle(lanes, lower) for upper, lower in halves for lanes in zips]
     return rows
+
+
+def look_up(table: Value, indices: Value) -> Value:
+    """For each lane, the one of 16 float32 entries that its low four bits pick. For AVX-512."""
+    return concatenate([_permute(table, part) for part in indices.view(I32).split(table.width)])
+
+
+def _permute(table: Value, indices: Value) -> Value:
+    if indices.width == table.width and not target().emulated:
+        name = "llvm.x86.avx512.permvar.sf.512"
+        return table.like(call_declared(name, table.ir.type, [table.ir, indices.ir]))
+    emit, picked = builder(), constant(0, F32, indices.width)
+    for lane in range(indices.width):
+        entry = emit.extract_element(table.ir, (indices.lane(lane) & table.width - 1).ir)
+        picked = picked.like(emit.insert_element(picked.ir, entry, I32.llvm(lane)))
+    return picked

@@ -38,6 +38,9 @@ class Tuning:
     #: With 64-byte vectors an AMD core's adders are the limit. So where the multipliers have time,
     #: they take a butterfly's sum.
     adds_on_multipliers: bool = False
+    #: There a gate's multipliers are the limit. Looking up part of its exponential takes as many
+    #: instructions, but a third of the multiply-adds go to other pipes. It needs 16 lanes.
+    looks_up_exp: bool = False
     #: LLVM lets some chains of an unrolled polynomial run ahead, and AMD's scheduler, which looks
     #: at fewer instructions than LLVM assumes, then finds too little to do.
     interleaves_chains: bool = False
@@ -55,6 +58,8 @@ class Tuning:
     #: Up to this length, a half type's norm measures the next row before it writes this one. Such
     #: a row is too short to hide the wait for its own sums, square root and division.
     longest_norm_measured_early: int = 0
+    #: A long row's end is still in the first-level cache after it is measured, so start there.
+    writes_norms_backwards: bool = False
 
     #: Short blocks go through a Hadamard's first pass together, up to this many vectors. Alone,
     #: each is one chain of shuffles and multiply-adds that wait for each other.
@@ -125,8 +130,10 @@ ZEN4_TUNING = replace(
     measured_on="AMD Zen 4",
     spreads_shuffles=True,
     adds_on_multipliers=True,
+    looks_up_exp=True,
     prefetches_transposed_rows=False,
     strips_bytes=7 * _MIB,
+    writes_norms_backwards=True,
     vectors_in_step=4,
     transforms_in_output=True,
     delays_results=False,
