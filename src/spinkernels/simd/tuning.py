@@ -73,6 +73,8 @@ class Tuning:
     #: A Hadamard's last pass stores out of order, with too little arithmetic to hide the cache
     #: misses. So the result waits in scratch, and is stored in order in the next row's first pass.
     delays_results: bool = False
+    #: How far ahead a Hadamard along another axis prefetches its input.
+    strip_rows_ahead: int = 8
     #: Up to this order a base matrix is spelled out in the code. Above it, a loop keeps the time
     #: to compile short.
     largest_unrolled_order: int = 40
@@ -137,6 +139,7 @@ ZEN4_TUNING = replace(
     vectors_in_step=4,
     transforms_in_output=True,
     delays_results=False,
+    strip_rows_ahead=24,
     staged_tile=(2, 8),
     most_direct_tokens=8,
     token_block_bytes=1400 * _KIB,

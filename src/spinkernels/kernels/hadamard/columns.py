@@ -13,7 +13,7 @@ from ...simd.control import loop, when
 from ...simd.convert import convert
 from ...simd.elements import I64, Element
 from ...simd.kernel import Invocation
-from ...simd.program import features, target
+from ...simd.program import features, target, tuning
 from ...simd.rows import Row, Span, vectors
 from ...simd.shuffles import transpose_squares
 from ...simd.streaming import stream
@@ -22,14 +22,14 @@ from ...simd.values import Index, Value, as_value, concatenate, maximum, minimum
 from ..pipeline import Scope, scoped
 from .butterflies import Butterflies, powers_of_two
 from .rows import HadamardRows
-from .transform import ButterflyPass, Pass, Transform, base_pass, radices, widest_radix
+from .transform import ButterflyPass, Pass, Transform, base_pass, unpadded_radices
 
 # A strip should fit the second-level cache, yet read several cache lines from each row.
 _STRIP_BYTES = 1024 * 1024
 _NARROWEST_STRIP, _WIDEST_STRIP = 32, 256
 # Rows that are far apart defeat the hardware's prefetcher.
 _NEAR_ROW_BYTES = 1024
-_INPUT_ROWS_AHEAD, _OUTPUT_ROWS_AHEAD = 8, 2
+_OUTPUT_ROWS_AHEAD = 2
 
 
 class _Strip:
@@ -41,7 +41,7 @@ class _Strip:
         self.transform, self.compute = transform, compute
         element = transform.work_type(compute)
         lanes = target().lanes(element)
-        stages = (powers_of_two(1, radix) for radix in radices(transform.power, widest_radix()))
+        stages = (powers_of_two(1, radix) for radix in unpadded_radices(transform.power))
         self._passes: list[Pass] = [
             *(ButterflyPass(Butterflies(each, [], each), lanes) for each in stages),
             *base_pass(call, transform, element, columns),
@@ -175,7 +175,7 @@ class HadamardColumns:
                     memory.prefetch(start.advance(offset), cache_level=2)
 
         def gather(slot: Index) -> None:
-            prefetch("x", slot + _INPUT_ROWS_AHEAD)
+            prefetch("x", slot + tuning().strip_rows_ahead)
             index = strip.index_in(slot)
             x = Row(address("x", index), self.element, used, loaded_type)
             for i in vectors(x, unroll=2, in_order=True):

@@ -20,7 +20,15 @@ from ...simd.values import Index, Value, as_value, concatenate, constant, maximu
 from ..pipeline import Scope
 from .base import BasePass
 from .butterflies import Butterflies, eight_integers, powers_of_two
-from .transform import ButterflyPass, Pass, Transform, base_pass, radices, widest_radix
+from .transform import (
+    ButterflyPass,
+    Pass,
+    Transform,
+    base_pass,
+    radices,
+    unpadded_radices,
+    widest_radix,
+)
 
 # A longer row is transformed in its own output: scratch would only push it out of the cache.
 _LARGEST_SCRATCH_BYTES = 256 * 1024
@@ -31,8 +39,6 @@ _NARROW_BYTES = 16
 # Several shorter results share a page, so they are nearly in order as they are.
 _SHORTEST_DELAYED_BYTES = 4096
 _BYTES_AHEAD = 4096
-# The output has no padding, so the parts that a pass combines there fall in the same cache sets.
-_CACHE_WAYS = 8
 
 
 @dataclass(frozen=True)
@@ -148,21 +154,14 @@ class _RowWriter:
     def _later_passes(self, stages: _StageQueue, inner: int) -> list[Pass]:
         passes: list[Pass] = []
         points = self.first_points
-        for radix in self._radices(inner // points):
+        count, is_padded = inner // points, not (self.is_long or self.works_in_output)
+        for radix in radices(count, widest_radix()) if is_padded else unpadded_radices(count):
             butterflies = stages.take(points, points * radix)
             points *= radix
             # Eight vectors in flight hide the loop's own instructions.
             side_by_side = 2 if self.paired and points == inner else max(1, 8 // radix)
             passes.append(ButterflyPass(butterflies, side_by_side * self.lanes))
         return passes + base_pass(self.scope.call, self.transform, self.work_type, inner)
-
-    def _radices(self, count: int) -> list[int]:
-        widest = widest_radix()
-        if not (self.is_long or self.works_in_output) or count < widest:
-            return radices(count, widest)
-        # The second pass's parts are near enough together to spread over several sets.
-        ways = min(widest, _CACHE_WAYS)
-        return min(radices(count, ways), [widest, *radices(count // widest, ways)], key=len)
 
     def _block(self, points: int, extent: int, part: _Block | None, combine: Pass | None) -> _Block:
         size = self.work_type.size

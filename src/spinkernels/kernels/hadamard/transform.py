@@ -21,6 +21,7 @@ _EXACT_IN_FLOAT32 = 1 << 9
 _EXACT_IN_INT32 = (1 << 16) - 1
 # With 8 lanes and radix 8, the first pass ends with the stage of 32, and the second with 256.
 _WAITS_UNTIL_AFTER = {1: 32, 2: 256}
+_CACHE_WAYS = 8
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,18 @@ def radices(count: int, widest: int) -> list[int]:
     bits = count.bit_length() - 1
     passes = -(-bits // (widest.bit_length() - 1))
     return [1 << (bits + index) // passes for index in reversed(range(passes))]
+
+
+def unpadded_radices(count: int) -> list[int]:
+    """`radices`, where the parts that a pass combines fall in the same cache sets.
+
+    The first pass's are near enough together to spread over several, so it may be wider.
+    """
+    widest = widest_radix()
+    narrow = radices(count, min(widest, _CACHE_WAYS))
+    if count < widest:
+        return narrow
+    return min(narrow, [widest, *radices(count // widest, min(widest, _CACHE_WAYS))], key=len)
 
 
 def widest_radix() -> int:
