@@ -73,6 +73,7 @@ def test_staged_tiles_of_every_height_and_width(rng, dtype):
         check(np.ascontiguousarray(whole[:, :height]), (0, 2, 1))
 
 
+@pytest.mark.usefixtures("every_width")
 def test_runs_of_every_length(rng):
     for length in range(1, 200):
         check(random_bits(rng, (3, 4, length), np.uint8), (1, 0, 2))

@@ -107,7 +107,7 @@ def _tile_of_runs(rows: _Axis, columns: _Axis, run_bytes: int) -> tuple[int, int
     if _tuning().prefetches_transposed_rows:
         # Long runs need not fit the cache, but the hardware prefetches only a few source rows.
         return _square_tile(rows, columns, run_bytes // 4)
-    # Runs of whole cache lines gain nothing from tiling, so they follow the result's order.
+    # Runs of whole cache lines gain nothing from tiling, so one array is taken in order.
     return _tile(rows, columns, 1, 4 * _tile_bytes() // run_bytes)
 
 
@@ -173,6 +173,10 @@ def _choose_plane(axes: list[_Axis], size: int, moved_bytes: int) -> _Plane:
             return _Plane(Method.CONTIGUOUS, _NO_AXIS, columns, (1, 4 * _tile_bytes() // size))
         columns = axes.pop()
         rows = _take_nearest_in_source(axes)
+        may_follow_source = _tuning().runs_follow_source and run_bytes >= LONG_RUN_BYTES
+        if may_follow_source and 1 < rows.size <= columns.size:
+            # With the source in order, the result is written as fewer streams than would be read.
+            rows, columns = columns, rows
         tile = _tile_of_runs(rows, columns, run_bytes)
         return _Plane(Method.RUNS, rows, columns, tile, run_bytes)
 

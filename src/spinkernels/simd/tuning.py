@@ -53,6 +53,8 @@ class Tuning:
     prefetches_transposed_rows: bool = False
     #: Beyond this many bytes moved, a transpose follows long strips of the source. None is never.
     strips_bytes: int | None = None
+    #: Whether a permute of long runs may read in order, rather than write in order.
+    runs_follow_source: bool = False
     #: Whether tall, narrow matrices use `Method.BANDS`. It pays where a vector is a cache line.
     transposes_in_bands: bool = False
     #: Up to this length, a half type's norm measures the next row before it writes this one. Such
@@ -135,6 +137,7 @@ ZEN4_TUNING = replace(
     looks_up_exp=True,
     prefetches_transposed_rows=False,
     strips_bytes=7 * _MIB,
+    runs_follow_source=True,
     writes_norms_backwards=True,
     vectors_in_step=4,
     transforms_in_output=True,
