@@ -33,7 +33,7 @@ class Tuning:
     #: two sources it picks vperm2f128, which is one.
     swaps_halves_from_two: bool = False
     #: On AMD cores multiply-adds compete with both shuffles and stores, but hardly with additions.
-    #: So each pass of a Hadamard transform takes one stage between lanes, not the first all three.
+    #: So a Hadamard transform's first pass leaves two of its stages between lanes to later ones.
     spreads_shuffles: bool = False
     #: With 64-byte vectors an AMD core's adders are the limit. So where the multipliers have time,
     #: they take a butterfly's sum.

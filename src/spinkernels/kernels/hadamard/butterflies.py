@@ -73,23 +73,20 @@ class Butterflies:
     vectors: Sequence[int]
 
     def __call__(self, vectors: Sequence[Value]) -> list[Value]:
-        # Two stages between lanes give the multipliers enough to do.
-        has_idle_multipliers = sum(stage in self.lanes for stage in self.stages) < 2
-        multiplies = tuning().adds_on_multipliers and has_idle_multipliers
-        return self._apply(self.stages, vectors, multiplies=multiplies)
+        return self._apply(self.stages, vectors)
 
-    def _apply(
-        self, stages: Sequence[int], vectors: Sequence[Value], *, multiplies: bool
-    ) -> list[Value]:
+    def _multiplies(self, stage: int) -> bool:
+        """Two stages between lanes leave the multipliers time for only every other stage's sums."""
+        is_busy = sum(each in self.lanes for each in self.stages) > 1
+        return tuning().adds_on_multipliers and not (is_busy and self.vectors.index(stage) % 2)
+
+    def _apply(self, stages: Sequence[int], vectors: Sequence[Value]) -> list[Value]:
         if len(vectors) > tuning().vectors_in_step and len(vectors).bit_count() == 1:
             # Each half goes on its own as far as the stage that joins them.
             half = len(vectors) // 2
             joining = self.vectors[half.bit_length() - 1 :]
             apart = list(takewhile(lambda stage: stage not in joining, stages))
-            halves = vectors[:half], vectors[half:]
-            vectors = [
-                v for each in halves for v in self._apply(apart, each, multiplies=multiplies)
-            ]
+            vectors = self._apply(apart, vectors[:half]) + self._apply(apart, vectors[half:])
             stages = stages[len(apart) :]
         # Stage by stage, so that neighbouring instructions do not wait for each other.
         for stage in stages:
@@ -98,7 +95,7 @@ class Butterflies:
                 vectors = [_within_vector(v, _partners(v, distance), distance) for v in vectors]
             else:
                 distance = 1 << self.vectors.index(stage)
-                vectors = _across_vectors(vectors, distance, multiplies=multiplies)
+                vectors = _across_vectors(vectors, distance, multiplies=self._multiplies(stage))
         return list(vectors)
 
     def from_memory(self, load: Callable[[int], Value]) -> list[Value]:

@@ -8,6 +8,7 @@ Conversion and the scale ride on the first load and the last store.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from ...simd import memory
 from ...simd.control import Variable, loop, when
@@ -70,7 +71,7 @@ class _StageQueue:
 
     def __init__(self, transform: Transform, parts: int, lanes: int, paired: bool) -> None:
         self._waiting = [stage * parts for stage in transform.stages]
-        self._points = transform.power * parts
+        self._points, self._paired = transform.power * parts, paired
         # The lowest index bit tells the vectors of a pair apart, and the next ones their lanes.
         self._lanes = powers_of_two(1 << paired, lanes << paired)
 
@@ -80,10 +81,13 @@ class _StageQueue:
         Stages between lanes fit any pass, so each is left for the next one where the order allows.
         """
         vectors = [stage for stage in powers_of_two(nearest, points) if stage not in self._lanes]
-        needed = vectors if points < self._points else self._waiting
-        count = max((i + 1 for i, stage in enumerate(self._waiting) if stage in needed), default=0)
+        in_reach = list(takewhile(lambda stage: stage < points, self._waiting))
+        needed = vectors if points < self._points else in_reach
+        count = max((i + 1 for i, stage in enumerate(in_reach) if stage in needed), default=0)
         taken, self._waiting = self._waiting[:count], self._waiting[count:]
-        return Butterflies(taken, self._lanes, vectors)
+        # A later pass holds a pair as one wide vector.
+        lanes = [*self._lanes, 1] if self._paired and nearest > 1 else self._lanes
+        return Butterflies(taken, lanes, vectors)
 
 
 class _Delayed:
@@ -158,8 +162,9 @@ class _RowWriter:
         for radix in radices(count, widest_radix()) if is_padded else unpadded_radices(count):
             butterflies = stages.take(points, points * radix)
             points *= radix
+            joins_pairs = self.paired and (points == inner or 1 in butterflies.stages)
             # Eight vectors in flight hide the loop's own instructions.
-            side_by_side = 2 if self.paired and points == inner else max(1, 8 // radix)
+            side_by_side = 2 if joins_pairs else max(1, 8 // radix)
             passes.append(ButterflyPass(butterflies, side_by_side * self.lanes))
         return passes + base_pass(self.scope.call, self.transform, self.work_type, inner)
 

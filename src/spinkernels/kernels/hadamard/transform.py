@@ -19,8 +19,8 @@ _INT16_LIMIT = 32767
 # Sums of this many int16 values are exact in float32, and in int32.
 _EXACT_IN_FLOAT32 = 1 << 9
 _EXACT_IN_INT32 = (1 << 16) - 1
-# With 8 lanes and radix 8, the first pass ends with the stage of 32, and the second with 256.
-_WAITS_UNTIL_AFTER = {1: 32, 2: 256}
+# For each number of lanes, the stages that those of 1 and 2 follow.
+_WAITS_UNTIL_AFTER = {8: {1: 32, 2: 256}, 16: {1: 512, 2: 2048}}
 _CACHE_WAYS = 8
 
 
@@ -53,14 +53,15 @@ class Transform:
     def stages(self) -> list[int]:
         """The distances of H's butterflies, in the order in which every form applies them.
 
-        Where the target spreads shuffles, two stages between lanes wait for later passes:
-        4, 8, 16, 32, 1, 64, 128, 256, 2, 512, and so on.
+        Where the target spreads shuffles, two stages between lanes wait for later passes. With 8
+        lanes that gives 4, 8, 16, 32, 1, 64, 128, 256, 2, 512, and so on.
         """
         stages = powers_of_two(1, self.power)
         has_later_passes = self.power > widest_radix() * target().lanes(F32)
         if not (self.is_real_float32 and tuning().spreads_shuffles and has_later_passes):
             return stages
-        return sorted(stages, key=lambda stage: (_WAITS_UNTIL_AFTER.get(stage, stage), -stage))
+        waits = _WAITS_UNTIL_AFTER[target().lanes(F32)]
+        return sorted(stages, key=lambda stage: (waits.get(stage, stage), -stage))
 
     @property
     def headroom(self) -> int:
