@@ -69,9 +69,12 @@ class Tuning:
     #: This many of a pass's vectors go through its stages in step. With more, the loads, shuffles
     #: and additions come in runs that are too long for AMD's scheduler to overlap.
     vectors_in_step: int = 16
-    #: Whether a Hadamard's passes work in the result, while the next row and its result are
-    #: prefetched. That keeps scratch out of the first-level cache, at the cost of unaligned stores.
+    #: Whether a Hadamard's passes work in the result. That keeps scratch out of the first-level
+    #: cache, at the cost of unaligned stores.
     transforms_in_output: bool = False
+    #: Whether a Hadamard prefetches the next row at every size, and not only beyond `near_bytes`.
+    #: It gains most while other cores crowd the third-level cache.
+    prefetches_next_row: bool = False
     #: A Hadamard's last pass stores out of order, with too little arithmetic to hide the cache
     #: misses. So the result waits in scratch, and is stored in order in the next row's first pass.
     delays_results: bool = False
@@ -141,6 +144,7 @@ ZEN4_TUNING = replace(
     writes_norms_backwards=True,
     vectors_in_step=4,
     transforms_in_output=True,
+    prefetches_next_row=True,
     delays_results=False,
     strip_rows_ahead=24,
     staged_tile=(2, 8),

@@ -124,36 +124,42 @@ class _RowWriter:
         pairable = (BF16,) if self.multiplies_pairs else (BF16, I16)
         is_short_type = x.element == out.element and x.element in pairable
         self.paired = is_short_type and inner >= 2 * self.x.lanes and not transform.base
-        self.is_long = is_long = self.size * self.work_type.size > _LARGEST_SCRATCH_BYTES
-        output_suits = (
-            scope.writes_scratch or tuning().transforms_in_output
-        ) and not transform.base
-        self.works_in_output = (is_long or output_suits) and out.element == self.work_type
+        self.is_long = self.size * self.work_type.size > _LARGEST_SCRATCH_BYTES
+        prefers_output = scope.writes_scratch or tuning().transforms_in_output
+        output_suits = self.is_long or (prefers_output and not transform.base)
+        self.works_in_output = output_suits and out.element == self.work_type
 
         self.first_points = min(inner, widest_radix() * self.lanes)
         stages = _StageQueue(transform, stage.parts, self.lanes, self.paired)
         self.first = stages.take(1, self.first_points)
         self.passes = self._later_passes(stages, inner)
-        prefetches = self.passes and not is_long and not scope.writes_scratch
-        self.delayed = None
-        may_delay = (
-            tuning().delays_results and self.size * out.element.size >= _SHORTEST_DELAYED_BYTES
-        )
-        if prefetches and may_delay and not self.paired and scope.may_finish_late is not None:
-            self.delayed, prefetches = _Delayed(out, scope.may_finish_late), False
-        idle = Prefetcher([]), Prefetcher([])
-        self.next_inputs, self.next_outputs = self._prefetchers() if prefetches else idle
+        self.delayed = self._delay()
+        self.next_inputs, self.next_outputs = self._prefetchers()
+
+    def _delay(self) -> _Delayed | None:
+        may_wait, result_bytes = self.scope.may_finish_late, self.size * self.out.element.size
+        uses_scratch = self.passes and not (self.is_long or self.scope.writes_scratch)
+        pays = tuning().delays_results and result_bytes >= _SHORTEST_DELAYED_BYTES
+        if uses_scratch and pays and not self.paired and may_wait is not None:
+            return _Delayed(self.out, may_wait)
+        return None
 
     def _prefetchers(self) -> tuple[Prefetcher, Prefetcher]:
-        scope, outputs = self.scope, self.scope.upcoming_outputs
-        if not tuning().transforms_in_output:
+        """For the inputs, and for the output."""
+        scope, idle, is_eager = self.scope, Prefetcher([]), tuning().prefetches_next_row
+        inputs, outputs = scope.upcoming_inputs, scope.upcoming_outputs
+        if not self.passes or self.is_long or self.delayed:
+            return idle, idle
+        if scope.writes_scratch:
+            return Prefetcher(inputs, scope.has_next_row) if is_eager else idle, idle
+        if not is_eager:
             # The output is prefetched only where the first cache can hold it beside the scratch.
             has_room = self.size * self.work_type.size <= tuning().first_cache_bytes // 2
-            return scope.input_prefetcher(), Prefetcher(outputs if has_room else [])
+            return scope.input_prefetcher(), Prefetcher(outputs) if has_room else idle
         if self.works_in_output:
-            # The first pass needs this row's output at once.
+            # The first pass needs this row's output at once, so the next row's is fetched.
             outputs = [row.part(row.length, row.length) for row in outputs]
-        return Prefetcher(scope.upcoming_inputs), Prefetcher(outputs)
+        return Prefetcher(inputs), Prefetcher(outputs)
 
     def _later_passes(self, stages: _StageQueue, inner: int) -> list[Pass]:
         passes: list[Pass] = []
