@@ -12,10 +12,14 @@ import spinkernels as sk
 from spinkernels import reference
 from spinkernels.matrices.conventions import find_base
 
-from . import peers
+from . import limits, peers
 from .peers import tensor
 
 f32, f16, bf16 = np.float32, np.float16, ml_dtypes.bfloat16
+# A gate's rows of this length, with their results, fit the first-level cache.
+_SHORT_ROW = 2048
+# A row of this size has left every cache before its last pass.
+_FAR_BYTES = 32 << 20
 
 
 @dataclass
@@ -32,6 +36,8 @@ class Contest:
     others: dict = field(default_factory=dict)
     #: What a peer's result must be multiplied by, where it scales differently.
     gains: dict = field(default_factory=dict)
+    #: Parts of our work, run alone. A plain copy is added to every case's.
+    limits: dict = field(default_factory=dict)
 
 
 def random(shape, dtype):
@@ -51,6 +57,10 @@ def hadamard(shape, dtype):
     if length.bit_count() == 1 and dtype == f32:
         contest.peers["fht-cpu"] = peers.fht_cpu(x, out)
         contest.gains["fht-cpu"] = 1 / math.sqrt(length)
+    if x[0].nbytes < _FAR_BYTES:
+        contest.limits["in cache"] = limits.in_cache([sk.Hadamard()], x)
+    else:
+        contest.limits["two trips"] = lambda: np.negative(np.negative(x, out=out), out=out)
     return contest
 
 
@@ -60,6 +70,8 @@ def glu(shape, dtype, *, programs=True):
     source, result, aten = tensor(x), tensor(out), torch._C._nn.glu
     contest = Contest(lambda out: sk.glu(x, out=out), out, reference.glu(x), x.nbytes + out.nbytes)
     contest.peers["ATen"] = lambda: aten(source, -1, out=result)
+    if x.size % _SHORT_ROW == 0:
+        contest.limits["in cache"] = limits.in_cache([sk.GLU()], x.reshape(-1, _SHORT_ROW))
     if programs:
         contest.peers["ExecuTorch"] = peers.executorch_program(torch.nn.functional.glu, source)
     return contest
@@ -75,6 +87,10 @@ def layer_norm(shape, dtype, *, programs=True):
         reference.layer_norm(x, weight, bias),
         2 * x.nbytes,
     )
+    contest.limits = {
+        "in cache": limits.in_cache([sk.LayerNorm(weight=weight, bias=bias)], x),
+        "no statistics": limits.affine(x, weight, bias, out),
+    }
     source, w, b = map(tensor, (x, weight, bias))
     # ATen's out= form allocates and then copies, so this is its fastest.
     contest.peers["ATen"] = lambda: torch.native_layer_norm(source, sizes, w, b, 1e-5)[0]
@@ -111,7 +127,8 @@ def transpose(shape, dtype, axes=(1, 0), *, programs=True):
 
 def fused(shape, dtype):
     gate, up = random((2, *shape), dtype)
-    step = sk.fuse(sk.SwiGLU(), sk.Hadamard(), sk.Quantize(bits=8))
+    stages = [sk.SwiGLU(), sk.Hadamard(), sk.Quantize(bits=8)]
+    step = sk.fuse(*stages)
     expected = reference.quantize(reference.hadamard(reference.swiglu(gate, up)))[0]
     contest = Contest(
         lambda out: step(gate, up, out=out), step(gate, up), expected, 2 * gate.nbytes + gate.size
@@ -136,6 +153,7 @@ def fused(shape, dtype):
 
     between = np.empty(shape, dtype)
     contest.peers["ATen + ExecuTorch"] = in_turn
+    contest.limits["in cache"] = limits.in_cache(stages, gate, up)
     contest.others = {
         "torch.compile": lambda: compiled(g, u),
         "our three calls": lambda: sk.quantize(

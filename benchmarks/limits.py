@@ -1,20 +1,25 @@
-"""The two limits of a product: reading its weight, and the dot instruction's peak rate."""
+"""Parts of a kernel's work, run alone. The kernel cannot be faster than any of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from spinkernels.kernels.linear.layout import GROUP, LINE, PANEL
 from spinkernels.kernels.linear.methods import method_for
-from spinkernels.ops.arrays import allocate
+from spinkernels.kernels.pipeline import RowLoop
+from spinkernels.ops.arrays import allocate, spec_of
+from spinkernels.ops.fuse import plan_stages
 from spinkernels.ops.plans import current_target, plan_for
+from spinkernels.ops.rows import Step, rows_problem
+from spinkernels.ops.stages import parameters_of
 from spinkernels.runtime.plan import Problem, Spec
 from spinkernels.simd import memory
 from spinkernels.simd.control import Variable, loop
 from spinkernels.simd.elements import I32, U16
 from spinkernels.simd.program import features, target, tuning
-from spinkernels.simd.values import constant
+from spinkernels.simd.rows import vectors_aligned_to
+from spinkernels.simd.values import constant, fma
 
 _PIECE, _STREAMS = 4096, 4
 _RESULT = Spec((64,), np.dtype(np.int32))
@@ -76,3 +81,41 @@ def peak_dots(products):
     items = products // (panels * PANEL * tokens * GROUP)
     problem = Problem(_Dots(), items, {"x": Spec(x.shape, x.dtype)}, {"out": _RESULT})
     return partial(plan_for(problem).run, x, np.empty(*_RESULT))
+
+
+@dataclass(frozen=True)
+class _FirstRow(RowLoop):
+    def _locate(self, call, item):
+        return super()._locate(call, 0)
+
+
+def in_cache(stages, *inputs):
+    """A function that runs the stages once for each row, but on one aligned row that stays near."""
+    parameters = [array for stage in stages for array in parameters_of(stage).values()]
+    specs = [None if array is None else spec_of(array) for array in (*inputs, *parameters)]
+    problem = plan_stages(stages, *specs)
+    problem = replace(problem, kernel=_FirstRow(**vars(problem.kernel)))
+    aligned = [allocate(spec_of(x), aligned=True) for x in inputs]
+    for copy, x in zip(aligned, inputs, strict=True):
+        copy[...] = x
+    outputs = [allocate(spec, aligned=True) for spec in problem.outputs.values()]
+    return partial(plan_for(problem).run, *aligned, *parameters, *outputs)
+
+
+@dataclass(frozen=True)
+class _Affine:
+    def emit(self, scope, inputs, out):
+        (x,) = inputs
+        weight, bias = (scope.parameter(name, x.element, x.length) for name in ("weight", "bias"))
+        for i in vectors_aligned_to(out, x, weight, bias):
+            out[i] = fma(x[i], weight[i], bias[i])
+
+
+def affine(x, weight, bias, out):
+    """A function that computes x·weight + bias: a layer norm's last step, with no statistics."""
+    step = Step(_Affine(), parameters={"weight": spec_of(weight), "bias": spec_of(bias)})
+    rows, length = x.shape
+    problem = rows_problem(
+        [step], [spec_of(x)], spec_of(out), rows=rows, length=length, batch_axes=[0]
+    )
+    return partial(plan_for(problem).run, x, weight, bias, out)

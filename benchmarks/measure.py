@@ -20,7 +20,7 @@ class Result:
     goal: float
     ours: float
     allocating: float
-    copy: float
+    limits: dict
     peers: dict
     others: dict
 
@@ -30,7 +30,13 @@ class Result:
 
     @property
     def to_copy(self):
-        return self.ours / self.copy
+        return self.ours / self.limits["copy"]
+
+    @property
+    def limit(self):
+        """The slowest limit's name, and the ratio that we would have at it."""
+        name = max(self.limits, key=self.limits.get)
+        return name, min(self.peers.values()) / self.limits[name]
 
     @property
     def met(self):
@@ -63,13 +69,16 @@ def measure(label, goal, contest, rounds=ROUNDS):
         # Peers may round at every step.
         slack = 1 if name in own else 4
         check(f"{label}: {name}", function(), contest.expected, contest.gains.get(name, 1), slack)
-    times = best_times(own | {"copy": plain_copy(contest.moved_bytes)} | rivals, rounds)
+    limits = {"copy": plain_copy(contest.moved_bytes)} | contest.limits
+    for name, function in limits.items():
+        assert function() is not False, f"{label}: the limit '{name}' declined its arrays"
+    times = best_times(own | limits | rivals, rounds)
     return Result(
         label,
         goal,
         times["ours"],
         times["allocating"],
-        times["copy"],
+        {name: times[name] for name in limits},
         {name: times[name] for name in contest.peers},
         {name: times[name] for name in contest.others},
     )

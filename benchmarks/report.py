@@ -26,6 +26,7 @@ def case_row(result):
         ", ".join(f"{name} {format_time(seconds)}" for name, seconds in times),
         f"**{result.ratio:.2f}**",
         f"{result.to_copy:.2f}",
+        "{1:.2f}, {0}".format(*result.limit),
         f"{result.goal}: {'met, as near a copy' if by_copy else _verdict(result.met)}",
     ]
 
@@ -49,7 +50,7 @@ def fill_in(**sections):
 
 
 def write_docs(machine, results, figures):
-    header = ["Case", "Ours, `out=`", "Allocating", "Peers", "Ratio", "Over a copy"]
+    header = ["Case", "Ours, `out=`", "Allocating", "Peers", "Ratio", "Over a copy", "Limit"]
     # The last column, the goal, is only for the terminal.
     cases = (case_row(result)[:-1] for result in results)
     others = (figure_row(figure)[:-1] for figure in figures)
