@@ -26,7 +26,9 @@ from .tiles import (
 )
 
 # A staged tile takes too little of each row for the hardware to prefetch it.
-_ROWS_AHEAD = 8
+_ROWS_AHEAD, _FAR_ROWS_AHEAD = 8, 24
+# How far into the source's rows the prefetched block lies.
+_LINES_AHEAD = 2
 
 
 def _store(address: Value, vector: Value) -> None:
@@ -36,13 +38,24 @@ def _store(address: Value, vector: Value) -> None:
         memory.prefetch(address.advance(CACHE_LINE))
 
 
+def _prefetches_far() -> bool:
+    return tuning().prefetched_transpose_bytes is not None
+
+
+def _prefetch_rows(first: Value, stride: Value, count: int) -> None:
+    """One cache line of each."""
+    for group in loop(0, count, unroll := min(count, 16)):
+        for row in range(unroll):
+            memory.prefetch(first.advance((group + row) * stride), cache_level=2)
+
+
 @dataclass(frozen=True)
 class Copy:
     """The argument "method" is chosen at run time, so that no shape costs a compilation.
 
     `Method.LINES` follows the result's rows, or with "follows_source" the source's. It can then
     transpose into spare scratch, with rows "buffer_pitch" apart, and afterwards write whole rows of
-    the tile; with "streams", past the caches.
+    the tile; with "streams", past the caches. Along the result's rows, it may have "prefetches".
     """
 
     size: int
@@ -68,7 +81,7 @@ class Copy:
                         self._transpose_bands(tile)
                 follows_source = call.integer("follows_source") != 0
                 with when((method == Method.LINES) & ~follows_source):
-                    self._transpose(tile, Method.LINES)
+                    self._transpose(tile, Method.LINES, call.integer("prefetches") != 0)
                 with when((method == Method.LINES) & follows_source):
                     self._transpose_along_source(call, tile)
                 with when(method == Method.STAGED):
@@ -98,11 +111,16 @@ class Copy:
             for source, out in tile.items():
                 copy(source, out, run_bytes)
 
-    def _transpose(self, tile: Tile, method: Method) -> None:
+    def _transpose(self, tile: Tile, method: Method, prefetches: Value | None = None) -> None:
         """Along the result's rows, so that each of its cache lines is filled at one visit."""
         rows, columns = self._step(method)
         for row in tile.rows.at_least(rows).steps(rows):
             for column in tile.columns.at_least(columns).steps(columns):
+                if prefetches is not None and _prefetches_far():
+                    with when(prefetches):
+                        source, out = self._corners(tile, row + _LINES_AHEAD * rows, column)
+                        _prefetch_rows(source, tile.columns.source_stride, columns)
+                        _prefetch_rows(out, tile.rows.out_stride, rows)
                 self._transpose_block(tile, row, column, rows, columns)
 
     def _transpose_bands(self, tile: Tile) -> None:
@@ -142,6 +160,7 @@ class Copy:
         pitch, first_byte = staged_pitch(self.size), rows.start * self.size
         row_bytes = rows.stop * self.size - first_byte
         origin = call.spare.advance(-(columns.start * pitch + first_byte))
+        ahead, level = (_FAR_ROWS_AHEAD, 2) if _prefetches_far() else (_ROWS_AHEAD, 1)
         # With its length known, a row is copied without a loop.
         is_usual = row_bytes == usual_bytes
         for length, chosen in ((usual_bytes, is_usual), (row_bytes, ~is_usual)):
@@ -149,7 +168,8 @@ class Copy:
                 for column in loop(columns.start, columns.stop):
                     source = tile.source.advance(column * columns.source_stride + first_byte)
                     for line in range(0, usual_bytes, CACHE_LINE):
-                        memory.prefetch(source.advance(_ROWS_AHEAD * columns.source_stride + line))
+                        coming = source.advance(ahead * columns.source_stride + line)
+                        memory.prefetch(coming, cache_level=level)
                     copy_lines(source, origin.advance(column * pitch + first_byte), length)
         staged = Tile(origin, tile.out, rows, columns._replace(source_stride=as_value(pitch)))
         side = SQUARE_BYTES // self.size
@@ -159,7 +179,18 @@ class Copy:
         )
         for row in rows.steps(side):
             for column in columns.steps(width, lead):
+                if _prefetches_far():
+                    _, out = self._corners(tile, row + ahead, column)
+                    _prefetch_rows(out, rows.out_stride, side)
                 self._transpose_block(staged, row, column, side, width)
+
+    def _corners(self, tile: Tile, row: Index, column: Index) -> tuple[Value, Value]:
+        """Where one element of a true transpose is in the source, and in the result."""
+        element = UNSIGNED[8 * self.size]
+        return (
+            tile.source.advance(column * tile.columns.source_stride).advance(row, element),
+            tile.out.advance(row * tile.rows.out_stride).advance(column, element),
+        )
 
     def _step(self, method: Method) -> tuple[int, int]:
         rows, columns = block_shape(self.size, method)
@@ -179,8 +210,7 @@ class Copy:
     ) -> None:
         element = UNSIGNED[8 * self.size]
         source_stride, out_stride = tile.columns.source_stride, tile.rows.out_stride
-        source = tile.source.advance(column * source_stride).advance(row, element)
-        out = tile.out.advance(row * out_stride).advance(column, element)
+        source, out = self._corners(tile, row, column)
         lines = [
             memory.load(source.advance(i * source_stride), element, side) for i in range(width)
         ]

@@ -27,7 +27,7 @@ from .plans import current_target, plan_cache, plan_for
 ITEM_SIZES = (1, 2, 4, 8, 16)
 # Beyond the caches, a tile reads a page from each source row and writes a few lines to each other.
 _STREAMED_TILE_BYTES = 4096, 256
-_BUFFERED_TILE, _STRIP = (64, 128), (4096, 64)
+_BUFFERED_TILE = 64, 128
 # A wider staged tile would not fit the first-level cache.
 _WIDEST_STAGED_TILE = 128
 # Result rows shorter than this share pages.
@@ -56,6 +56,7 @@ class _Plane(NamedTuple):
     follows_source: bool = False
     buffered: bool = False
     streams: bool = False
+    prefetches: bool = False
 
 
 def _tuning() -> Tuning:
@@ -143,10 +144,9 @@ def _in_lines(plane: _Plane, size: int, moved_bytes: int) -> _Plane:
     strides = (rows.out_stride, columns.source_stride)
     if size < 8 and any(stride % (size * CONFLICTING_STRIDE) == 0 for stride in strides):
         return plane._replace(tile=_BUFFERED_TILE, buffered=True)
-    suits_strips = all(s % _CROWDED_STRIDE and abs(s) >= _LONGEST_COMPACT_ROW for s in strides)
-    if suits_strips and moved_bytes > (_tuning().strips_bytes or math.inf):
-        return plane._replace(tile=_STRIP, follows_source=True)
-    return plane
+    return plane._replace(
+        prefetches=moved_bytes > (_tuning().prefetched_transpose_bytes or math.inf)
+    )
 
 
 def _transposing_method(rows: _Axis, columns: _Axis, size: int) -> Method | None:
@@ -218,6 +218,7 @@ def copy_problem(
     arguments: dict[str, int | tuple[int, ...]] = {
         "method": plane.method,
         "run_bytes": plane.run_bytes,
+        "prefetches": plane.prefetches,
     }
     arguments |= _buffer_arguments(plane)
     items = math.prod(axis.size for axis in outer)

@@ -51,8 +51,9 @@ class Tuning:
     #: On Intel cores stores that miss the first cache wait for one another, and prefetches do not.
     #: So a transpose prefetches the next line of each row that it writes.
     prefetches_transposed_rows: bool = False
-    #: Beyond this many bytes moved, a transpose follows long strips of the source. None is never.
-    strips_bytes: int | None = None
+    #: AMD's prefetcher loses a transpose's many short streams. So a staged one prefetches both
+    #: arrays into the second-level cache, and so does any other beyond this many bytes moved.
+    prefetched_transpose_bytes: int | None = None
     #: Whether a permute of long runs may read in order, rather than write in order.
     runs_follow_source: bool = False
     #: Whether tall, narrow matrices use `Method.BANDS`. It pays where a vector is a cache line.
@@ -139,7 +140,7 @@ ZEN4_TUNING = replace(
     adds_on_multipliers=True,
     looks_up_exp=True,
     prefetches_transposed_rows=False,
-    strips_bytes=7 * _MIB,
+    prefetched_transpose_bytes=7 * _MIB,
     runs_follow_source=True,
     writes_norms_backwards=True,
     vectors_in_step=4,
