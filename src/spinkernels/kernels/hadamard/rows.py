@@ -40,6 +40,8 @@ _NARROW_BYTES = 16
 # Several shorter results share a page, so they are nearly in order as they are.
 _SHORTEST_DELAYED_BYTES = 4096
 _BYTES_AHEAD = 4096
+# What this many passes finish of a long row fits the second-level cache twice over.
+_NEAR_PASSES = 3
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,8 @@ class _RowWriter:
         self.passes = self._later_passes(stages, inner)
         self.delayed = self._delay()
         self.next_inputs, self.next_outputs = self._prefetchers()
+        #: The passes between which the work of `next_inputs` is spread.
+        self.sharing = _NEAR_PASSES if self.is_long else len(self.passes) + 1
 
     def _delay(self) -> _Delayed | None:
         may_wait, result_bytes = self.scope.may_finish_late, self.size * self.out.element.size
@@ -256,7 +260,7 @@ class _RowWriter:
         part, step = block.part, block.combine
         if part is None or step is None:
             prefetch_output(block.points)
-            self.next_inputs.advance(block.points // (len(self.passes) + 1))
+            self.next_inputs.advance(block.points // self.sharing)
             if self.is_long:
                 _prefetch_ahead(self.x, start, block.points, cache_level=2)
                 _prefetch_ahead(work, 0, block.points, cache_level=2)
@@ -274,6 +278,11 @@ class _RowWriter:
                 put(index * value.width, index * value.width, value)
             return
 
+        is_near_block = self.is_long and step in self.passes[_NEAR_PASSES - 2 : _NEAR_PASSES - 1]
+        if fetches_next_block := is_near_block and tuning().prefetches_next_row:
+            # Only the first pass reads memory, which would be idle during the others.
+            following = [row.part(start + block.points, block.points) for row in (self.x, self.out)]
+            self.next_inputs = Prefetcher(following)
         together = self._parts_together(part, step)
         parts = replace(part, points=together * part.points)
         for number in loop(0, step.radix, together):
@@ -293,7 +302,7 @@ class _RowWriter:
             aligns = stores_far and self._is_worth_aligning(step, length)
             head = self._unaligned_head(step) if aligns else 0
             for at in _steps(step, length, head):
-                self.next_inputs.advance(step.radix * step.width // (len(self.passes) + 1))
+                self.next_inputs.advance(step.radix * step.width // self.sharing)
                 prefetch_output(step.radix * step.width)
                 combine(step, offset + at, slot + at)
             if isinstance(head, Value) and isinstance(step, ButterflyPass):
@@ -303,6 +312,8 @@ class _RowWriter:
                 for done in loop(0, where(head == 0, 0, step.width), self.narrow):
                     at = where(head > done, done, done + (length - step.width))
                     combine(replace(step, width=self.narrow), offset + at, slot + at)
+        if fetches_next_block:
+            self.next_inputs = Prefetcher([])
 
     def _parts_together(self, part: _Block, step: Pass) -> int:
         """How many parts one step of the first pass finishes."""
