@@ -74,7 +74,7 @@ class Tuning:
     #: cache, at the cost of unaligned stores.
     transforms_in_output: bool = False
     #: Whether a Hadamard prefetches the next row at every size, and not only beyond `near_bytes`,
-    #: and in a long row the next block. It gains most while other cores crowd the third-level cache.
+    #: and in a long row the next block. It gains most while the third-level cache is crowded.
     prefetches_next_row: bool = False
     #: A Hadamard's last pass stores out of order, with too little arithmetic to hide the cache
     #: misses. So the result waits in scratch, and is stored in order in the next row's first pass.

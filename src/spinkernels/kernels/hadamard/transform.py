@@ -134,11 +134,10 @@ def unpadded_radices(count: int) -> list[int]:
 
     The first pass's are near enough together to spread over several, so it may be wider.
     """
-    widest = widest_radix()
-    narrow = radices(count, min(widest, _CACHE_WAYS))
+    widest, ways = widest_radix(), min(widest_radix(), _CACHE_WAYS)
     if count < widest:
-        return narrow
-    return min(narrow, [widest, *radices(count // widest, min(widest, _CACHE_WAYS))], key=len)
+        return radices(count, ways)
+    return min(radices(count, ways), [widest, *radices(count // widest, ways)], key=len)
 
 
 def widest_radix() -> int:
