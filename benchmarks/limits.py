@@ -1,4 +1,4 @@
-"""Parts of a kernel's work, run alone. The kernel cannot be faster than any of them."""
+"""Parts of a kernel's work, run alone, to show which of them binds it."""
 
 from dataclasses import dataclass, replace
 from functools import partial
