@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from timeit import timeit
 
 import numpy as np
 
@@ -105,9 +106,9 @@ def quality(files, *, everything):
             yield name, peer.weight_bytes(path), kl(runner)
 
 
-def _rates(model, prompt):
+def _rates(model, prompt, cache):
     time.sleep(_SETTLING_SECONDS)
-    cache, start = model.new_cache(), time.perf_counter()
+    start = time.perf_counter()
     model.logits(prompt, cache, last_only=True)
     middle = time.perf_counter()
     for token in prompt[:_FOLLOWING]:
@@ -116,22 +117,26 @@ def _rates(model, prompt):
     return (len(prompt) / (middle - start), _FOLLOWING / (end - middle)), logits
 
 
-def _reads_a_second(model):
-    """How often the threads can read all the weights and do nothing else."""
+def _share_of_a_read(model, prompt, cache):
+    """The time to read all the weights and do nothing else, over that of a token after the prompt.
+
+    Memory's speed drifts within a second, so the two take turns at every token.
+    """
     matrices = [w for w in model._decoder.weights.values() if isinstance(w, sk.QuantizedWeight)]
-    mapped = np.frombuffer(matrices[0].packed.codes.base.base, np.uint8)
-    read = limits.plain_read(mapped)
-    time.sleep(_SETTLING_SECONDS)
-    start = time.perf_counter()
-    for _ in range(_FOLLOWING):
-        read()
-    return _FOLLOWING / (time.perf_counter() - start)
+    read = limits.plain_read(np.frombuffer(matrices[0].packed.codes.base.base, np.uint8))
+    del cache.ids[len(prompt) :]
+    read()
+    reading = generating = 0
+    for token in prompt[:_FOLLOWING]:
+        generating += timeit(partial(model.logits, [token], cache, last_only=True), number=1)
+        reading += timeit(read, number=1)
+    return reading / generating
 
 
 def speed(files, threads, length, rounds):
-    """Tokens a second: the limit's, then for prompt and answer ours and each peer's.
+    """Our median share of a read, then our and each peer's tokens a second for prompt and answer.
 
-    They take turns, and keep their best.
+    They take turns, and keep their best rates.
     """
     prompt, ours = files.ids()[:length], llm.load(files.ours())
     if len(prompt) < length:
@@ -139,7 +144,7 @@ def speed(files, threads, length, rounds):
     sk.set_num_threads(threads)
     ours.logits(prompt[:1], last_only=True)
     ours.logits(prompt[:130], last_only=True)
-    own, theirs, reads = [], {kind: [] for kind in peer.runners()}, []
+    own, theirs, shares = [], {kind: [] for kind in peer.runners()}, []
     with ExitStack() as stack:
         peers = [
             stack.enter_context(closing(kind(files.gguf("Q4_0"), threads=threads, flash=flash)))
@@ -147,15 +152,16 @@ def speed(files, threads, length, rounds):
             for flash in (False, True)
         ]
         for _ in range(rounds):
-            rates, logits = _rates(ours, prompt)
+            rates, logits = _rates(ours, prompt, cache := ours.new_cache())
             own.append(rates)
-            reads.append(_reads_a_second(ours))
+            shares.append(_share_of_a_read(ours, prompt, cache))
             for each in peers:
-                rates, other = _rates(each, prompt)
+                rates, other = _rates(each, prompt, each.new_cache())
                 theirs[type(each)].append(rates)
                 if not np.corrcoef(logits[0], other[0])[0, 1] > 0.8:
                     raise AssertionError("the contenders' logits disagree")
-    return [max(reads), *(best for r in (own, *theirs.values()) for best in np.max(r, axis=0))]
+    bests = (best for rates in (own, *theirs.values()) for best in np.max(rates, axis=0))
+    return [np.median(shares), *bests]
 
 
 def start(files):

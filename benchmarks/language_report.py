@@ -9,7 +9,7 @@ from .report import DOCS, fill_in, table
 _OURS, _THEIRS = "#2b6cb0", "#8a8f98"
 
 
-def _speed_row(model, threads, length, reads, prompt, rate, their_prompt, their_rate, *fork):
+def _speed_row(model, threads, length, share, prompt, rate, their_prompt, their_rate, *fork):
     return [
         model,
         f"{length:,}",
@@ -18,7 +18,7 @@ def _speed_row(model, threads, length, reads, prompt, rate, their_prompt, their_
         f"**{prompt / their_prompt:.1f}**",
         f"{rate:.1f} against {their_rate:.1f}",
         f"**{rate / their_rate:.2f}**",
-        f"{rate / reads:.0%}",
+        f"{share:.0%}",
         f"{prompt / fork[0]:.2f}, {rate / fork[1]:.2f}" if fork else "",
     ]
 
