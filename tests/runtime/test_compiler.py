@@ -47,6 +47,15 @@ def test_one_source_gives_vector_code_for_every_target(name, mark, dtype):
     assert set(re.findall(r"\t(?:callq|bl)\t(\w+)", listing)) <= {"memcpy"}
 
 
+@pytest.mark.parametrize(("name", "register"), [("avx2", "%ymm"), ("avx512", "%zmm")])
+def test_vectors_are_spilled_to_aligned_slots(name, register):
+    with using_target(TARGETS[name]):
+        listing = sk.fuse(sk.Hadamard()).assembly(14336)
+    moves = set(re.findall(rf"\t(\w+)\t{register}\d+, -?\d*\(%rsp\)", listing))
+    assert moves
+    assert all(move.startswith(("vmovap", "vmovdqa")) for move in moves), moves
+
+
 REPORT_TARGET = """
     import spinkernels as sk
     from spinkernels.ops.plans import current_target

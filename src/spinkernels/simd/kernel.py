@@ -19,6 +19,9 @@ from .rows import Row
 from .target import CACHE_LINE
 from .values import Index, Value
 
+# What every ABI promises.
+_STACK_ALIGNMENT = 16
+
 
 class Signature(NamedTuple):
     """The names of a kernel's arrays and of its 64-bit run-time arguments, in order."""
@@ -99,6 +102,10 @@ def emit_kernel(
     program: Program, name: str, kernel: Kernel, signature: Signature
 ) -> tuple[ir.Function, ScratchSize]:
     with program.function(name, None, [POINTER, POINTER, I64, I64, POINTER]) as function:
+        if (width := program.target.features.vector_bytes) > _STACK_ALIGNMENT:
+            # LLVM would spill vectors wherever the caller's stack happens to lie. Across cache
+            # lines, they made a product up to half as slow again in some processes.
+            function.attributes.alignstack = width
         call = Invocation(function, signature)
         kernel.emit(call)
     return function, call.scratch_size
