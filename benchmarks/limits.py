@@ -17,7 +17,7 @@ from spinkernels.runtime.plan import Problem, Spec
 from spinkernels.simd import memory
 from spinkernels.simd.control import Variable, loop
 from spinkernels.simd.elements import I32, U16
-from spinkernels.simd.program import features, target, tuning
+from spinkernels.simd.program import Effort, features, program, target, tuning
 from spinkernels.simd.rows import vectors_aligned_to
 from spinkernels.simd.values import constant, fma
 
@@ -52,14 +52,18 @@ def plain_read(array):
 class _Dots:
     """The many-token microkernel on operands that never leave the first-level cache."""
 
+    bits: int
+
     def emit(self, call):
+        program().effort = Effort.LIGHT
         panels, tokens = tuning().staged_tile
-        method, lanes = method_for(features(), 4, tokens, staged=True), target().lanes(I32)
+        method, lanes = method_for(features(), self.bits, tokens, staged=True), target().lanes(I32)
         count, x = panels * PANEL // lanes, call.address("x")
         totals = [[Variable(constant(0, I32, lanes)) for _ in range(count)] for _ in range(tokens)]
 
         def operands(step):
-            return [memory.load(x.advance(LINE * i), U16, 2 * lanes) for i in range(count)]
+            places = (x.advance(4 * lanes * (step * count + i)) for i in range(count))
+            return [memory.load(place, U16, 2 * lanes) for place in places]
 
         for _ in loop(call.begin, call.end):
             memory.forget_loads()
@@ -73,13 +77,13 @@ class _Dots:
         memory.store(call.address("out"), sum(total.value for row in totals for total in row))
 
 
-def peak_dots(products):
+def peak_dots(products, bits):
     """A function that does this many multiplications and nothing else."""
     panels, tokens = current_target().tuning.staged_tile
-    x = allocate(Spec((1 << 16,), np.dtype(np.uint8)))
+    x = allocate(Spec((1 << 16,), np.dtype(np.uint8)), aligned=True)
     x[:] = np.random.default_rng(0).integers(0, 256, x.size)
     items = products // (panels * PANEL * tokens * GROUP)
-    problem = Problem(_Dots(), items, {"x": Spec(x.shape, x.dtype)}, {"out": _RESULT})
+    problem = Problem(_Dots(bits), items, {"x": Spec(x.shape, x.dtype)}, {"out": _RESULT})
     return partial(plan_for(problem).run, x, np.empty(*_RESULT))
 
 

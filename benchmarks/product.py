@@ -121,7 +121,7 @@ def measure(bits, shape, tokens, rounds=20):
         if not error <= _TOLERANCE[bits]:
             raise AssertionError(f"{name}: {contender} is wrong, by {error:.1e}")
     contenders["read"] = limits.plain_read(w.packed.codes)
-    contenders["peak"] = limits.peak_dots(tokens * weight.size)
+    contenders["peak"] = limits.peak_dots(tokens * weight.size, bits)
     times = best_times(contenders, rounds)
     times["read"] *= w.nbytes / w.packed.codes.nbytes
     own = [times.pop(key) for key in ("ours", "read", "peak")]

@@ -202,6 +202,19 @@ class NibblePairs(Method):
 
 
 @dataclass(frozen=True)
+class NibblePairsByTwos(NibblePairs):
+    """For 16 registers. Loading staged weights for every two tokens costs less than spilling."""
+
+    def accumulate(self, totals: Totals, operands: Operands, tokens: Sequence[Value]) -> Totals:
+        after = []
+        for first in range(0, len(tokens), 2):
+            memory.forget_loads()
+            rows = super().accumulate(totals[first:][:2], operands, tokens[first:][:2])
+            after += [[memory.pinned(total) for total in row] for row in rows]
+        return after
+
+
+@dataclass(frozen=True)
 class ScaledDots(Method):
     """VNNI for one token, where scaling a group's sum is far less work than scaling its codes."""
 
@@ -278,7 +291,8 @@ def _group_sums(start: Value, codes: Sequence[Value], quads: Sequence[Value]) ->
 def method_for(cpu: Features, bits: int, tokens: int, *, staged: bool) -> Method:
     """For a tile of this many tokens."""
     if has_corrections(cpu) and not cpu.vnni:
-        return NibblePairs(bits)
+        by_twos = staged and bits != 8 and cpu.registers == 16
+        return NibblePairsByTwos(bits) if by_twos else NibblePairs(bits)
     if cpu.vnni and tokens == 1 and bits != 8:
         return ScaledDots(bits)
     if cpu.family == "x86":
