@@ -19,7 +19,7 @@ from ..kernels.tiles import (
 )
 from ..kernels.transpose import Copy
 from ..runtime.plan import Plan, Problem, Spec
-from ..simd.target import CACHE_LINE, CONFLICTING_STRIDE
+from ..simd.target import CACHE_LINE, CACHE_WAYS, CONFLICTING_STRIDE
 from ..simd.tuning import Tuning
 from .arrays import Array, address_of
 from .plans import current_target, plan_cache, plan_for
@@ -153,6 +153,10 @@ def _transposing_method(rows: _Axis, columns: _Axis, size: int) -> Method | None
     if not rows.source_stride == columns.out_stride == size < SQUARE_BYTES:
         return None
     methods = general_methods(size, _tuning())
+    is_crowded = rows.size >= CACHE_WAYS and rows.out_stride % (4 * CONFLICTING_STRIDE) == 0
+    if is_crowded and Method.BANDS in methods:
+        # A band leaves a line half written in every row, and these all fall in one cache set.
+        methods.remove(Method.BANDS)
     if columns.size in channel_counts(size) and rows.out_stride == columns.size * size:
         methods.append(Method.MIX)
     if rows.size in channel_counts(size) and columns.source_stride == rows.size * size:

@@ -9,6 +9,8 @@ from .tuning import ARM_TUNING, AVX2_TUNING, AVX512_TUNING, DOTPROD_TUNING, ZEN4
 CACHE_LINE = 64
 #: Rows a multiple of this many bytes apart compete for the same few cache sets.
 CONFLICTING_STRIDE = 1024
+#: The lines in a set, in most first-level caches.
+CACHE_WAYS = 8
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ class Tuning:
     prefetched_transpose_bytes: int | None = None
     #: Whether a permute of long runs may read in order, rather than write in order.
     runs_follow_source: bool = False
-    #: Whether tall, narrow matrices use `Method.BANDS`. It pays where a vector is a cache line.
+    #: Whether tall, narrow matrices use `Method.BANDS`.
     transposes_in_bands: bool = False
     #: Up to this length, a half type's norm measures the next row before it writes this one. Such
     #: a row is too short to hide the wait for its own sums, square root and division.
@@ -73,9 +73,11 @@ class Tuning:
     #: Whether a Hadamard's passes work in the result. That keeps scratch out of the first-level
     #: cache, at the cost of unaligned stores.
     transforms_in_output: bool = False
-    #: Whether a Hadamard prefetches the next row at every size, and not only beyond `near_bytes`,
-    #: and in a long row the next block. It gains most while the third-level cache is crowded.
+    #: Whether a Hadamard prefetches the next row at every size, and not only beyond `near_bytes`.
+    #: It gains most while the third-level cache is crowded.
     prefetches_next_row: bool = False
+    #: Whether, in a long row, it prefetches the next block.
+    prefetches_next_block: bool = False
     #: A Hadamard's last pass stores out of order, with too little arithmetic to hide the cache
     #: misses. So the result waits in scratch, and is stored in order in the next row's first pass.
     delays_results: bool = False
@@ -114,6 +116,9 @@ AVX2_TUNING = Tuning(
     interleaves_chains=True,
     converts_in_registers=True,
     uses_avx2_integers=True,
+    transposes_in_bands=True,
+    longest_norm_measured_early=768,
+    prefetches_next_block=True,
     staged_tile=(1, 4),
 )
 AVX512_TUNING = Tuning(
@@ -146,6 +151,7 @@ ZEN4_TUNING = replace(
     vectors_in_step=4,
     transforms_in_output=True,
     prefetches_next_row=True,
+    prefetches_next_block=True,
     delays_results=False,
     strip_rows_ahead=24,
     staged_tile=(2, 8),

@@ -279,7 +279,7 @@ class _RowWriter:
             return
 
         is_near_block = self.is_long and step in self.passes[_NEAR_PASSES - 2 : _NEAR_PASSES - 1]
-        if fetches_next_block := is_near_block and tuning().prefetches_next_row:
+        if fetches_next_block := is_near_block and tuning().prefetches_next_block:
             # Only the first pass reads memory, which would be idle during the others.
             following = [row.part(start + block.points, block.points) for row in (self.x, self.out)]
             self.next_inputs = Prefetcher(following)

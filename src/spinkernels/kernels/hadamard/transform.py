@@ -11,6 +11,7 @@ from ...simd.elements import F32, F64, I16, I32, I64, Element
 from ...simd.functions import rounding_constant
 from ...simd.kernel import Invocation
 from ...simd.program import features, target, tuning
+from ...simd.target import CACHE_WAYS
 from ...simd.values import Value, clamp, constant, fma, maximum
 from .base import BasePass, Load, Store
 from .butterflies import Butterflies, powers_of_two
@@ -21,7 +22,6 @@ _EXACT_IN_FLOAT32 = 1 << 9
 _EXACT_IN_INT32 = (1 << 16) - 1
 # For each number of lanes, the stages that those of 1 and 2 follow.
 _WAITS_UNTIL_AFTER = {8: {1: 32, 2: 256}, 16: {1: 512, 2: 2048}}
-_CACHE_WAYS = 8
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ def unpadded_radices(count: int) -> list[int]:
 
     The first pass's are near enough together to spread over several, so it may be wider.
     """
-    widest, ways = widest_radix(), min(widest_radix(), _CACHE_WAYS)
+    widest, ways = widest_radix(), min(widest_radix(), CACHE_WAYS)
     if count < widest:
         return radices(count, ways)
     return min(radices(count, ways), [widest, *radices(count // widest, ways)], key=len)
