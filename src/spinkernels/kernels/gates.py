@@ -10,6 +10,7 @@ from ..simd.elements import Element
 from ..simd.functions import normal_cdf, one_over_sigmoid
 from ..simd.program import tuning
 from ..simd.rows import Row, Span, vectors
+from ..simd.streaming import prefetch_ahead
 from ..simd.values import Value, fma
 from .pipeline import Scope
 
@@ -56,5 +57,10 @@ class Gate:
         unroll = 2 if self.formula == "geglu" and not tuning().spills_cheaply else 4
         # A shorter polynomial serves where everything is a half type.
         precision = out.element if out.element == first.element else scope.compute
+        # Half types and chains are bound by arithmetic, however far their inputs are.
+        waits_for_memory = first.element == scope.compute and not scope.writes_scratch
+        ahead = tuning().gates_ahead_bytes * waits_for_memory
         for i in vectors(first, second, out, unroll=unroll):
+            for row in inputs if ahead else ():
+                prefetch_ahead(row, i.start, i.width, ahead)
             out[i] = _FORMULAS[self.formula](first, second, i, precision)

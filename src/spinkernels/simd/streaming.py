@@ -53,6 +53,12 @@ def stream(source: Value, destination: Value, size: Index) -> None:
     memory.memcpy(source.advance(tail), destination.advance(tail), size - tail)
 
 
+def prefetch_ahead(row: Row, start: Index, length: int, ahead: int, cache_level: int = 1) -> None:
+    """Fetch what lies `ahead` bytes beyond this part of the row."""
+    for line in range(0, length * row.element.size, CACHE_LINE):
+        memory.prefetch(row.at(start).advance(ahead + line), cache_level=cache_level)
+
+
 class Prefetcher:
     """Fetches rows from front to back, a little at each step of a loop that works on others."""
 

@@ -41,6 +41,8 @@ class Tuning:
     #: There a gate's multipliers are the limit. Looking up part of its exponential takes as many
     #: instructions, but a third of the multiply-adds go to other pipes. It needs 16 lanes.
     looks_up_exp: bool = False
+    #: How far ahead a gate prefetches its inputs. It costs nothing where they are near.
+    gates_ahead_bytes: int = 0
     #: LLVM lets some chains of an unrolled polynomial run ahead, and AMD's scheduler, which looks
     #: at fewer instructions than LLVM assumes, then finds too little to do.
     interleaves_chains: bool = False
@@ -113,6 +115,7 @@ AVX2_TUNING = Tuning(
     aligns_stores=True,
     swaps_halves_from_two=True,
     spreads_shuffles=True,
+    gates_ahead_bytes=2 * _KIB,
     interleaves_chains=True,
     converts_in_registers=True,
     uses_avx2_integers=True,

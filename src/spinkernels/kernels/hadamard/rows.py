@@ -10,12 +10,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from ...simd import memory
 from ...simd.control import Variable, loop, when
 from ...simd.elements import BF16, BOOL, I16, I64, POINTER
 from ...simd.program import tuning
 from ...simd.rows import Row, Span, vectors
-from ...simd.streaming import Prefetcher
+from ...simd.streaming import Prefetcher, prefetch_ahead
 from ...simd.target import CACHE_LINE, CONFLICTING_STRIDE
 from ...simd.values import Index, Value, as_value, concatenate, constant, maximum, minimum, where
 from ..pipeline import Scope
@@ -262,13 +261,13 @@ class _RowWriter:
             prefetch_output(block.points)
             self.next_inputs.advance(block.points // self.sharing)
             if self.is_long:
-                _prefetch_ahead(self.x, start, block.points, cache_level=2)
-                _prefetch_ahead(work, 0, block.points, cache_level=2)
+                prefetch_ahead(self.x, start, block.points, _BYTES_AHEAD, cache_level=2)
+                prefetch_ahead(work, 0, block.points, _BYTES_AHEAD, cache_level=2)
             if self.delayed:
                 with when(self.scope.is_far, likely=False):
-                    _prefetch_ahead(self.x, start, block.points)
+                    prefetch_ahead(self.x, start, block.points, _BYTES_AHEAD)
                     # The delayed result is one transform behind the input.
-                    _prefetch_ahead(self.out, start - self.size, block.points)
+                    prefetch_ahead(self.out, start - self.size, block.points, _BYTES_AHEAD)
                 with when(self.delayed.is_waiting.value):
                     self._deliver(self.delayed, start % self.size, work, block.points)
             results = self._first_pass(start, block.points)
@@ -333,11 +332,6 @@ class _RowWriter:
         boundary = step.width if isinstance(step, BasePass) else self.lanes
         to_boundary = (-self.out.address.to(I64) // self.out.element.size) % boundary
         return to_boundary - to_boundary % self.narrow
-
-
-def _prefetch_ahead(row: Row, start: Index, points: int, cache_level: int = 1) -> None:
-    for line in range(0, points * row.element.size, CACHE_LINE):
-        memory.prefetch(row.at(start).advance(_BYTES_AHEAD + line), cache_level=cache_level)
 
 
 def _steps(step: Pass, length: int, head: Index) -> Iterator[Index]:
