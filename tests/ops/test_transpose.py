@@ -79,7 +79,7 @@ def test_runs_of_every_length(rng):
         check(random_bits(rng, (3, 4, length), np.uint8), (1, 0, 2))
 
 
-@pytest.mark.parametrize("shape", [(2560, 4096), (3001, 2999)])
+@pytest.mark.parametrize("shape", [(2560, 4096), (3001, 2999), (1601, 2051)])
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint32, np.uint64])
 def test_a_matrix_beyond_the_caches(rng, shape, dtype):
     x = random_bits(rng, (shape[0] * 4 // np.dtype(dtype).itemsize, shape[1]), dtype)

@@ -28,6 +28,9 @@ ITEM_SIZES = (1, 2, 4, 8, 16)
 # Beyond the caches, a tile reads a page from each source row and writes a few lines to each other.
 _STREAMED_TILE_BYTES = 4096, 256
 _BUFFERED_TILE = 64, 128
+# Strips are long in the source's rows. A far one reads only a few of those at a time.
+_NEAR_STRIP_BYTES, _FAR_STRIP = (4096, 128), (1024, 64)
+_SHORTEST_STRIP = 256
 # A wider staged tile would not fit the first-level cache.
 _WIDEST_STAGED_TILE = 128
 # Result rows shorter than this share pages.
@@ -136,14 +139,23 @@ def _in_lines(plane: _Plane, size: int, moved_bytes: int) -> _Plane:
         lines = 8 if moved_bytes > 4 * _tuning().second_cache_bytes else 4
         tile = staged_row_bytes(size) // size, min(lines * CACHE_LINE // size, _WIDEST_STAGED_TILE)
         return plane._replace(method=Method.STAGED, tile=tile)
+    has_room = rows.size >= _SHORTEST_STRIP and columns.size >= _FAR_STRIP[1]
+    in_strips = _tuning().transposes_in_strips and has_room
+    is_far = moved_bytes > _tuning().near_bytes
+    result_spreads = rows.out_stride % _CROWDED_STRIDE != 0
+    if in_strips and is_far and result_spreads:
+        return plane._replace(tile=_FAR_STRIP, follows_source=True)
     # A tile's result then stays in the first cache, and the source is read as a few plain streams.
-    is_compact = rows.out_stride < _LONGEST_COMPACT_ROW and rows.out_stride % _CROWDED_STRIDE
+    is_compact = rows.out_stride < _LONGEST_COMPACT_ROW and result_spreads
     if is_compact and columns.size > _tuning().streams_followed:
         return plane._replace(follows_source=True)
     # At such a stride, a block's cache lines outnumber the ways of the sets that they fall in.
     strides = (rows.out_stride, columns.source_stride)
     if size < 8 and any(stride % (size * CONFLICTING_STRIDE) == 0 for stride in strides):
         return plane._replace(tile=_BUFFERED_TILE, buffered=True)
+    if in_strips and not is_far:
+        height, width = (span // size for span in _NEAR_STRIP_BYTES)
+        return plane._replace(tile=(height, width))
     return plane._replace(
         prefetches=moved_bytes > (_tuning().prefetched_transpose_bytes or math.inf)
     )
