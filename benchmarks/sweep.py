@@ -20,7 +20,7 @@ def _contests():
             yield build, shape, dtype, plain
     for shape in itertools.product([2, 3, 12, 64, 100, 1000, 2048], repeat=2):
         yield cases.transpose, shape, f32, plain
-    for shape in [(100_000, 3), (3, 100_000), (100_000, 12), (12, 100_000)]:
+    for shape in [(100_000, 3), (3, 100_000), (100_000, 12), (12, 100_000), (1025, 1023)]:
         yield cases.transpose, shape, f32, plain
     for shape, axes in itertools.product(
         [(5000, 3, 3), (500, 20, 8), (16, 300, 64)], [(0, 2, 1), (1, 0, 2), (2, 1, 0), (2, 0, 1)]

@@ -74,6 +74,13 @@ def test_staged_tiles_of_every_height_and_width(rng, dtype):
 
 
 @pytest.mark.usefixtures("every_width")
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE[:4])
+def test_sides_near_a_power_of_two(rng, dtype):
+    for shape in [(1023, 1025), (1026, 600), (600, 1022), (1025, 40), (40, 1023)]:
+        check(random_bits(rng, shape, dtype), (1, 0))
+
+
+@pytest.mark.usefixtures("every_width")
 def test_runs_of_every_length(rng):
     for length in range(1, 200):
         check(random_bits(rng, (3, 4, length), np.uint8), (1, 0, 2))

@@ -129,9 +129,20 @@ def _staging_pays(rows: _Axis, columns: _Axis, size: int, moved_bytes: int) -> b
     return is_crowded and moved_bytes > 4 * cache
 
 
+def _as_caches_see(stride: int, size: int) -> int:
+    """Rows of 1023 or 1025 elements compete for the same sets as rows of 1024 do."""
+    period = min(size, 4) * CONFLICTING_STRIDE
+    nearest = round(stride / period) * period
+    return nearest if nearest and abs(stride - nearest) <= 2 * size else stride
+
+
 def _in_lines(plane: _Plane, size: int, moved_bytes: int) -> _Plane:
     """Choose a true transpose's direction, and a buffer where the caches need one."""
     rows, columns = plane.rows, plane.columns
+    # Where only the source's rows nearly compete, a buffer costs as much as it saves.
+    if (out_stride := _as_caches_see(rows.out_stride, size)) != rows.out_stride:
+        rows = rows._replace(out_stride=out_stride)
+        columns = columns._replace(source_stride=_as_caches_see(columns.source_stride, size))
     if moved_bytes > _tuning().streaming_bytes and rows.out_stride > _STREAMED_TILE_BYTES[1]:
         height, width = (span // size for span in _STREAMED_TILE_BYTES)
         return plane._replace(tile=(height, width), buffered=True, streams=True)
