@@ -112,17 +112,19 @@ class Tile(NamedTuple):
         """The source and the destination of each item."""
         rows, columns = self.rows, self.columns
         for row in loop(rows.start, rows.stop):
-            source = self.source.advance(row * rows.source_stride)
-            out = self.out.advance(row * rows.out_stride)
             done = columns.start
+            # Given each column's index, LLVM would multiply twice for every item.
+            source = Variable(
+                self.source.advance(row * rows.source_stride + done * columns.source_stride)
+            )
+            out = Variable(self.out.advance(row * rows.out_stride + done * columns.out_stride))
             for count in dict.fromkeys([unroll, 1]):
                 start, done = done, columns.stop - (columns.stop - done) % count
-                for first in loop(start, done, count):
-                    for column in (first + offset for offset in range(count)):
-                        yield (
-                            source.advance(column * columns.source_stride),
-                            out.advance(column * columns.out_stride),
-                        )
+                for _ in loop(start, done, count):
+                    for _ in range(count):
+                        yield source.value, out.value
+                        source.value = source.value.advance(columns.source_stride)
+                        out.value = out.value.advance(columns.out_stride)
 
 
 def _take_digit(number: Variable, base: Value) -> Value:

@@ -131,7 +131,7 @@ def _staging_pays(rows: _Axis, columns: _Axis, size: int, moved_bytes: int) -> b
 
 def _as_caches_see(stride: int, size: int) -> int:
     """Rows of 1023 or 1025 elements compete for the same sets as rows of 1024 do."""
-    period = min(size, 4) * CONFLICTING_STRIDE
+    period = min(size, 2) * CONFLICTING_STRIDE
     nearest = round(stride / period) * period
     return nearest if nearest and abs(stride - nearest) <= 2 * size else stride
 
@@ -153,7 +153,7 @@ def _in_lines(plane: _Plane, size: int, moved_bytes: int) -> _Plane:
     has_room = rows.size >= _SHORTEST_STRIP and columns.size >= _FAR_STRIP[1]
     in_strips = _tuning().transposes_in_strips and has_room
     is_far = moved_bytes > _tuning().near_bytes
-    result_spreads = rows.out_stride % _CROWDED_STRIDE != 0
+    result_spreads = plane.rows.out_stride % _CROWDED_STRIDE != 0
     if in_strips and is_far and result_spreads:
         return plane._replace(tile=_FAR_STRIP, follows_source=True)
     # A tile's result then stays in the first cache, and the source is read as a few plain streams.
