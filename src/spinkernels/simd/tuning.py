@@ -126,6 +126,8 @@ AVX2_TUNING = Tuning(
     longest_norm_measured_early=768,
     prefetches_next_block=True,
     staged_tile=(1, 4),
+    weight_streams=2,
+    weights_ahead_bytes=4 * _KIB,
 )
 AVX512_TUNING = Tuning(
     "Intel Ice Lake",
