@@ -119,6 +119,8 @@ def transpose(shape, dtype, axes=(1, 0), *, programs=True):
     }
     if x.ndim == 2:
         contest.peers["OpenCV"] = peers.opencv_transpose(x, out)
+        if dtype == f32 and all(side % 256 == 0 for side in shape):
+            contest.limits["lines"] = limits.transposed_lines(x)
     if programs:
         program = peers.executorch_program(lambda x: torch.permute_copy(x, axes), tensor(x))
         contest.peers["ExecuTorch"] = program

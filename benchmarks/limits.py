@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 
@@ -19,7 +20,10 @@ from spinkernels.simd.control import Variable, loop
 from spinkernels.simd.elements import I32, U16
 from spinkernels.simd.program import Effort, features, program, target, tuning
 from spinkernels.simd.rows import vectors_aligned_to
+from spinkernels.simd.streaming import copy_lines
 from spinkernels.simd.values import constant, fma
+
+from .timing import best_times
 
 _PIECE, _STREAMS = 4096, 4
 _RESULT = Spec((64,), np.dtype(np.int32))
@@ -123,3 +127,51 @@ def affine(x, weight, bias, out):
         [step], [spec_of(x)], spec_of(out), rows=rows, length=length, batch_axes=[0]
     )
     return partial(plan_for(problem).run, x, weight, bias, out)
+
+
+@dataclass(frozen=True)
+class _Lines:
+    """A transpose's loads and stores, a whole cache line at a time, with nothing rearranged."""
+
+    shape: tuple
+    size: int
+    tile: tuple
+    follows_source: bool
+    rows_ahead: int
+
+    def emit(self, call):
+        (rows, columns), (height, width), size = self.shape, self.tile, self.size
+        down, across = rows // height, columns // width
+        for tile in loop(call.begin, call.end):
+            if self.follows_source:
+                row, column = tile // across * height, tile % across * width
+            else:
+                row, column = tile % down * height, tile // down * width
+            source = call.address("x").advance((row * columns + column) * size)
+            out = call.address("out").advance((column * rows + row) * size)
+            for step in loop(0, height * width, unrolled := max(height, width)):
+                first = source.advance(step // width * (columns * size))
+                first_out = out.advance(step // height * (rows * size))
+                for at in range(0, unrolled, LINE // size):
+                    line = first.advance((at // width * columns + at % width) * size)
+                    if self.rows_ahead:
+                        memory.prefetch(line.advance(self.rows_ahead * columns * size))
+                    place = (at // height * rows + at % height) * size
+                    copy_lines(line, first_out.advance(place), LINE)
+
+
+def transposed_lines(x):
+    """The fastest of many tilings of `_Lines`, on aligned arrays. x's sides are whole tiles."""
+    source, out = (allocate(spec_of(x), aligned=True) for _ in range(2))
+    source[...] = x
+    tiles = [(32, 64), (32, 256), (64, 64), (64, 128), (128, 32), (128, 64)]
+    runs = {}
+    for tile, *options in product(tiles, (False, True), (0, 8)):
+        kernel, items = _Lines(x.shape, x.itemsize, tile, *options), x.size // (tile[0] * tile[1])
+        problem = Problem(kernel, items, {"x": spec_of(x)}, {"out": spec_of(x)})
+        runs[kernel] = partial(plan_for(problem).run, source, out)
+        out[...] = 0
+        runs[kernel]()
+        assert np.array_equal(np.sort(out, None), np.sort(x, None)), "a line was left out"
+    times = best_times(runs, rounds=5)
+    return runs[min(times, key=times.get)]

@@ -55,7 +55,8 @@ class Copy:
 
     `Method.LINES` follows the result's rows, or with "follows_source" the source's. It can then
     transpose into spare scratch, with rows "buffer_pitch" apart, and afterwards write whole rows of
-    the tile; with "streams", past the caches. Along the result's rows, it may have "prefetches".
+    the tile; with "streams", past the caches. Along the result's rows, it may have "prefetches",
+    as may `Method.STAGED`.
     """
 
     size: int
@@ -167,9 +168,10 @@ class Copy:
             with when(chosen):
                 for column in loop(columns.start, columns.stop):
                     source = tile.source.advance(column * columns.source_stride + first_byte)
-                    for line in range(0, usual_bytes, CACHE_LINE):
-                        coming = source.advance(ahead * columns.source_stride + line)
-                        memory.prefetch(coming, cache_level=level)
+                    with when(call.integer("prefetches") != 0):
+                        for line in range(0, usual_bytes, CACHE_LINE):
+                            coming = source.advance(ahead * columns.source_stride + line)
+                            memory.prefetch(coming, cache_level=level)
                     copy_lines(source, origin.advance(column * pitch + first_byte), length)
         staged = Tile(origin, tile.out, rows, columns._replace(source_stride=as_value(pitch)))
         side = SQUARE_BYTES // self.size

@@ -149,7 +149,8 @@ def _in_lines(plane: _Plane, size: int, moved_bytes: int) -> _Plane:
     if _staging_pays(rows, columns, size, moved_bytes):
         lines = 8 if moved_bytes > 4 * _tuning().second_cache_bytes else 4
         tile = staged_row_bytes(size) // size, min(lines * CACHE_LINE // size, _WIDEST_STAGED_TILE)
-        return plane._replace(method=Method.STAGED, tile=tile)
+        prefetches = moved_bytes > _tuning().unprefetched_staging_bytes
+        return plane._replace(method=Method.STAGED, tile=tile, prefetches=prefetches)
     has_room = rows.size >= _SHORTEST_STRIP and columns.size >= _FAR_STRIP[1]
     in_strips = _tuning().transposes_in_strips and has_room
     is_far = moved_bytes > _tuning().near_bytes

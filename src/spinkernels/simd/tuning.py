@@ -56,6 +56,8 @@ class Tuning:
     #: AMD's prefetcher loses a transpose's many short streams. So a staged one prefetches both
     #: arrays into the second-level cache, and so does any other beyond this many bytes moved.
     prefetched_transpose_bytes: int | None = None
+    #: Up to this many bytes moved, a staged transpose is faster if it does not prefetch its source.
+    unprefetched_staging_bytes: int = 0
     #: Whether a transpose's tiles are long strips of the source, which its prefetcher can follow.
     transposes_in_strips: bool = False
     #: Whether a permute of long runs may read in order, rather than write in order.
@@ -121,6 +123,7 @@ AVX2_TUNING = Tuning(
     interleaves_chains=True,
     converts_in_registers=True,
     uses_avx2_integers=True,
+    unprefetched_staging_bytes=12 * _MIB,
     transposes_in_strips=True,
     transposes_in_bands=True,
     longest_norm_measured_early=768,
