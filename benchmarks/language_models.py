@@ -117,13 +117,16 @@ def _rates(model, prompt, cache):
     return (len(prompt) / (middle - start), _FOLLOWING / (end - middle)), logits
 
 
-def _share_of_a_read(model, prompt, cache):
+def _plain_read(model):
+    matrices = [w for w in model._decoder.weights.values() if isinstance(w, sk.QuantizedWeight)]
+    return limits.plain_read(np.frombuffer(matrices[0].packed.codes.base.base, np.uint8))
+
+
+def _share_of_a_read(read, model, prompt, cache):
     """The time to read all the weights and do nothing else, over that of a token after the prompt.
 
     Memory's speed drifts within a second, so the two take turns at every token.
     """
-    matrices = [w for w in model._decoder.weights.values() if isinstance(w, sk.QuantizedWeight)]
-    read = limits.plain_read(np.frombuffer(matrices[0].packed.codes.base.base, np.uint8))
     del cache.ids[len(prompt) :]
     read()
     reading = generating = 0
@@ -144,6 +147,7 @@ def speed(files, threads, length, rounds):
     sk.set_num_threads(threads)
     ours.logits(prompt[:1], last_only=True)
     ours.logits(prompt[:130], last_only=True)
+    read = _plain_read(ours)
     own, theirs, shares = [], {kind: [] for kind in peer.runners()}, []
     with ExitStack() as stack:
         peers = [
@@ -154,7 +158,7 @@ def speed(files, threads, length, rounds):
         for _ in range(rounds):
             rates, logits = _rates(ours, prompt, cache := ours.new_cache())
             own.append(rates)
-            shares.append(_share_of_a_read(ours, prompt, cache))
+            shares.append(_share_of_a_read(read, ours, prompt, cache))
             for each in peers:
                 rates, other = _rates(each, prompt, each.new_cache())
                 theirs[type(each)].append(rates)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import product, starmap
 
 import numpy as np
 
@@ -25,21 +25,28 @@ from spinkernels.simd.values import constant, fma
 
 from .timing import best_times
 
-_PIECE, _STREAMS = 4096, 4
+_PIECE = 4096
 _RESULT = Spec((64,), np.dtype(np.int32))
+
+
+def _fastest(functions):
+    """A limit must not depend on our own tuning, so each form of it gets a trial."""
+    times = best_times({function: function for function in functions}, rounds=5)
+    return min(times, key=times.get)
 
 
 @dataclass(frozen=True)
 class _Read:
+    streams: int
+    bytes_ahead: int
+
     def emit(self, call):
-        seen = Variable(constant(0, I32, 64))
-        # Side by side, since memory gives no less to several streams than to one.
-        piece, ahead = _PIECE // _STREAMS, tuning().weights_ahead_bytes // _STREAMS
+        seen, piece = Variable(constant(0, I32, 64)), _PIECE // self.streams
         for start in loop(call.begin * piece, call.end * piece, 256):
-            for stream in range(_STREAMS):
+            for stream in range(self.streams):
                 address = call.address("x").advance(call.integer("items") * piece * stream + start)
-                for line in range(0, 256 * tuning().prefetches_for_one_token, LINE):
-                    memory.prefetch(address.advance(line + ahead))
+                for line in range(0, 256, LINE) if self.bytes_ahead else ():
+                    memory.prefetch(address.advance(line + self.bytes_ahead))
                 seen.value |= memory.load(address, I32, 64)
         memory.store(call.address("out"), seen.value)
 
@@ -48,8 +55,9 @@ def plain_read(array):
     """A function that reads the array's bytes, on as many threads as spinkernels is set to."""
     x = array.reshape(-1).view(np.uint8)
     items, inputs = x.size // _PIECE, {"x": Spec(x.shape, x.dtype)}
-    problem = Problem(_Read(), items, inputs, {"out": _RESULT}, {"items": items})
-    return partial(plan_for(problem).run, x, np.empty(*_RESULT))
+    kernels = starmap(_Read, product((1, 2, 4), (0, 1024, 2048)))
+    problems = (Problem(k, items, inputs, {"out": _RESULT}, {"items": items}) for k in kernels)
+    return _fastest(partial(plan_for(p).run, x, np.empty(*_RESULT)) for p in problems)
 
 
 @dataclass(frozen=True)
@@ -165,13 +173,12 @@ def transposed_lines(x):
     source, out = (allocate(spec_of(x), aligned=True) for _ in range(2))
     source[...] = x
     tiles = [(32, 64), (32, 256), (64, 64), (64, 128), (128, 32), (128, 64)]
-    runs = {}
+    runs = []
     for tile, *options in product(tiles, (False, True), (0, 8)):
         kernel, items = _Lines(x.shape, x.itemsize, tile, *options), x.size // (tile[0] * tile[1])
         problem = Problem(kernel, items, {"x": spec_of(x)}, {"out": spec_of(x)})
-        runs[kernel] = partial(plan_for(problem).run, source, out)
+        runs.append(partial(plan_for(problem).run, source, out))
         out[...] = 0
-        runs[kernel]()
+        runs[-1]()
         assert np.array_equal(np.sort(out, None), np.sort(x, None)), "a line was left out"
-    times = best_times(runs, rounds=5)
-    return runs[min(times, key=times.get)]
+    return _fastest(runs)
