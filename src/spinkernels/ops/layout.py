@@ -154,6 +154,7 @@ def _in_lines(plane: _Plane, size: int, moved_bytes: int) -> _Plane:
     has_room = rows.size >= _SHORTEST_STRIP and columns.size >= _FAR_STRIP[1]
     in_strips = _tuning().transposes_in_strips and has_room
     is_far = moved_bytes > _tuning().near_bytes
+    # The true stride here: over a whole strip, rows that nearly compete drift into other sets.
     result_spreads = plane.rows.out_stride % _CROWDED_STRIDE != 0
     if in_strips and is_far and result_spreads:
         return plane._replace(tile=_FAR_STRIP, follows_source=True)
