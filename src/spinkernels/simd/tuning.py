@@ -129,6 +129,7 @@ AVX2_TUNING = Tuning(
     longest_norm_measured_early=768,
     prefetches_next_block=True,
     staged_tile=(1, 4),
+    most_direct_tokens=12,
     weight_streams=2,
     weights_ahead_bytes=4 * _KIB,
 )

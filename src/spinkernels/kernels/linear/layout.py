@@ -11,7 +11,7 @@ from ...simd import memory
 from ...simd.elements import I32, U8, U16
 from ...simd.program import features
 from ...simd.target import Features
-from ...simd.values import Index, Value, as_value
+from ...simd.values import Index, Value, as_value, concatenate
 
 #: Rows that are interleaved. A line of 64 bytes holds a quad of columns from each.
 PANEL = 16
@@ -113,7 +113,17 @@ class PackedGroup:
 
     def scale_pairs(self) -> list[Value]:
         """Each row's scale, in both 16-bit halves of its lane."""
-        return [(scale | scale << 16).view(U16) for scale in self.scales()]
+        if features().vector_bytes != 2 * PANEL:
+            return [(scale | scale << 16).view(U16) for scale in self.scales()]
+        # All the rows are decoded at once, in both halves of a register, since a byte shuffle stays
+        # in its half. Unpinned, LLVM would work on one half and then have to copy it.
+        pair = memory.load(self._scales.advance(self._group // 2 * PANEL), I32, PANEL // 4)
+        twice = memory.pinned(concatenate([pair, pair]))
+        stored = (twice >> as_value(self._group % 2 * 4).to(I32).splat(twice.width)).view(U8)
+        scales = memory.pinned((stored & LARGEST_SCALE[self.bits] - 1) + 1)
+        own_half = [row + row // 4 % 2 * PANEL for row in range(PANEL)]
+        spread = (byte for index in own_half for byte in (index, scales.width) * 2)
+        return scales.shuffle(spread, scales * 0).view(U16).split(PANEL)
 
 
 def _moved(register: Value, piece: Piece) -> Value:

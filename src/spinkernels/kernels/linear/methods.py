@@ -52,6 +52,10 @@ class Method:
         """By how much every weight is too large. The token's sum takes that off again."""
         return 0
 
+    def fits_registers(self, totals: int) -> bool:
+        """Whether this many totals can stay in registers while a group is unpacked."""
+        return True
+
     def operands(self, group: PackedGroup) -> Operands:
         raise NotImplementedError
 
@@ -171,6 +175,10 @@ class NibblePairs(Method):
     @property
     def steps(self) -> int:
         return 2 * QUADS if self.bits == 8 else QUADS + 1
+
+    def fits_registers(self, totals: int) -> bool:
+        # Each total has its sum in int16 beside it.
+        return 2 * totals < features().registers
 
     def operands(self, group: PackedGroup) -> Operands:
         if self.bits != 8:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 from ...simd import memory
 from ...simd.control import Variable, loop, when
@@ -117,8 +118,7 @@ class _Writer:
             return self._unpack(panels, group)
 
         for token in loop(first, stop, self.kernel.tokens):
-            for span, total in self._multiply(operands, token, 0, self.groups):
-                self.sums[span] = total
+            self._multiply_into_sums(operands, token)
             for member in loop(0, self.kernel.panels):
                 sums = self.sums.part(member * PANEL, PANEL)
                 self._finish(sums, self._panel(tile, member) * PANEL, token, stop)
@@ -178,18 +178,38 @@ class _Writer:
     def _token(self, index: Index) -> Value:
         return self.call.address("tokens").advance(index * self.call.integer("token_bytes"))
 
+    def _tile_tokens(self, first: Index) -> Callable[[Index], list[Value]]:
+        """For a group, where each token's integers lie."""
+        last, group_bytes = self.call.integer("count") - 1, token_group_bytes(features())
+        tokens = [self._token(minimum(first + i, last)) for i in range(self.kernel.tokens)]
+        return lambda group: [t.advance(group * group_bytes).advance(TOKEN_GROUPS) for t in tokens]
+
+    def _multiply_into_sums(self, operands: Callable[[Index], Operands], token: Index) -> None:
+        spans = list(_spans(self.sums.part(0, self.kernel.tokens * self.tile_rows)))
+        if self.method.fits_registers(len(spans)):
+            for span, total in self._multiply(operands, token, 0, self.groups):
+                self.sums[span] = total
+            return
+        # Adding each group to scratch is a tenth faster than the spills that LLVM would choose.
+        zero, places = constant(0, I32, self.lanes), self._tile_tokens(token)
+        zeros = [[zero] * (self.tile_rows // self.lanes)] * self.kernel.tokens
+        for span in spans:
+            self.sums[span] = zero
+        for group in loop(0, self.groups):
+            totals = self.method.accumulate(zeros, operands(group), places(group))
+            for span, total in zip(spans, chain.from_iterable(totals), strict=True):
+                self.sums[span] += total
+
     def _multiply(
         self, operands: Callable[[Index], Operands], token: Index, start: Index, end: Index
     ) -> Iterator[tuple[Span, Value]]:
         """The microkernel: a tile's totals over a run of groups, and their places in the sums."""
-        last, starts = self.call.integer("count") - 1, range(0, self.tile_rows, self.lanes)
-        tokens = [self._token(minimum(token + i, last)) for i in range(self.kernel.tokens)]
-        totals = [[Variable(constant(0, I32, self.lanes)) for _ in starts] for _ in tokens]
-        group_bytes = token_group_bytes(features())
+        places, starts = self._tile_tokens(token), range(0, self.tile_rows, self.lanes)
+        zero = constant(0, I32, self.lanes)
+        totals = [[Variable(zero) for _ in starts] for _ in range(self.kernel.tokens)]
         for group in loop(start, end):
-            places = [t.advance(group * group_bytes).advance(TOKEN_GROUPS) for t in tokens]
             before = [[total.value for total in row] for row in totals]
-            after = self.method.accumulate(before, operands(group), places)
+            after = self.method.accumulate(before, operands(group), places(group))
             for row, values in zip(totals, after, strict=True):
                 for total, value in zip(row, values, strict=True):
                     total.value = value
