@@ -8,8 +8,8 @@ from tests.products import exact_case
 from tests.safety.test_guard_pages import guarded
 from tests.support import FLOATS, Poisoned, assert_same_bits, misaligned, wide
 
-#: One token, a few, and many with a short last tile.
-COUNTS = (1, 2, 19)
+#: One token, two, a few, and many. The last two end in a short tile.
+COUNTS = (1, 2, 7, 19)
 
 
 def relative_error(got, expected):
@@ -36,6 +36,16 @@ def test_every_target_matches_int64_between_guard_pages(every_target, rng, bits)
 def test_extreme_sums_at_the_widest_row(every_target, rng, bits):
     x, w, expected = exact_case(rng, COUNTS[-1], 4, 131072, bits, extreme=True)
     assert np.abs(expected).max() == 131072 * 127 * 128
+    for count in COUNTS:
+        assert_same_bits(sk.linear(x[:count], w), expected[:count])
+
+
+def test_no_pair_of_neighbours_saturates_on_the_largest_codes(every_target, rng):
+    values = np.arange(-127, 128)
+    pairs = rng.permutation(np.stack(np.meshgrid(values, values), -1).reshape(-1, 2))
+    x = np.resize(pairs, (COUNTS[-1], 3456, 2)).reshape(COUNTS[-1], -1).astype(np.float64)
+    _, w, _ = exact_case(rng, 1, 2, x.shape[1], 8, extreme=True)
+    expected = x.sum(1, keepdims=True) * [-128, 127]
     for count in COUNTS:
         assert_same_bits(sk.linear(x[:count], w), expected[:count])
 

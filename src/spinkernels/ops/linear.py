@@ -11,6 +11,7 @@ from numpy import ndarray
 from ..kernels.hadamard.rows import HadamardRows
 from ..kernels.linear.layout import GROUP, PANEL, token_bytes
 from ..kernels.linear.product import MOST_BLOCK_TOKENS, Product
+from ..kernels.linear.saturation import could_saturate, safe_token_bytes
 from ..kernels.linear.tokens import TokenRecords
 from ..kernels.pipeline import RowLoop
 from ..runtime.plan import Problem, Spec
@@ -156,6 +157,7 @@ def product_problem(
     out = Spec((*batch, rows), checks.float_dtype(dtype, "x"))
     weight = {name: Spec(*spec) for name, spec in packed_layout(rows, columns, bits).items()}
     panels, tokens, staged, block = _tiling(count, rows, bits, records.shape[-1])
+    copies = could_saturate(current_target().features, bits)
     elements = checks.element_of(out.dtype), bias and checks.element_of(bias.dtype)
     return Problem(
         Product(bits, *elements, panels, tokens, staged) if out.size else None,
@@ -169,6 +171,7 @@ def product_problem(
             "count": count,
             "block": block,
             "adds": adds,
+            "spare_bytes": block * safe_token_bytes(records.shape[-1], columns // GROUP) * copies,
         },
         batched=("tokens",),
         batch_axes=tuple(range(len(batch))),

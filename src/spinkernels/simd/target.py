@@ -4,7 +4,15 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from .elements import Element
-from .tuning import ARM_TUNING, AVX2_TUNING, AVX512_TUNING, DOTPROD_TUNING, ZEN4_TUNING, Tuning
+from .tuning import (
+    ARM_TUNING,
+    AVX2_TUNING,
+    AVX2_VNNI_TUNING,
+    AVX512_TUNING,
+    DOTPROD_TUNING,
+    ZEN4_TUNING,
+    Tuning,
+)
 
 CACHE_LINE = 64
 #: Rows a multiple of this many bytes apart compete for the same few cache sets.
@@ -90,7 +98,7 @@ AVX512 = Target(
     "avx512", _X86, "x86-64-v4", "", replace(_AVX2, vector_bytes=64, registers=32), AVX512_TUNING
 )
 NEON = Target("neon", "aarch64-unknown-linux-gnu", "generic", "+neon", _NEON, ARM_TUNING)
-AVX2_VNNI = AVX2.extended("vnni", "avxvnni")
+AVX2_VNNI = replace(AVX2.extended("vnni", "avxvnni"), tuning=AVX2_VNNI_TUNING)
 AVX512_VNNI = AVX512.extended("vnni", "avx512vnni")
 NEON_DOTPROD = replace(NEON.extended("dotprod", "dotprod"), tuning=DOTPROD_TUNING)
 NEON_I8MM = NEON_DOTPROD.extended("i8mm", "i8mm")

@@ -15,8 +15,9 @@ from ...simd import dots, memory
 from ...simd.elements import I8, I16, I32, I64, U8, U16
 from ...simd.program import features, target
 from ...simd.target import Features
-from ...simd.values import Value, constant
+from ...simd.values import Value
 from .layout import BOTH_BYTES, CORRECTIONS, QUAD, QUADS, PackedGroup, code_offset, has_corrections
+from .saturation import could_saturate, saturating_dot
 
 #: A register of int32 for each token, and for each few rows.
 Totals: TypeAlias = list[list[Value]]
@@ -103,7 +104,7 @@ class ByteDots(Method):
             for row, token in zip(sums, tokens, strict=True):
                 x = _quad_of(token, quad)
                 row[:] = (self.instruction(s, w, x) for s, w in zip(row, weights, strict=True))
-                if features().vnni and not starts_afresh:
+                if has_corrections(features()) and not starts_afresh:
                     # LLVM would finish one total at a time, which waits on itself and spills.
                     row[:] = map(memory.pinned, row)
         return _added(totals, sums) if starts_afresh else sums
@@ -169,44 +170,34 @@ class NibblePairs(Method):
     """Without VNNI. `vpmaddubsw` saturates on whole bytes, but not on the codes themselves.
 
     A group's products fit int16 once the codes' offset is taken off, and one `vpmaddwd` then widens
-    them and applies the scale. An 8-bit code is two nibbles, whose scales are 16 and 1.
+    them and applies the scale.
     """
 
     @property
     def steps(self) -> int:
-        return 2 * QUADS if self.bits == 8 else QUADS + 1
+        return QUADS + 1
 
     def fits_registers(self, totals: int) -> bool:
         # Each total has its sum in int16 beside it.
         return 2 * totals < features().registers
 
     def operands(self, group: PackedGroup) -> Operands:
-        if self.bits != 8:
-            return lambda step: group.codes(step) if step < QUADS else group.scale_pairs()
-        return lambda step: [c >> 4 * (step < QUADS) & 0x0F0F for c in group.codes(step % QUADS)]
+        return lambda step: group.codes(step) if step < QUADS else group.scale_pairs()
 
     def accumulate(self, totals: Totals, operands: Operands, tokens: Sequence[Value]) -> Totals:
-        count, lanes = len(totals[0]), target().lanes(I16)
-        correction = CORRECTIONS[4 if self.bits == 8 else self.bits]
-        for first in range(0, self.steps - 1, QUADS):
-            starts = [_broadcast(token.advance(correction)).view(I16) for token in tokens]
-            sums = [[start * (first == 0)] * count for start in starts]
-            for quad in range(QUADS):
-                weights = operands(first + quad)
-                for row, token in zip(sums, tokens, strict=True):
-                    x = _quad_of(token, quad)
-                    # Left alone, LLVM regroups these sums, and then spills the products.
-                    row[:] = (
-                        memory.pinned(total + dots.vpmaddubsw(w, x))
-                        for total, w in zip(row, weights, strict=True)
-                    )
-            if self.bits == 8:
-                scales = [constant(1 if first else 16, I16, lanes)] * count
-            else:
-                scales = operands(QUADS)
-            scaled = [list(map(dots.pmaddwd, row, scales)) for row in sums]
-            totals = _added(totals, scaled)
-        return totals
+        starts = (_broadcast(token.advance(CORRECTIONS[self.bits])).view(I16) for token in tokens)
+        sums = [[start] * len(totals[0]) for start in starts]
+        for quad in range(QUADS):
+            weights = operands(quad)
+            for row, token in zip(sums, tokens, strict=True):
+                x = _quad_of(token, quad)
+                # Left alone, LLVM regroups these sums, and then spills the products.
+                row[:] = (
+                    memory.pinned(total + dots.vpmaddubsw(w, x))
+                    for total, w in zip(row, weights, strict=True)
+                )
+        scales = operands(QUADS)
+        return _added(totals, [list(map(dots.pmaddwd, row, scales)) for row in sums])
 
 
 @dataclass(frozen=True)
@@ -298,8 +289,10 @@ def _group_sums(start: Value, codes: Sequence[Value], quads: Sequence[Value]) ->
 
 def method_for(cpu: Features, bits: int, tokens: int, *, staged: bool) -> Method:
     """For a tile of this many tokens."""
+    if could_saturate(cpu, bits):
+        return ByteDots(bits, saturating_dot, is_unsigned=True)
     if has_corrections(cpu) and not cpu.vnni:
-        by_twos = staged and bits != 8 and cpu.registers == 16
+        by_twos = staged and cpu.registers == 16
         return NibblePairsByTwos(bits) if by_twos else NibblePairs(bits)
     if cpu.vnni and tokens == 1 and bits != 8:
         return ScaledDots(bits)

@@ -22,6 +22,7 @@ from .layout import (
     token_group_bytes,
 )
 from .methods import Operands, method_for
+from .saturation import SafeTokens, could_saturate
 
 #: A staged item has at most this many tokens, whose partial sums wait in scratch.
 MOST_BLOCK_TOKENS = 256
@@ -67,6 +68,7 @@ class _Writer:
         self.panel_bytes = self.groups * (kernel.bits * LINE)
         waiting = (MOST_BLOCK_TOKENS if kernel.staged else 0) + kernel.tokens
         self.sums = call.scratch(I32, waiting * self.tile_rows)
+        self.safe_tokens = SafeTokens(call) if could_saturate(features(), kernel.bits) else None
 
     def emit(self) -> None:
         call, tiles = self.call, self.tiles
@@ -78,6 +80,8 @@ class _Writer:
             block.value += (item >= (block.value + 1) * tiles).to(block.value.element)
             first = block.value * call.integer("block")
             stop = minimum(first + call.integer("block"), call.integer("count"))
+            if self.safe_tokens:
+                self.safe_tokens.prepare(first, stop)
             emit_item = self._staged_item if self.kernel.staged else self._direct_item
             emit_item(item - block.value * tiles, first, stop)
 
@@ -119,6 +123,7 @@ class _Writer:
 
         for token in loop(first, stop, self.kernel.tokens):
             self._multiply_into_sums(operands, token)
+            self._add_remainders(self.sums, panels, token, stop)
             for member in loop(0, self.kernel.panels):
                 sums = self.sums.part(member * PANEL, PANEL)
                 self._finish(sums, self._panel(tile, member) * PANEL, token, stop)
@@ -161,6 +166,7 @@ class _Writer:
                     for span, total in totals:
                         sums[span] += total
                 with when(end == self.groups):
+                    self._add_remainders(sums, panels, token, stop)
                     self._finish(sums, tile * self.tile_rows, token, stop)
 
     def _staged_operands(
@@ -181,7 +187,8 @@ class _Writer:
     def _tile_tokens(self, first: Index) -> Callable[[Index], list[Value]]:
         """For a group, where each token's integers lie."""
         last, group_bytes = self.call.integer("count") - 1, token_group_bytes(features())
-        tokens = [self._token(minimum(first + i, last)) for i in range(self.kernel.tokens)]
+        address = self.safe_tokens.address if self.safe_tokens else self._token
+        tokens = [address(minimum(first + i, last)) for i in range(self.kernel.tokens)]
         return lambda group: [t.advance(group * group_bytes).advance(TOKEN_GROUPS) for t in tokens]
 
     def _multiply_into_sums(self, operands: Callable[[Index], Operands], token: Index) -> None:
@@ -218,6 +225,14 @@ class _Writer:
         ):
             for first_row, value in zip(starts, values, strict=True):
                 yield Span(index * self.tile_rows + first_row, self.lanes), value
+
+    def _add_remainders(
+        self, sums: Row, panels: list[tuple[Value, Value]], first: Index, stop: Value
+    ) -> None:
+        if self.safe_tokens:
+            for token in loop(first, minimum(first + self.kernel.tokens, stop)):
+                own = sums.part((token - first) * self.tile_rows, self.tile_rows)
+                self.safe_tokens.add_remainders(token, [codes for codes, _ in panels], own)
 
     def _finish(self, sums: Row, start: Value, first: Index, stop: Value) -> None:
         """Turn the sums into results, for as many rows from `start` as `sums` is long."""
