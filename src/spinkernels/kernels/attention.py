@@ -8,6 +8,7 @@ and a masked score adds an exact zero, so a token's bits do not depend on what i
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 
 from ..simd import memory
 from ..simd.control import Variable, loop, when
@@ -71,6 +72,18 @@ def _row_of_token(call: Invocation, head: Index, token: Index) -> Value:
     """Its place in an array of (sequences, "count", "heads_each"). `head` counts through all."""
     each = call.integer("heads_each")
     return (head // each * call.integer("count") + token) * each + head % each
+
+
+def _add_outer_product(
+    totals: list[list[Variable]], factors: list[Value], vectors: list[Value]
+) -> None:
+    """LLVM keeps this order, so the shorter of the two lists is the one that stays in registers."""
+    cells = list(product(range(len(factors)), range(len(vectors))))
+    if len(factors) < len(vectors):
+        cells.sort(key=lambda cell: cell[1])
+    for row, column in cells:
+        total = totals[row][column]
+        total.value = fma(vectors[column], factors[row], total.value)
 
 
 @dataclass(frozen=True)
@@ -149,8 +162,11 @@ class _Tile:
                 self._start_row(row, head, minimum(first + row, queries - 1))
             earliest = maximum(self.positions[0] + 1 - call.integer("window"), 0)
             stop = self.positions[rows - 1] + 1
-            for block in loop(earliest // BLOCK, (stop + (BLOCK - 1)) // BLOCK):
-                self._add_block(block, head, minimum(stop - block * BLOCK, BLOCK))
+            first_block, blocks = earliest // BLOCK, (stop + (BLOCK - 1)) // BLOCK
+            for block in loop(first_block, blocks):
+                is_last = blocks == block + 1
+                following = where(is_last, first_block, block + 1), head + is_last.to(I64)
+                self._add_block(block, head, minimum(stop - block * BLOCK, BLOCK), following)
             for row in loop(0, rows):
                 self._finish_row(row)
 
@@ -176,11 +192,14 @@ class _Tile:
         for i in vectors(out, unroll=1):
             out[i] = self.totals[i.shifted(row * self.page.width)] * share
 
-    def _add_block(self, block: Index, head: Value, filled: Value) -> None:
+    def _add_block(
+        self, block: Index, head: Value, filled: Value, following: tuple[Value, Value]
+    ) -> None:
+        """`following` is the block and head of the page that is read next."""
         page = self.page
         keys, values, scales = page.parts(self.call, block, head)
         zero = constant(0, F32, self.lanes)
-        following = page.parts(self.call, block + 1, head)[0].address
+        next_page = page.parts(self.call, *following)[0].address
         fetched = Variable(as_value(0))
 
         def fetch_ahead(size: int) -> None:
@@ -189,7 +208,7 @@ class _Tile:
             for start in range(0, size * self.is_alone, CACHE_LINE):
                 line = (fetched.value + start) // CACHE_LINE
                 place = line % streams * (page.nbytes // streams) + line // streams * CACHE_LINE
-                memory.prefetch(following.advance(place), cache_level=tuning().page_cache_level)
+                memory.prefetch(next_page.advance(place), cache_level=tuning().page_cache_level)
             fetched.value += size
 
         def decayed(row: int, span: Span) -> Value:
@@ -215,19 +234,20 @@ class _Tile:
         assert isinstance(out.length, int)
         assert isinstance(left.length, int)
         columns, pitch, lanes = out.length // self.rows, left.length // self.rows, self.lanes
-        fitting = max(1, (features().registers - 2) // (self.rows + 1))
-        count = max(n for n in range(1, min(fitting, 8) + 1) if columns % (n * lanes) == 0)
+        # The totals, the fewer of a step's factors and vectors, and one of the others.
+        needed = {n: n * self.rows + min(n, self.rows) + 1 for n in range(1, 9)}
+        fitting = (n for n in needed if needed[n] <= features().registers)
+        count = max(n for n in fitting if columns % (n * lanes) == 0)
         for start in loop(0, columns, count * lanes):
             spans = [Span(start + n * lanes, lanes) for n in range(count)]
             places = [[span.shifted(row * columns) for span in spans] for row in range(self.rows)]
             totals = [[Variable(initial(row, s)) for s in each] for row, each in enumerate(places)]
             for step in loop(0, depth):
                 fetch_ahead(count * lanes * right.element.size)
-                loaded = [right[span.shifted(step * columns)] for span in spans]
-                for row, each in enumerate(totals):
-                    factor = left[row * pitch + step]
-                    for total, vector in zip(each, loaded, strict=True):
-                        total.value = fma(vector, factor, total.value)
+                part = right.part(step * columns + start, count * lanes)
+                loaded = [part[Span(n * lanes, lanes)] for n in range(count)]
+                factors = [left[row * pitch + step] for row in range(self.rows)]
+                _add_outer_product(totals, factors, loaded)
             for each, its_places in zip(totals, places, strict=True):
                 for total, place in zip(each, its_places, strict=True):
                     out[place] = total.value
