@@ -159,7 +159,8 @@ def tiles(call: Invocation, size: int) -> Iterator[Tile]:
             out.value = out.value.advance(index * out_stride)
         # Tiles meet at cache lines, so that no line is fetched for two of them.
         method = call.integer("method")
-        line_mask = where((method == Method.LINES) | (method == Method.STAGED), CACHE_LINE - 1, 0)
+        in_lines = (method == Method.LINES) | (method == Method.BANDS) | (method == Method.STAGED)
+        line_mask = where(in_lines, CACHE_LINE - 1, 0)
         row_lead, column_lead = ((x.value.to(I64) & line_mask) // size for x in (source, out))
         yield Tile(
             source.value,
