@@ -1,9 +1,10 @@
 """Exported objects, linked into one C program and run on emulated CPUs."""
 
+import numpy as np
 import pytest
 
 from tests.export import native
-from tests.export.cases import cases
+from tests.export.cases import cases, transpose
 
 
 @pytest.mark.parametrize(
@@ -25,3 +26,17 @@ def test_every_op_and_dtype(machine, tmp_path, subtests):
     for (name, case), outputs in zip(cases().items(), results, strict=True):
         with subtests.test(name):
             case.check(*outputs)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_matrix_lower_than_the_block_that_was_planned(tmp_path, dtype):
+    """These widths get every method between them, and AVX2's tuning has all of those."""
+    native.AVX2.require()
+    sizes, heights = (1, 3, 4, 6, 15, 40, 1024), (1, 2, 3, 4, 7, 8, 15, 16, 17, 700)
+    calls, matrices = [], []
+    for size in sizes:
+        matrices += (same_size := [transpose(size, dtype, rows) for rows in heights])
+        same_size[0].export(name := f"by_{size}", tmp_path, **native.AVX2.options)
+        calls += [native.Call(name, case.inputs, case.results, case.rows) for case in same_size]
+    for case, outputs in zip(matrices, native.run_calls(native.AVX2, tmp_path, calls), strict=True):
+        case.check(*outputs)

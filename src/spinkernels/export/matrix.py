@@ -9,13 +9,13 @@ from ..simd.values import Index, Value, where
 
 # Tall enough for the widest method and for whole tiles.
 _TYPICAL_ROWS = 512
-# The methods that serve in place of a planned one, from that for the lowest matrix upwards.
-_FALLBACKS = {
-    Method.SQUARES: (Method.SQUARES,),
-    Method.LINES: (Method.SQUARES, Method.LINES),
-    Method.STAGED: (Method.SQUARES, Method.STAGED),
-    Method.SEPARATE: (Method.SEPARATE,),
-}
+
+
+def _fallbacks(planned: Method) -> list[Method]:
+    """The methods that serve in place of a planned one, from that for the lowest matrix upwards."""
+    if planned in (Method.CONTIGUOUS, Method.RUNS, Method.ELEMENTS):
+        return []
+    return [planned] if planned == Method.SEPARATE else [Method.SQUARES, planned]
 
 
 def matrix_problem(row: Spec) -> Problem:
@@ -34,7 +34,7 @@ def fit_to_height(problem: Problem, row: Spec, height: Value) -> tuple[Index, di
     arguments = {"columns": height, "columns_tiles": tiles, "rows_out_stride": height * size}
     planned = Method(problem.integer("method"))
     method: Index = Method.ELEMENTS
-    for wider in _FALLBACKS.get(planned, ()):
+    for wider in _fallbacks(planned):
         fits = height >= block_shape(size, wider)[1]
         method = arguments["method"] = where(fits, int(wider), method)
     return tiles * problem.items, arguments
