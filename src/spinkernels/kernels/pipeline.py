@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 from ..simd import memory
@@ -11,6 +12,7 @@ from ..simd.kernel import Invocation
 from ..simd.program import features
 from ..simd.rows import Row
 from ..simd.streaming import Prefetcher, stream
+from ..simd.target import CACHE_LINE
 from ..simd.values import Index, Value, as_value, minimum, where
 
 INPUT_NAMES = {1: ("x",), 2: ("gate", "up")}
@@ -116,7 +118,11 @@ class RowLoop:
                 stage.emit(scope, inputs, result)
                 inputs = [result]
             with when(streams, likely=False):
-                stream(final.address, out.address, out.length * self.output.size // self.packing)
+                # Memory can be read while it is written, so the next row is fetched meanwhile.
+                in_line = CACHE_LINE * self.packing // self.output.size
+                fetch = partial(Prefetcher(following).advance, in_line)
+                size = out.length * self.output.size // self.packing
+                stream(final.address, out.address, size, fetch)
         with when(streams):
             memory.finish_streaming()
 

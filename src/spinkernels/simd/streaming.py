@@ -1,6 +1,6 @@
 """Moving bytes: plain copies, copies past the caches, and prefetching."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 from . import memory
@@ -40,13 +40,17 @@ def copy_lines(source: Value, destination: Value, size: Index) -> None:
     _move(source, destination, last, CACHE_LINE)
 
 
-def stream(source: Value, destination: Value, size: Index) -> None:
+def stream(
+    source: Value, destination: Value, size: Index, with_each_line: Callable[[], None] | None = None
+) -> None:
     """Like `copy`, but whole cache lines bypass the caches. `memory.finish_streaming` follows."""
     head = minimum(-destination.to(I64) & (CACHE_LINE - 1), size)
     tail = head + ((size - head) & -CACHE_LINE)
     memory.memcpy(source, destination, head)
     width = features().vector_bytes
     for line in loop(head, tail, CACHE_LINE):
+        if with_each_line:
+            with_each_line()
         for part in range(0, CACHE_LINE, width):
             vector = memory.load(source.advance(line + part), U8, width)
             memory.store_past_caches(destination.advance(line + part), vector)
