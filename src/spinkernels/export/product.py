@@ -46,7 +46,7 @@ def plan_products(
         product_problem((count,), len(weight), weight.basis.columns, weight.bits, dtype, bias)
         for count in range(1, MOST_BLOCK_TOKENS + 1)
     )
-    # With a single block, fewer tokens change no argument but the count.
+    # With a single block, the arguments for the most tokens serve fewer, apart from the count.
     single = takewhile(lambda p: p.integer("block") >= most_tokens(p), problems)
     forms = (list(alike)[-1] for _, alike in groupby(single, lambda p: p.kernel))
     return Products(tuple(forms), math.prod(row.shape[:-1]))

@@ -129,14 +129,14 @@ class Copy:
         rows, lanes = tile.rows.at_least(side), features().vector_bytes // self.size
         # A last square that would mostly repeat the one before it makes only its last half.
         left_over = (rows.stop - rows.start) % side
-        in_half = where(left_over <= side // 2, left_over, 0)
+        last_rows = where(left_over <= side // 2, left_over, 0)
         for column in tile.columns.at_least(width).steps(width):
-            for row in rows._replace(stop=rows.stop - in_half).steps(side):
+            for row in rows._replace(stop=rows.stop - last_rows).steps(side):
                 self._transpose_block(tile, row, column, side, width)
-            with when(in_half > 0):
+            with when(last_rows > 0):
                 for first in range(0, width, lanes):
                     corner = rows.stop - side, column + first
-                    self._transpose_squares(tile, *corner, side, lanes, skipped=side // 2)
+                    self._transpose_squares(tile, *corner, side, lanes, first_stored=side // 2)
 
     def _transpose_along_source(self, call: Invocation, tile: Tile) -> None:
         height, width = self._step(Method.LINES)
@@ -216,7 +216,7 @@ class Copy:
                 self._transpose_squares(tile, row + offset, column + first, side, lanes)
 
     def _transpose_squares(
-        self, tile: Tile, row: Index, column: Index, side: int, width: int, skipped: int = 0
+        self, tile: Tile, row: Index, column: Index, side: int, width: int, first_stored: int = 0
     ) -> None:
         element = UNSIGNED[8 * self.size]
         source_stride, out_stride = tile.columns.source_stride, tile.rows.out_stride
@@ -225,7 +225,7 @@ class Copy:
             memory.load(source.advance(i * source_stride), element, side) for i in range(width)
         ]
         squares = [concatenate(lines[i::side]) for i in range(side)]
-        for i, line in enumerate(transpose_squares(squares)[skipped:], skipped):
+        for i, line in enumerate(transpose_squares(squares)[first_stored:], first_stored):
             _store(out.advance(i * out_stride), line)
 
     def _separate(self, tile: Tile, pixel: Value, pixels: int, channels: int) -> None:

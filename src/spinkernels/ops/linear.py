@@ -157,7 +157,9 @@ def product_problem(
     out = Spec((*batch, rows), checks.float_dtype(dtype, "x"))
     weight = {name: Spec(*spec) for name, spec in packed_layout(rows, columns, bits).items()}
     panels, tokens, staged, block = _tiling(count, rows, bits, records.shape[-1])
-    copies = could_saturate(current_target().features, bits)
+    spare_bytes = 0
+    if could_saturate(current_target().features, bits):
+        spare_bytes = block * safe_token_bytes(records.shape[-1], columns // GROUP)
     elements = checks.element_of(out.dtype), bias and checks.element_of(bias.dtype)
     return Problem(
         Product(bits, *elements, panels, tokens, staged) if out.size else None,
@@ -171,7 +173,7 @@ def product_problem(
             "count": count,
             "block": block,
             "adds": adds,
-            "spare_bytes": block * safe_token_bytes(records.shape[-1], columns // GROUP) * copies,
+            "spare_bytes": spare_bytes,
         },
         batched=("tokens",),
         batch_axes=tuple(range(len(batch))),

@@ -121,9 +121,11 @@ class PackedGroup:
         twice = memory.pinned(concatenate([pair, pair]))
         stored = (twice >> as_value(self._group % 2 * 4).to(I32).splat(twice.width)).view(U8)
         scales = memory.pinned((stored & LARGEST_SCALE[self.bits] - 1) + 1)
-        own_half = [row + row // 4 % 2 * PANEL for row in range(PANEL)]
-        spread = (byte for index in own_half for byte in (index, scales.width) * 2)
-        return scales.shuffle(spread, scales * 0).view(U16).split(PANEL)
+        # Four rows fill half a register, and take their scales from the copy in that half.
+        sources = [row + row // 4 % 2 * PANEL for row in range(PANEL)]
+        zeros, a_zero = scales * 0, scales.width
+        spread = (byte for source in sources for byte in (source, a_zero, source, a_zero))
+        return scales.shuffle(spread, zeros).view(U16).split(PANEL)
 
 
 def _moved(register: Value, piece: Piece) -> Value:

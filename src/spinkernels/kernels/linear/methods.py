@@ -290,6 +290,7 @@ def _group_sums(start: Value, codes: Sequence[Value], quads: Sequence[Value]) ->
 def method_for(cpu: Features, bits: int, tokens: int, *, staged: bool) -> Method:
     """For a tile of this many tokens."""
     if could_saturate(cpu, bits):
+        # On the same condition, the product's loops supply `SafeTokens`.
         return ByteDots(bits, saturating_dot, is_unsigned=True)
     if has_corrections(cpu) and not cpu.vnni:
         by_twos = staged and cpu.registers == 16

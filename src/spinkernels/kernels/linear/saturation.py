@@ -37,13 +37,15 @@ def saturating_dot(totals: Value, unsigned: Value, signed: Value) -> Value:
 
 
 def safe_token_bytes(record_bytes: _Size, groups: _Size) -> _Size:
+    """Whole cache lines, since a record is and the groups are even in number."""
     return record_bytes + groups * (QUADS * _REMAINDER_BYTES)
 
 
 class SafeTokens:
     """A block's tokens in spare scratch.
 
-    Each is laid out like its record, but starts with the bytes of remainders that follow it.
+    Each is laid out like its record, and its list of remainders follows. In place of the record's
+    scale, it has that list's length in bytes.
     """
 
     def __init__(self, call: Invocation) -> None:
@@ -67,15 +69,15 @@ class SafeTokens:
         for group in loop(0, self._groups):
             offset = TOKEN_GROUPS + group * token_group_bytes(features())
             pairs = memory.load(record.advance(offset), I16, GROUP // 2)
-            sums = (pairs << 8 >> 8) + (pairs >> 8)
-            is_unsafe = maximum(sums, -sums) > _LARGEST_SAFE_SUM
-            seconds = where(is_unsafe, pairs >> 8 << 8, 0)
-            memory.store(copy.advance(offset), pairs - seconds)
+            firsts, seconds = pairs << 8 >> 8, pairs >> 8
+            is_unsafe = maximum(firsts + seconds, -(firsts + seconds)) > _LARGEST_SAFE_SUM
+            taken = where(is_unsafe, seconds << 8, 0)
+            memory.store(copy.advance(offset), pairs - taken)
             with when(any_lane(is_unsafe)):
                 for quad in range(QUADS):
-                    # A zero is overwritten by the next, which is quicker than a branch for each.
+                    # Without a branch: each is stored, and the list grows unless it is zero.
                     remainder, place = (
-                        seconds.view(I32).lane(quad),
+                        taken.view(I32).lane(quad),
                         remainders.advance(listed.value),
                     )
                     memory.store(place, as_value((group * QUADS + quad) * LINE).to(I32))
