@@ -131,7 +131,6 @@ AVX2_TUNING = Tuning(
     staged_tile=(1, 4),
     most_direct_tokens=8,
     weight_streams=2,
-    weights_ahead_bytes=4 * _KIB,
 )
 # With VNNI, unpacking costs as much as multiplying four tokens, so staging pays sooner.
 AVX2_VNNI_TUNING = replace(AVX2_TUNING, most_direct_tokens=4)
