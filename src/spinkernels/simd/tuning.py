@@ -108,6 +108,8 @@ class Tuning:
     weight_streams: int = 1
     #: How far ahead of a few tokens the weight is prefetched, in all those streams together.
     weights_ahead_bytes: int = 2 * _KIB
+    #: Whether those prefetches go between a group's steps, and not in one burst before them.
+    spreads_weight_prefetches: bool = False
     #: One token does so little else that AMD's own prefetcher is faster when it is left alone.
     prefetches_for_one_token: bool = True
     #: The cache level into which one token's attention prefetches its next page.
@@ -131,6 +133,7 @@ AVX2_TUNING = Tuning(
     staged_tile=(1, 4),
     most_direct_tokens=8,
     weight_streams=2,
+    spreads_weight_prefetches=True,
 )
 # With VNNI, unpacking costs as much as multiplying four tokens, so staging pays sooner.
 AVX2_VNNI_TUNING = replace(AVX2_TUNING, most_direct_tokens=4)

@@ -15,6 +15,7 @@ from ...simd.values import Index, Value, as_value, constant, fma, minimum, where
 from .layout import (
     LINE,
     PANEL,
+    QUADS,
     TOKEN_GROUPS,
     TOKEN_SCALE,
     TOKEN_SUM,
@@ -107,20 +108,28 @@ class _Writer:
         each = [self.method.operands(PackedGroup(self.kernel.bits, *p, group)) for p in panels]
         return lambda step: [register for operands in each for register in operands(step)]
 
+    def _unpack_and_prefetch(self, panels: list[tuple[Value, Value]], group: Index) -> Operands:
+        bits, unpacked = self.kernel.bits, self._unpack(panels, group)
+        ahead = tuning().weights_ahead_bytes // len(panels)
+        for _, scales in panels if bits != 8 else ():
+            memory.prefetch(scales.advance(group * (PANEL // 2) + ahead // 8))
+        starts = [codes.advance(group * (bits * LINE) + ahead) for codes, _ in panels]
+        lines = [start.advance(line * LINE) for line in range(bits) for start in starts]
+        steps = QUADS if tuning().spreads_weight_prefetches else 1
+
+        def operands(step: int) -> list[Value]:
+            for index, line in enumerate(lines):
+                if index * steps // len(lines) == step:
+                    memory.prefetch(line)
+            return unpacked(step)
+
+        return operands
+
     def _direct_item(self, tile: Value, first: Value, stop: Value) -> None:
         """A few tokens are bound by memory, so the weight is read once, in order."""
-        panels, bits = self._panels(tile), self.kernel.bits
+        panels = self._panels(tile)
         prefetches = self.kernel.tokens > 1 or tuning().prefetches_for_one_token
-
-        def operands(group: Index) -> Operands:
-            ahead = tuning().weights_ahead_bytes // len(panels)
-            for codes, scales in panels if prefetches else ():
-                for line in range(bits):
-                    memory.prefetch(codes.advance(group * (bits * LINE) + (ahead + line * LINE)))
-                if bits != 8:
-                    memory.prefetch(scales.advance(group * (PANEL // 2) + ahead // 8))
-            return self._unpack(panels, group)
-
+        operands = partial(self._unpack_and_prefetch if prefetches else self._unpack, panels)
         for token in loop(first, stop, self.kernel.tokens):
             self._multiply_into_sums(operands, token)
             self._add_remainders(self.sums, panels, token, stop)
