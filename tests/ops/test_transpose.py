@@ -4,6 +4,13 @@ import numpy as np
 import pytest
 
 import spinkernels as sk
+from spinkernels.kernels.tiles import Method
+from spinkernels.ops.layout import contiguous_strides, copy_problem
+from spinkernels.ops.plans import using_target
+from spinkernels.runtime.host import emulating
+from spinkernels.runtime.plan import Spec
+from spinkernels.simd.target import TARGETS
+from tests.safety.test_guard_pages import guarded
 from tests.support import Poisoned, assert_same_bits, bfloat16, misaligned
 
 ONE_OF_EACH_SIZE = [np.uint8, np.float16, np.float32, np.float64, np.complex128]
@@ -142,3 +149,21 @@ def test_errors(call, error, message):
 @pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE[:4])
 def test_large_matrices_with_odd_sides(rng, dtype):
     check(random_bits(rng, (2100 // np.dtype(dtype).itemsize | 1, 4203), dtype), (1, 0))
+
+
+@pytest.mark.parametrize("dtype", [np.uint32, np.uint64])
+@pytest.mark.parametrize(
+    "shape", [(1, 723, 1085), (1, 9001, 65), (1, 521, 4111), (17, 515, 67), (5, 577, 257)]
+)
+def test_whole_lines(rng, dtype, shape):
+    x = random_bits(rng, shape, dtype)
+    with using_target(emulating(TARGETS["avx512-vnni"].on_cpu("znver4"))):
+        source = Spec(shape, x.dtype)
+        out = Spec(x.swapaxes(1, 2).shape, x.dtype)
+        problem = copy_problem(source, out, x.swapaxes(1, 2).strides, contiguous_strides(out))
+        assert problem.integer("method") == Method.WHOLE_LINES
+        check(x, (0, 2, 1))
+        for at_end in (False, True):
+            result = guarded(np.zeros(out.shape, dtype), at_end)
+            sk.transpose_copy(guarded(x, at_end), 1, 2, out=result)
+            assert_same_bits(result, x.swapaxes(1, 2))

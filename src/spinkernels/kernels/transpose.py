@@ -7,7 +7,7 @@ from ..simd.control import loop, when
 from ..simd.elements import BOOL, I64, U8, UNSIGNED
 from ..simd.kernel import Invocation
 from ..simd.program import Effort, features, program, tuning
-from ..simd.shuffles import transpose_squares
+from ..simd.shuffles import transpose_quarters, transpose_squares
 from ..simd.streaming import copy, copy_lines, stream
 from ..simd.target import CACHE_LINE
 from ..simd.values import Index, Value, as_value, concatenate, constant, where
@@ -20,6 +20,7 @@ from .tiles import (
     block_shape,
     channel_counts,
     general_methods,
+    has_whole_lines,
     staged_pitch,
     staged_row_bytes,
     tiles,
@@ -56,7 +57,7 @@ class Copy:
     `Method.LINES` follows the result's rows, or with "follows_source" the source's. It can then
     transpose into spare scratch, with rows "buffer_pitch" apart, and afterwards write whole rows of
     the tile; with "streams", past the caches. Along the result's rows, it may have "prefetches",
-    as may `Method.STAGED`.
+    as may `Method.STAGED` and `Method.WHOLE_LINES`.
     """
 
     size: int
@@ -87,6 +88,9 @@ class Copy:
                     self._transpose_along_source(call, tile)
                 with when(method == Method.STAGED):
                     self._transpose_staged(call, tile)
+            if has_whole_lines(self.size, tuning()):
+                with when(method == Method.WHOLE_LINES):
+                    self._transpose_whole_lines(tile, call.integer("prefetches") != 0)
             pixels = 2 * SQUARE_BYTES // self.size
             for channels in channel_counts(self.size):
                 with when((method == Method.MIX) & (call.integer("columns") == channels)):
@@ -193,6 +197,26 @@ class Copy:
                     _, out = self._corners(tile, row + ahead, column)
                     _prefetch_rows(out, rows.out_stride, side)
                 self._transpose_block(staged, row, column, side, width)
+
+    def _transpose_whole_lines(self, tile: Tile, prefetches_result: Value) -> None:
+        height, width = block_shape(self.size, Method.WHOLE_LINES)
+        element, side = UNSIGNED[8 * self.size], SQUARE_BYTES // self.size
+        source_stride, out_stride = tile.columns.source_stride, tile.rows.out_stride
+        for row in tile.rows.at_least(height).steps(height):
+            for column in tile.columns.at_least(width).steps(width):
+                source, out = self._corners(tile, row, column)
+                _prefetch_rows(source.advance(_LINES_AHEAD * CACHE_LINE), source_stride, width)
+                with when(prefetches_result):
+                    _prefetch_rows(out.advance(height * out_stride), out_stride, height)
+                lines = [
+                    memory.load(source.advance(i * source_stride), element, height)
+                    for i in range(width)
+                ]
+                # Each quarter of a vector now holds a quarter of some line of the result.
+                squares = [transpose_squares(lines[i : i + side]) for i in range(0, width, side)]
+                for first, quarters in enumerate(zip(*squares, strict=True)):
+                    for i, line in enumerate(transpose_quarters(quarters)):
+                        memory.store(out.advance((first + i * side) * out_stride), line)
 
     def _corners(self, tile: Tile, row: Index, column: Index) -> tuple[Value, Value]:
         """Where one element of a true transpose is in the source, and in the result."""

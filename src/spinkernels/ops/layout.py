@@ -14,6 +14,7 @@ from ..kernels.tiles import (
     block_shape,
     channel_counts,
     general_methods,
+    has_whole_lines,
     staged_pitch,
     staged_row_bytes,
 )
@@ -31,6 +32,8 @@ _BUFFERED_TILE = 64, 128
 # Strips are long in the source's rows. A far one reads only a few of those at a time.
 _NEAR_STRIP_BYTES, _FAR_STRIP = (4096, 128), (1024, 64)
 _SHORTEST_STRIP = 256
+# So are those of `Method.WHOLE_LINES`, in cache lines.
+_NEAR_WHOLE_LINES, _FAR_WHOLE_LINES = (256, 4), (256, 8)
 # A wider staged tile would not fit the first-level cache.
 _WIDEST_STAGED_TILE = 128
 # Result rows shorter than this share pages.
@@ -129,6 +132,14 @@ def _staging_pays(rows: _Axis, columns: _Axis, size: int, moved_bytes: int) -> b
     return is_crowded and moved_bytes > 4 * cache
 
 
+def _whole_lines_pay(rows: _Axis, columns: _Axis, size: int, moved_bytes: int) -> bool:
+    """It takes arrays well beyond the second-level cache, whose rows spread over its sets."""
+    spreads = all(stride % _CROWDED_STRIDE for stride in (rows.out_stride, columns.source_stride))
+    is_wide = min(rows.size, columns.size) * size >= _NEAR_WHOLE_LINES[1] * CACHE_LINE
+    is_large = moved_bytes > 4 * _tuning().second_cache_bytes
+    return has_whole_lines(size, _tuning()) and spreads and is_wide and is_large
+
+
 def _as_caches_see(stride: int, size: int) -> int:
     """Rows of 1023 or 1025 elements compete for the same sets as rows of 1024 do."""
     period = min(size, 2) * CONFLICTING_STRIDE
@@ -169,9 +180,12 @@ def _in_lines(plane: _Plane, size: int, moved_bytes: int) -> _Plane:
     if in_strips and not is_far:
         height, width = (span // size for span in _NEAR_STRIP_BYTES)
         return plane._replace(tile=(height, width))
-    return plane._replace(
-        prefetches=moved_bytes > (_tuning().prefetched_transpose_bytes or math.inf)
-    )
+    prefetches = moved_bytes > (_tuning().prefetched_transpose_bytes or math.inf)
+    if _whole_lines_pay(rows, columns, size, moved_bytes):
+        in_lines = _FAR_WHOLE_LINES if prefetches else _NEAR_WHOLE_LINES
+        height, width = (count * CACHE_LINE // size for count in in_lines)
+        plane = plane._replace(method=Method.WHOLE_LINES, tile=(height, width))
+    return plane._replace(prefetches=prefetches)
 
 
 def _transposing_method(rows: _Axis, columns: _Axis, size: int) -> Method | None:

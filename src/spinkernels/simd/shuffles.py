@@ -25,6 +25,19 @@ def transpose_squares(vectors: Sequence[Value]) -> list[Value]:
     return rows
 
 
+def transpose_quarters(vectors: Sequence[Value]) -> list[Value]:
+    """Transpose four vectors as a square of their quarters. On AVX-512 it takes eight shuffles."""
+    quarter = vectors[0].width // 4
+    unzips = [
+        [part * quarter + i for part in range(first, 8, 2) for i in range(quarter)]
+        for first in (0, 1)
+    ]
+    rows = list(vectors)
+    for _ in range(2):
+        rows = [rows[pair].shuffle(lanes, rows[pair + 1]) for lanes in unzips for pair in (0, 2)]
+    return rows
+
+
 def look_up(table: Value, indices: Value) -> Value:
     """For each lane, the one of 16 float32 entries that its low four bits pick. For AVX-512."""
     return concatenate([_permute(table, part) for part in indices.view(I32).split(table.width)])

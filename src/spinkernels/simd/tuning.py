@@ -60,6 +60,8 @@ class Tuning:
     unprefetched_staging_bytes: int = 0
     #: Whether a transpose's tiles are long strips of the source, which its prefetcher can follow.
     transposes_in_strips: bool = False
+    #: Whether `Method.WHOLE_LINES` is used. It trades loads and stores for shuffles.
+    transposes_whole_lines: bool = False
     #: Whether a permute of long runs may read in order, rather than write in order.
     runs_follow_source: bool = False
     #: Whether tall, narrow matrices use `Method.BANDS`.
@@ -162,6 +164,7 @@ ZEN4_TUNING = replace(
     looks_up_exp=True,
     prefetches_transposed_rows=False,
     prefetched_transpose_bytes=12 * _MIB,
+    transposes_whole_lines=True,
     runs_follow_source=True,
     writes_norms_backwards=True,
     vectors_in_step=4,
