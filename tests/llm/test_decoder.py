@@ -122,6 +122,20 @@ def test_the_cache_grows_with_use(tmp_path):
     assert sum(pages.nbytes for pages in cache.pages) < 200_000
 
 
+@pytest.mark.parametrize("layers_together", [1, 2, 3])
+def test_growing_keeps_every_layer_however_they_share_mappings(
+    tmp_path, monkeypatch, layers_together
+):
+    model = llm.load(save_model(tmp_path, num_hidden_layers=3))
+    expected = model.logits(IDS, whole := model.new_cache())
+    limit = layers_together * whole.pages[0].nbytes
+    monkeypatch.setattr("spinkernels.llm.cache._MAPPING_BYTES", limit)
+    cache = model.new_cache()
+    pieces = [model.logits(ids, cache) for ids in np.split(IDS, [40, 64, 65, 130])]
+    assert len({id(pages.base) for pages in cache.pages}) == -(-3 // layers_together)
+    assert_same_bits(np.concatenate(pieces), expected)
+
+
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
 def test_a_copy_of_a_cache_goes_its_own_way(model, duplicate):
     cache = model.new_cache()

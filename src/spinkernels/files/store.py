@@ -5,7 +5,7 @@ import mmap
 import os
 import zlib
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from .. import atomic
-from ..ops.arrays import Array, as_array, spec_of
+from ..ops.arrays import Array, as_array, in_huge_pages, spec_of
 from ..ops.quantize import DEQUANTIZE, Quantized
 from ..ops.weights import QuantizedWeight, describe, restore
 from . import quantized, safetensors, sharded
@@ -95,10 +95,7 @@ def load_mapped(path: Path) -> dict[str, Any]:
 
     def view(tensor: Stored) -> Array:
         if not mappings:
-            mappings.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-            # Huge pages make streaming a weight a tenth faster. Only some Linux kernels have them.
-            with suppress(AttributeError, OSError):
-                mappings[0].madvise(mmap.MADV_HUGEPAGE)
+            mappings.append(in_huge_pages(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
         return np.ndarray(tensor.shape, tensor.dtype, mappings[0], tensor.offset)
 
     mappings: list[Any] = []

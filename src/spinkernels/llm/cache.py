@@ -1,5 +1,6 @@
 """The keys and values of the tokens so far."""
 
+import math
 import mmap
 from typing import NoReturn
 
@@ -7,9 +8,15 @@ import numpy as np
 
 from ..kernels.attention import BLOCK
 from ..matrices.conventions import largest_block
-from ..ops.arrays import Array
+from ..ops.arrays import Array, in_huge_pages
 from ..ops.attention import page_of
 from .config import Config
+
+# Spare room is modest, since a huge page takes its memory whether it is filled or not.
+_GROWTH = 1.25
+# Layers share a mapping until it holds several huge pages. With one for all, growing would hold
+# the whole cache twice.
+_MAPPING_BYTES = 16 * 1024 * 1024
 
 
 class Cache:
@@ -45,21 +52,28 @@ class Cache:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a cache cannot be pickled; keep its tokens, and run them again")
 
-    def new_pages(self, tokens: int) -> Array:
-        """Zeros for one layer. Mapped memory is aligned, and costs nothing until it is written."""
-        shape = (-(-tokens // BLOCK), *self._page_shape)
+    def new_pages(self, layers: int, tokens: int) -> list[Array]:
+        """Zeros for each layer, in one aligned mapping."""
+        shape = (layers, _blocks(tokens), *self._page_shape)
         # Private, or a forked child would write into its parent's.
-        memory = mmap.mmap(-1, int(np.prod(shape)), access=mmap.ACCESS_COPY)
-        return np.ndarray(shape, np.uint8, memory)
+        memory = in_huge_pages(mmap.mmap(-1, math.prod(shape), access=mmap.ACCESS_COPY))
+        return list(np.ndarray(shape, np.uint8, memory))
 
     def reserve(self, tokens: int) -> None:
         if tokens <= self._room:
             return
-        room = max(tokens, min(2 * tokens, self.config.context))
-        for layer, old in enumerate(self.pages):
-            new, used = self.new_pages(room), -(-len(self) // BLOCK)
-            new[:used] = old[:used]
-            # Forgotten first, so that an interrupt here cannot leave a stale address in use.
-            self._room = 0
-            self.pages[layer], self.addresses[layer] = new, new.ctypes.data
-        self._room = room
+        wanted = max(tokens, min(int(_GROWTH * tokens), self.config.context))
+        blocks, used, layers = _blocks(wanted), _blocks(len(self)), self.config.layers
+        together = -(-_MAPPING_BYTES // (blocks * math.prod(self._page_shape)))
+        # Forgotten first, so that an interrupt cannot leave a stale address in use.
+        self._room = 0
+        for first in range(0, layers, together):
+            mapped = self.new_pages(min(together, layers - first), wanted)
+            for layer, new in enumerate(mapped, first):
+                new[:used] = self.pages[layer][:used]
+                self.pages[layer], self.addresses[layer] = new, new.ctypes.data
+        self._room = blocks * BLOCK
+
+
+def _blocks(tokens: int) -> int:
+    return -(-tokens // BLOCK)

@@ -138,7 +138,7 @@ def _through_layers(
     """All the tokens go through one layer before the next, so one layer's pages are enough."""
     sequences, tokens, _ = hidden.shape
     cache = Cache(config, element, sequences)
-    pages = cache.new_pages(tokens)
+    (pages,) = cache.new_pages(1, tokens)
     for index in range(config.layers):
         hidden = decoder_for(index).layer(index, hidden, cache, pages, 0)
     return hidden

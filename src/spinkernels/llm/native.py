@@ -49,7 +49,7 @@ class NativeLayers:
         self._ids = np.zeros(tokens, np.int64)
         self._position = np.zeros(1, np.int64)
         # These stand in for each run's own pages.
-        pages = [cache.new_pages(1) for _ in range(config.layers)]
+        pages = cache.new_pages(config.layers, 1)
         table, self._head = decoder.weights[TABLE], head
         embedding = [self._ids, *table.packed, table.signs]
         options = (*unpacking_options(table), FLOAT32)
