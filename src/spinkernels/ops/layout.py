@@ -32,7 +32,7 @@ _BUFFERED_TILE = 64, 128
 # Strips are long in the source's rows. A far one reads only a few of those at a time.
 _NEAR_STRIP_BYTES, _FAR_STRIP = (4096, 128), (1024, 64)
 _SHORTEST_STRIP = 256
-# So are those of `Method.WHOLE_LINES`, in cache lines.
+# The tiles of `Method.WHOLE_LINES` are such strips too, counted in cache lines.
 _NEAR_WHOLE_LINES, _FAR_WHOLE_LINES = (256, 4), (256, 8)
 # A wider staged tile would not fit the first-level cache.
 _WIDEST_STAGED_TILE = 128
@@ -132,9 +132,14 @@ def _staging_pays(rows: _Axis, columns: _Axis, size: int, moved_bytes: int) -> b
     return is_crowded and moved_bytes > 4 * cache
 
 
+def _spreads(stride: int) -> bool:
+    """Whether rows this far apart fall in many cache sets."""
+    return stride % _CROWDED_STRIDE != 0
+
+
 def _whole_lines_pay(rows: _Axis, columns: _Axis, size: int, moved_bytes: int) -> bool:
     """It takes arrays well beyond the second-level cache, whose rows spread over its sets."""
-    spreads = all(stride % _CROWDED_STRIDE for stride in (rows.out_stride, columns.source_stride))
+    spreads = _spreads(rows.out_stride) and _spreads(columns.source_stride)
     is_wide = min(rows.size, columns.size) * size >= _NEAR_WHOLE_LINES[1] * CACHE_LINE
     is_large = moved_bytes > 4 * _tuning().second_cache_bytes
     return has_whole_lines(size, _tuning()) and spreads and is_wide and is_large
@@ -166,7 +171,7 @@ def _in_lines(plane: _Plane, size: int, moved_bytes: int) -> _Plane:
     in_strips = _tuning().transposes_in_strips and has_room
     is_far = moved_bytes > _tuning().near_bytes
     # The true stride here: over a whole strip, rows that nearly compete drift into other sets.
-    result_spreads = plane.rows.out_stride % _CROWDED_STRIDE != 0
+    result_spreads = _spreads(plane.rows.out_stride)
     if in_strips and is_far and result_spreads:
         return plane._replace(tile=_FAR_STRIP, follows_source=True)
     # A tile's result then stays in the first cache, and the source is read as a few plain streams.
