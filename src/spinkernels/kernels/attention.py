@@ -38,6 +38,10 @@ _VALUE_MULTIPLE = 16
 _LARGEST_FLOAT16 = 65504.0
 # Below every score, but finite, so that the difference of two is never NaN.
 _LOWEST = -3e38
+# A page whose streams have tails is prefetched in this many. See `Tuning.page_tail_bytes`.
+_TAILED_STREAMS = 4
+# The hardware prefetcher stops at every multiple of this.
+_PREFETCHER_STOP = 4096
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,26 @@ def _add_outer_product(
     for row, column in cells:
         total = totals[row][column]
         total.value = fma(vectors[column], factors[row], total.value)
+
+
+def _fetcher(address: Value, nbytes: int) -> Callable[[int], None]:
+    """A function that is told of each few bytes read from one page, and prefetches another."""
+    # The hardware needs some lines to pick a stream up, and must not have to stop within its tail.
+    length = nbytes // _TAILED_STREAMS
+    has_tails = length >= _PREFETCHER_STOP and length % (_PREFETCHER_STOP // 2) == 0
+    tail = tuning().page_tail_bytes * has_tails
+    streams = _TAILED_STREAMS if tail else tuning().weight_streams
+    fetched = Variable(as_value(0))
+
+    def fetch_ahead(bytes_read: int) -> None:
+        size = bytes_read * (nbytes - streams * tail) // nbytes
+        for start in range(0, size, CACHE_LINE):
+            line = (fetched.value + start) // CACHE_LINE
+            place = line % streams * (nbytes // streams) + line // streams * CACHE_LINE
+            memory.prefetch(address.advance(place), cache_level=tuning().page_cache_level)
+        fetched.value += size
+
+    return fetch_ahead
 
 
 @dataclass(frozen=True)
@@ -200,16 +224,7 @@ class _Tile:
         keys, values, scales = page.parts(self.call, block, head)
         zero = constant(0, F32, self.lanes)
         next_page = page.parts(self.call, *following)[0].address
-        fetched = Variable(as_value(0))
-
-        def fetch_ahead(size: int) -> None:
-            """As many bytes of the next page as were just read, in streams as a weight's are."""
-            streams = tuning().weight_streams
-            for start in range(0, size * self.is_alone, CACHE_LINE):
-                line = (fetched.value + start) // CACHE_LINE
-                place = line % streams * (page.nbytes // streams) + line // streams * CACHE_LINE
-                memory.prefetch(next_page.advance(place), cache_level=tuning().page_cache_level)
-            fetched.value += size
+        fetch_ahead = _fetcher(next_page, page.nbytes) if self.is_alone else lambda _: None
 
         def decayed(row: int, span: Span) -> Value:
             return self.totals[span] * self.decays[row]

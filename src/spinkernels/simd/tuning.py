@@ -116,6 +116,9 @@ class Tuning:
     prefetches_for_one_token: bool = True
     #: The cache level into which one token's attention prefetches its next page.
     page_cache_level: int = 1
+    #: It leaves this much at the end of each stream to the hardware prefetcher, which runs about as
+    #: far ahead and, unlike an instruction, holds none of the first cache's few buffers meanwhile.
+    page_tail_bytes: int = 0
 
 
 AVX2_TUNING = Tuning(
@@ -136,6 +139,7 @@ AVX2_TUNING = Tuning(
     most_direct_tokens=8,
     weight_streams=2,
     spreads_weight_prefetches=True,
+    page_tail_bytes=1536,
 )
 # With VNNI, unpacking costs as much as multiplying four tokens, so staging pays sooner.
 AVX2_VNNI_TUNING = replace(AVX2_TUNING, most_direct_tokens=4)
