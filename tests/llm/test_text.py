@@ -154,6 +154,15 @@ def test_sampling_follows_the_distribution(options, expected):
     assert ((shares == 0) == (np.array(expected) == 0)).all()
 
 
+@pytest.mark.parametrize("top_k", [1, 5, 40, 200, 4998, 4999, 6000])
+def test_top_k_keeps_what_a_full_sort_would(rng, top_k):
+    normal = rng.standard_normal(4999, np.float32)
+    masked = np.where(normal > 2.5, normal, -np.inf)
+    for logits in (normal, np.sort(normal), normal.round(), masked):
+        expected = sorted(range(len(logits)), key=lambda i, logits=logits: -logits[i])[:top_k]
+        assert Sampler(top_k=top_k)._candidates(logits).tolist() == expected
+
+
 def test_a_seed_repeats_and_bad_options_are_refused_at_once(model):
     answers = [
         "".join(model.generate("Hi", temperature=1, max_tokens=20, seed=s)) for s in (1, 1, 2)

@@ -8,6 +8,7 @@ from ..ops import checks
 from ..ops.arrays import Array
 
 MAX_TOKENS, TEMPERATURE, TOP_K, TOP_P = 512, 0.3, 40, 0.9
+_GROUPS_FOR_A_CANDIDATE = 32
 
 
 def softmax(logits: Array) -> Array:
@@ -21,6 +22,16 @@ def draw(logits: Array, rng: np.random.Generator) -> int:
     """An index, with the probability that the logits give it."""
     totals = np.exp(logits - logits.max()).cumsum(dtype=np.float64)
     return int(totals.searchsorted(rng.random() * totals[-1], side="right"))
+
+
+def _floor_of_largest(logits: Array, count: int) -> float:
+    """A value that the `count` largest logits reach, and few others."""
+    if count >= len(logits):
+        return -math.inf
+    # Ranking the largest of each group is several times quicker than ranking them all.
+    groups = min(_GROUPS_FOR_A_CANDIDATE * count, len(logits))
+    largest = logits[: len(logits) // groups * groups].reshape(-1, groups).max(axis=0)
+    return float(np.partition(largest, -count)[-count])
 
 
 class Sampler:
@@ -62,10 +73,7 @@ class Sampler:
 
     def _candidates(self, logits: Array) -> Array:
         """The likeliest first."""
-        ids = np.arange(len(logits))
-        if 0 < self._top_k < len(logits):
-            # Partitioning the values is several times quicker than partitioning their indices.
-            ids = np.flatnonzero(logits >= np.partition(logits, -self._top_k)[-self._top_k])
+        ids = np.flatnonzero(logits >= _floor_of_largest(logits, self._top_k or len(logits)))
         return ids[np.argsort(-logits[ids], stable=True)][: self._top_k or None]
 
 
