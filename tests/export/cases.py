@@ -243,6 +243,7 @@ def _all_cases():
     yield "glu_long", glu(10002, np.float32, np.float32)
     yield "glu_axis", glu((6, 9), np.float32, np.float32, axis=1)
     yield "layer_norm_stored", norm("layer_norm", 5000, np.float32, passed=False)
+    yield "layer_norm_in_pairs", norm("layer_norm", 2560, np.float32, passed=True)
     yield "rms_norm_mixed", norm("rms_norm", 64, bfloat16, passed=True, parameter_dtype="float32")
     yield "feed_forward_4", feed_forward(1536, np.float32, 4, 32)
     yield "long_chain", long_chain(np.float16)

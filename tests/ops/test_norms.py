@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -7,6 +8,8 @@ import torch
 
 import spinkernels as sk
 from spinkernels import reference
+from spinkernels.ops.plans import current_target, using_target
+from tests.safety.test_guard_pages import guarded
 from tests.support import (
     FLOATS,
     HALVES,
@@ -125,7 +128,7 @@ def test_a_bad_value_spoils_its_own_row_only(rng, bad, dtype):
 @pytest.mark.usefixtures("every_width")
 @pytest.mark.parametrize(
     ("dtype", "length"),
-    [*itertools.product([np.float32, np.float64], [3, 77, 4096 + 45]), (bfloat16, 77)],
+    [*itertools.product([np.float32, np.float64], [3, 77, 4096 + 45, 4096 + 64]), (bfloat16, 77)],
 )
 def test_a_row_has_the_same_bits_after_any_other_row(rng, dtype, length):
     """A row is measured while the one before it is written, but the first row is not."""
@@ -144,6 +147,21 @@ def test_a_row_has_the_same_bits_after_any_other_row(rng, dtype, length):
         assert_same_bits(norm(x, **options), expected)
         in_place = x.copy()
         assert_same_bits(norm(in_place, out=in_place, **options), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("rows", "length"), [(1, 64), (2, 64), (3, 192), (6, 4160), (131, 4096)])
+def test_rows_written_in_pairs(every_width, set_threads, rng, dtype, rows, length):
+    set_threads(3)
+    x = rng.standard_normal((rows, length)).astype(dtype) + np.arange(rows, dtype=dtype)[:, None]
+    weight, bias = rng.standard_normal((2, length)).astype(dtype)
+    target = current_target()
+    with using_target(replace(target, tuning=replace(target.tuning, shortest_paired_norm=64))):
+        for at_end in (False, True):
+            given, out = guarded(x, at_end), guarded(x * np.nan, at_end)
+            sk.layer_norm(given, length, weight, bias, out=out)
+            assert_norm_close(out, reference.layer_norm(x, weight, bias))
+            assert_norm_close(sk.rms_norm(given, weight, out=given), reference.rms_norm(x, weight))
 
 
 def test_known_answers():

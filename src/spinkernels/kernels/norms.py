@@ -1,20 +1,20 @@
 """Layer norm and RMS norm: one pass for the statistics, and one for the result.
 
 Where it can, a row's second pass shares a loop with the next row's first, so that reading from
-memory and writing to it overlap. The bits are the same either way. Only a NaN's sign could
-differ between two copies of the code, so a row that has one never shares a loop.
+memory and writing to it overlap. The bits are the same either way. Only which of two NaNs survives
+could differ between two copies of the code, so a row that has any is simply filled with one.
 """
 
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
-from ..simd import memory
 from ..simd.control import Repeat, Variable, loop, when
 from ..simd.elements import BOOL, F32, F64, Element
 from ..simd.program import tuning
-from ..simd.rows import Accumulator, Row, Span, vectors, vectors_aligned_to
+from ..simd.rows import Accumulator, Row, Span, single_vectors, vectors, vectors_aligned_to
 from ..simd.values import (
     Value,
     as_value,
@@ -28,6 +28,7 @@ from ..simd.values import (
     where,
 )
 from .pipeline import Scope
+from .row_pairs import RowPairs
 
 # Sums move into float64 after this many elements, so their error does not grow with the row.
 _BLOCK = 4096
@@ -95,6 +96,8 @@ class Norm:
     bias: Element | None
     #: The type of the side outputs "mean" and "rstd", where they are wanted.
     statistics: Element | None = None
+    #: Whether to use `RowPairs`. With both loops in one kernel, compiling takes a third longer.
+    in_pairs: bool = False
 
     def emit(self, scope: Scope, inputs: Sequence[Row], out: Row) -> None:
         (x,) = inputs
@@ -103,26 +106,45 @@ class Norm:
         eps = scope.real("eps")
         measured = _Measurement(x.compute)
         moments = unit, shift, residual, variance = self._moments(x, eps, measured)
-        standard = self._standardizer(x, eps, moments)
+        terms = self._terms(eps, moments)
+
+        def formula(
+            given: Value, terms: Sequence[Value], i: Span, unit: Value | None = None
+        ) -> Value:
+            y = self._standardize(given, terms, unit)
+            if weight is not None:
+                return y * weight[i] if bias is None else fma(y, weight[i], bias[i])
+            return y if bias is None else y + bias[i]
 
         def write(i: Span) -> None:
-            y = standard(i)
-            if weight is not None:
-                y = y * weight[i] if bias is None else fma(y, weight[i], bias[i])
-            elif bias is not None:
-                y = y + bias[i]
-            out[i] = y
+            out[i] = formula(x[i], terms, i, unit)
+
+        def write_singly(span: Span) -> None:
+            for i in single_vectors(span, x.lanes):
+                write(i.mirrored(x.length) if tuning().writes_norms_backwards else i)
 
         # Half types are bound by arithmetic, and far rows do better with the prefetcher.
         overlaps = constant(False, BOOL)
+        measure_ahead = partial(self._measure_ahead, scope.upcoming_inputs[0], measured)
         if scope.position == 0 and x.element == x.compute:
             overlaps = scope.has_next_row & ~scope.is_far & ~is_nan(variance)
-            with when(overlaps):
-                self._measure_ahead(scope.upcoming_inputs[0], measured, write)
+            if self.in_pairs and scope.may_finish_late is not None:
+                overlaps &= scope.may_finish_late & (unit == 1)
+                pairs = RowPairs(x, out, terms, formula)
+                with when(overlaps):
+                    pairs.write_halves(measure_ahead)
+                with when(~overlaps):
+                    pairs.catch_up()
+            else:
+                with when(overlaps):
+                    measure_ahead(write_singly)
         elif scope.position == 0 and (longest := tuning().longest_norm_measured_early):
             with when(scope.has_next_row & (as_value(x.length) <= longest)):
-                self._measure_ahead(scope.upcoming_inputs[0], measured, lambda _: None)
-        with when(~overlaps):
+                measure_ahead(lambda _: None)
+        with when(is_nan(variance), likely=False):
+            for i in vectors(out, unroll=1):
+                out[i] = constant(float("nan"), x.compute, i.width)
+        with when(~overlaps & ~is_nan(variance)):
             upcoming = scope.input_prefetcher()
             for i in vectors_aligned_to(out, x, weight, bias):
                 upcoming.advance(i.width)
@@ -137,32 +159,30 @@ class Norm:
     def standardized(self, x: Row, eps: Value) -> tuple[Callable[[Span], Value], Value]:
         """For the backward pass: each span of the row before weight and bias, and its rstd."""
         moments = self._moments(x, eps, _Measurement(x.compute))
-        return self._standardizer(x, eps, moments), moments.rstd(eps)
+        terms = self._terms(eps, moments)
+        return lambda i: self._standardize(x[i], terms, moments.unit), moments.rstd(eps)
 
-    def _standardizer(self, x: Row, eps: Value, moments: _Moments) -> Callable[[Span], Value]:
-        unit, shift, residual, _ = moments
+    def _terms(self, eps: Value, moments: _Moments) -> Sequence[Value]:
+        """The gain, and for a layer norm the shift before it and the offset after it."""
+        compute = moments.unit.element
         # A finite factor, so that a constant row gives exactly the bias whatever eps is.
-        factor = minimum(moments.scaled_rstd(eps), _RANGES[x.compute].largest)
-        gain, offset = factor.to(x.compute), (-residual * factor).to(x.compute)
-        if self.centres:
-            return lambda i: fma(fma(x[i], unit, -shift), gain, offset)
-        return lambda i: x[i] * unit * gain
+        factor = minimum(moments.scaled_rstd(eps), _RANGES[compute].largest)
+        gain, offset = factor.to(compute), (-moments.residual * factor).to(compute)
+        return (gain, moments.shift, offset) if self.centres else (gain,)
+
+    def _standardize(self, x: Value, terms: Sequence[Value], unit: Value | None) -> Value:
+        """Without a unit, the bits are those that a unit of 1 gives."""
+        if not self.centres:
+            return (x if unit is None else x * unit) * terms[0]
+        gain, shift, offset = terms
+        return fma(x - shift if unit is None else fma(x, unit, -shift), gain, offset)
 
     def _measure_ahead(
-        self, following: Row, measured: _Measurement, write: Callable[[Span], None]
+        self, following: Row, measured: _Measurement, meanwhile: Callable[[Span], None]
     ) -> None:
-        """Make the next row's first attempt, and `write` each span of this one meanwhile."""
-
-        def write_singly(span: Span) -> None:
-            # The accumulators leave registers for only one vector at a time.
-            for at in range(0, span.width, following.lanes):
-                memory.forget_loads()
-                single = span.shifted(at)._replace(width=following.lanes)
-                is_backwards = tuning().writes_norms_backwards
-                write(single.mirrored(following.length) if is_backwards else single)
-
+        """Make the next row's first attempt, with `meanwhile` for each span of it."""
         measured.shift.value = self._first_shift(following)
-        self._measure(following, constant(1, following.compute), measured, write_singly)
+        self._measure(following, constant(1, following.compute), measured, meanwhile)
         measured.is_ready.value = ~is_nan(measured.variance.value)
 
     def _first_shift(self, x: Row) -> Value:
@@ -215,10 +235,10 @@ class Norm:
             block = x.part(start, minimum(x.length - start, _BLOCK))
             sums, squares = (Accumulator(x.compute, operator.add) for _ in range(2))
             for i in vectors(block):
+                meanwhile(i.shifted(start))
                 d = deviation(block, i)
                 sums.add(i, d)
                 squares.add_product(i, d, d)
-                meanwhile(i.shifted(start))
             if self.centres:
                 total.value += sums.result().to(F64)
             rough = squares.result()

@@ -10,11 +10,13 @@ import numpy as np
 from numpy import ndarray
 
 from ..kernels.norms import Norm
+from ..kernels.row_pairs import LENGTH_MULTIPLE
 from ..runtime.plan import Problem, Spec
 from . import checks
 from .backends import backend_for
 from .declarations import Op, Shape
 from .operation import Operation
+from .plans import current_target
 from .rows import Step, rows_problem
 
 LAYER_NORM_EPS, RMS_NORM_EPS = 1e-5, 1e-6
@@ -99,7 +101,9 @@ def norm_step(sizes: tuple[int, ...], eps: float, *, centres: bool, **given: Spe
                 raise ValueError(f"{name} has shape {spec.shape}; it must have shape {sizes}")
             parameters[name] = Spec(sizes, checks.float_dtype(spec.dtype, name))
     elements = {name: checks.element_of(spec.dtype) for name, spec in parameters.items() if spec}
-    stage = Norm(centres, elements.get("weight"), elements.get("bias"))
+    length, shortest = math.prod(sizes), current_target().tuning.shortest_paired_norm or math.inf
+    in_pairs = bool(elements) and length >= shortest and length % LENGTH_MULTIPLE == 0
+    stage = Norm(centres, elements.get("weight"), elements.get("bias"), in_pairs=in_pairs)
     return Step(stage, {"eps": checked_eps(eps)}, parameters)
 
 

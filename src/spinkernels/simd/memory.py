@@ -3,9 +3,9 @@
 from llvmlite import ir
 
 from .control import allocate, when
-from .elements import BOOL, I32, POINTER, U8, Element
+from .elements import BOOL, I32, I64, POINTER, U8, Element
 from .program import builder, call_declared, features, program, tuning
-from .target import AVX2
+from .target import AVX2, CACHE_LINE
 from .values import Value, concatenate, constant, count_lanes, llvm_type, type_suffix, where
 
 
@@ -96,6 +96,12 @@ def table(contents: bytes) -> Value:
 def stack_words(count: int) -> Value:
     """The address of `count` 64-bit words on the stack."""
     return Value(allocate(ir.ArrayType(ir.IntType(64), count)), POINTER)
+
+
+def stack_lines(size: int) -> Value:
+    """The address of `size` bytes on the stack, from the start of a cache line."""
+    room = stack_words((size + CACHE_LINE) // 8)
+    return ((room.to(I64) + (CACHE_LINE - 1)) & -CACHE_LINE).to(POINTER)
 
 
 def forget_loads() -> None:

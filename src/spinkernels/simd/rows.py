@@ -97,6 +97,13 @@ def vectors(*rows: Row | None, unroll: int = 4, in_order: bool = False) -> Itera
             yield Span(done, lanes, constant(range(lanes), I32) < as_value(left).to(I32))
 
 
+def single_vectors(span: Span, lanes: int) -> Iterator[Span]:
+    """An unrolled span, for a loop that has registers left for only one vector at a time."""
+    for at in range(0, span.width, lanes):
+        memory.forget_loads()
+        yield span.shifted(at)._replace(width=lanes)
+
+
 def vectors_aligned_to(out: Row, *inputs: Row | None) -> Iterator[Span]:
     """Like `vectors`, but a long row starts with a short head, after which stores are aligned.
 

@@ -71,6 +71,9 @@ class Tuning:
     longest_norm_measured_early: int = 0
     #: A long row's end is still in the first-level cache after it is measured, so start there.
     writes_norms_backwards: bool = False
+    #: From this length, a norm's rows push its weight and bias out of the first-level cache. So
+    #: they are written in pairs.
+    shortest_paired_norm: int | None = None
 
     #: Short blocks go through a Hadamard's first pass together, up to this many vectors. Alone,
     #: each is one chain of shuffles and multiply-adds that wait for each other.
@@ -134,6 +137,7 @@ AVX2_TUNING = Tuning(
     transposes_in_strips=True,
     transposes_in_bands=True,
     longest_norm_measured_early=768,
+    shortest_paired_norm=2560,
     prefetches_next_block=True,
     staged_tile=(1, 4),
     most_direct_tokens=8,
