@@ -2,7 +2,7 @@
 
 Where it can, a row's second pass shares a loop with the next row's first, so that reading from
 memory and writing to it overlap. The bits are the same either way. Only which of two NaNs survives
-could differ between two copies of the code, so a row that has any is simply filled with one.
+could differ between two copies of the code, so a row that has any is then filled with one.
 """
 
 import operator
@@ -141,14 +141,14 @@ class Norm:
         elif scope.position == 0 and (longest := tuning().longest_norm_measured_early):
             with when(scope.has_next_row & (as_value(x.length) <= longest)):
                 measure_ahead(lambda _: None)
-        with when(is_nan(variance), likely=False):
-            for i in vectors(out, unroll=1):
-                out[i] = constant(float("nan"), x.compute, i.width)
-        with when(~overlaps & ~is_nan(variance)):
+        with when(~overlaps):
             upcoming = scope.input_prefetcher()
             for i in vectors_aligned_to(out, x, weight, bias):
                 upcoming.advance(i.width)
                 write(i)
+            with when(is_nan(variance), likely=False):
+                for i in vectors(out, unroll=1):
+                    out[i] = constant(float("nan"), x.compute, i.width)
 
         if self.statistics is not None:
             mean = (shift.to(F64) + residual) / unit.to(F64)
@@ -235,10 +235,10 @@ class Norm:
             block = x.part(start, minimum(x.length - start, _BLOCK))
             sums, squares = (Accumulator(x.compute, operator.add) for _ in range(2))
             for i in vectors(block):
-                meanwhile(i.shifted(start))
                 d = deviation(block, i)
                 sums.add(i, d)
                 squares.add_product(i, d, d)
+                meanwhile(i.shifted(start))
             if self.centres:
                 total.value += sums.result().to(F64)
             rough = squares.result()
