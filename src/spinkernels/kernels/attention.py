@@ -17,7 +17,7 @@ from ..simd.functions import exp, rounding_constant
 from ..simd.kernel import Invocation
 from ..simd.program import Effort, features, program, target, tuning
 from ..simd.rows import Row, Span, vectors
-from ..simd.target import CACHE_LINE
+from ..simd.target import CACHE_LINE, PAGE_BYTES
 from ..simd.values import (
     Index,
     Value,
@@ -40,8 +40,6 @@ _LARGEST_FLOAT16 = 65504.0
 _LOWEST = -3e38
 # A page whose streams have tails is prefetched in this many. See `Tuning.page_tail_bytes`.
 _TAILED_STREAMS = 4
-# The hardware prefetcher stops at every multiple of this.
-_PREFETCHER_STOP = 4096
 
 
 @dataclass(frozen=True)
@@ -94,7 +92,7 @@ def _fetcher(address: Value, nbytes: int) -> Callable[[int], None]:
     """A function that is told of each few bytes read from one page, and prefetches another."""
     # The hardware needs some lines to pick a stream up, and must not have to stop within its tail.
     length = nbytes // _TAILED_STREAMS
-    has_tails = length >= _PREFETCHER_STOP and length % (_PREFETCHER_STOP // 2) == 0
+    has_tails = length >= PAGE_BYTES and length % (PAGE_BYTES // 2) == 0
     tail = tuning().page_tail_bytes * has_tails
     streams = _TAILED_STREAMS if tail else tuning().weight_streams
     fetched = Variable(as_value(0))

@@ -60,7 +60,9 @@ class Gate:
         # Half types and chains are bound by arithmetic, however far their inputs are.
         waits_for_memory = first.element == scope.compute and not scope.writes_scratch
         ahead = tuning().gates_ahead_bytes * waits_for_memory
+        upcoming = scope.streaming_prefetcher()
         for i in vectors(first, second, out, unroll=unroll):
+            upcoming.advance(i.width)
             for row in inputs if ahead else ():
                 prefetch_ahead(row, i.start, i.width, ahead)
             out[i] = _FORMULAS[self.formula](first, second, i, precision)

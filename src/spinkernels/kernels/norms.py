@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..simd.control import Repeat, Variable, loop, when
 from ..simd.elements import BOOL, F32, F64, Element
@@ -28,6 +28,7 @@ from ..simd.values import (
     where,
 )
 from .pipeline import Scope
+from .row_aligned import write_aligned
 from .row_pairs import RowPairs
 
 # Sums move into float64 after this many elements, so their error does not grow with the row.
@@ -96,8 +97,9 @@ class Norm:
     bias: Element | None
     #: The type of the side outputs "mean" and "rstd", where they are wanted.
     statistics: Element | None = None
-    #: Whether to use `RowPairs`. With both loops in one kernel, compiling takes a third longer.
-    in_pairs: bool = False
+    #: How a row is written while the next is measured: see `RowPairs` and `write_aligned`. With
+    #: two such loops in one kernel, compiling takes a third longer.
+    writes: Literal["singly", "in pairs", "aligned"] = "singly"
 
     def emit(self, scope: Scope, inputs: Sequence[Row], out: Row) -> None:
         (x,) = inputs
@@ -128,13 +130,17 @@ class Norm:
         measure_ahead = partial(self._measure_ahead, scope.upcoming_inputs[0], measured)
         if scope.position == 0 and x.element == x.compute:
             overlaps = scope.has_next_row & ~scope.is_far & ~is_nan(variance)
-            if self.in_pairs and scope.may_finish_late is not None:
+            if self.writes == "in pairs" and scope.may_finish_late is not None:
                 overlaps &= scope.may_finish_late & (unit == 1)
                 pairs = RowPairs(x, out, terms, formula)
                 with when(overlaps):
                     pairs.write_halves(measure_ahead)
                 with when(~overlaps):
                     pairs.catch_up()
+            elif self.writes == "aligned":
+                overlaps = scope.has_next_row & ~is_nan(variance)
+                with when(overlaps):
+                    write_aligned(scope, lambda i: formula(x[i], terms, i, unit), measure_ahead)
             else:
                 with when(overlaps):
                     measure_ahead(write_singly)
@@ -142,7 +148,7 @@ class Norm:
             with when(scope.has_next_row & (as_value(x.length) <= longest)):
                 measure_ahead(lambda _: None)
         with when(~overlaps):
-            upcoming = scope.input_prefetcher()
+            upcoming = scope.input_prefetcher(scope.is_far)
             for i in vectors_aligned_to(out, x, weight, bias):
                 upcoming.advance(i.width)
                 write(i)

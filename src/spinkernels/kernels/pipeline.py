@@ -3,17 +3,17 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ..simd import memory
 from ..simd.control import Variable, loop, when
-from ..simd.elements import BF16, Element
+from ..simd.elements import BF16, BOOL, Element
 from ..simd.kernel import Invocation
-from ..simd.program import features
+from ..simd.program import features, tuning
 from ..simd.rows import Row
-from ..simd.streaming import Prefetcher, stream
+from ..simd.streaming import PagePrefetcher, Prefetcher, stream
 from ..simd.target import CACHE_LINE
-from ..simd.values import Index, Value, as_value, minimum, where
+from ..simd.values import Index, Value, as_value, constant, minimum, where
 
 INPUT_NAMES = {1: ("x",), 2: ("gate", "up")}
 
@@ -21,6 +21,17 @@ INPUT_NAMES = {1: ("x",), 2: ("gate", "up")}
 def scoped(position: int, name: str) -> str:
     """The kernel's name for an argument of the stage at `position`."""
     return f"{name}{position}"
+
+
+def _streams(call: Invocation) -> Value:
+    return (call.integer("spare_bytes") > 0) & features().streams_stores
+
+
+class Delivery(NamedTuple):
+    """Where a row's result belongs. A stage that puts it there itself says so."""
+
+    out: Row
+    is_done: Variable
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,10 @@ class Scope:
     writes_scratch: bool
     #: Whether the stage may write this item's result while it works on the next item.
     may_finish_late: Value | None = None
+    #: For the last stage.
+    delivery: Delivery | None = None
+    #: Where the arrays of `upcoming_inputs` begin.
+    input_origins: Sequence[Value] = ()
 
     @property
     def has_next_row(self) -> Value:
@@ -47,11 +62,27 @@ class Scope:
     @property
     def is_far(self) -> Value:
         """Whether the inputs are too large to be in a nearby cache."""
-        return self.call.integer("far") != 0
+        return self.moves_more_than(tuning().near_bytes)
 
-    def input_prefetcher(self) -> Prefetcher:
-        """For the next row's inputs. It rests unless they are far."""
-        return Prefetcher(self.upcoming_inputs, self.is_far)
+    def moves_more_than(self, size: int) -> Value:
+        return self.call.integer("moved_bytes") > size
+
+    @property
+    def streams(self) -> Value:
+        """Whether the result goes to scratch, and from there past the caches."""
+        return _streams(self.call)
+
+    def input_prefetcher(self, enabled: Value | None) -> Prefetcher:
+        """For the next row's inputs."""
+        if tuning().pages_side_by_side > 1:
+            return PagePrefetcher(self.upcoming_inputs, self.input_origins, enabled)
+        return Prefetcher(self.upcoming_inputs, enabled)
+
+    def streaming_prefetcher(self) -> Prefetcher:
+        """For a stage that reads in order, which the hardware follows until `streams` halts it."""
+        if tuning().prefetches_while_streaming or self.position:
+            return Prefetcher([])
+        return self.input_prefetcher(self.streams)
 
     def integer(self, name: str) -> Value:
         return self.call.integer(scoped(self.position, name))
@@ -102,25 +133,32 @@ class RowLoop:
 
     def emit(self, call: Invocation) -> None:
         longest = call.integer("length")
-        streams = (call.integer("spare_bytes") > 0) & features().streams_stores
+        streams = _streams(call)
         # Stages after the first work in place, so one row between them is enough.
         between = call.scratch(self.compute, longest) if len(self.stages) > 1 else None
+        origins = [call.address(name) for name in INPUT_NAMES[len(self.inputs)]]
+        if self.halves_input:
+            origins *= 2
         for item in loop(call.begin, call.end):
             row, inputs, out = self._locate(call, item)
             following = [x.part(x.length * (1 + self.halves_input), x.length) for x in inputs]
             final = replace(out, address=where(streams, call.spare, out.address))
+            delivery = Delivery(out, Variable(constant(False, BOOL)))
             for position, stage in enumerate(self.stages):
                 is_last = position == len(self.stages) - 1
                 result = final if is_last or between is None else between.part(0, out.length)
                 scope = Scope(call, position, row, self.compute, following, [final], not is_last)
+                scope = replace(scope, input_origins=origins)
                 if is_last:
-                    scope = replace(scope, may_finish_late=(call.end > item + 1) & ~streams)
+                    may_wait = (call.end > item + 1) & ~streams
+                    scope = replace(scope, may_finish_late=may_wait, delivery=delivery)
                 stage.emit(scope, inputs, result)
                 inputs = [result]
-            with when(streams, likely=False):
+            with when(streams & ~delivery.is_done.value, likely=False):
                 # Memory can be read while it is written, so the next row is fetched meanwhile.
                 in_line = CACHE_LINE * self.packing // self.output.size
-                fetch = partial(Prefetcher(following).advance, in_line)
+                upcoming = Prefetcher(following if tuning().prefetches_while_streaming else [])
+                fetch = partial(upcoming.advance, in_line)
                 size = out.length * self.output.size // self.packing
                 stream(final.address, out.address, size, fetch)
         with when(streams):

@@ -20,6 +20,8 @@ from .plans import current_target
 from .rows import Step, rows_problem
 
 LAYER_NORM_EPS, RMS_NORM_EPS = 1e-5, 1e-6
+# In a shorter row, the two ends take as long as aligning the rest saves.
+_SHORTEST_ALIGNED_BYTES = 1024
 
 
 def layer_norm(
@@ -103,7 +105,9 @@ def norm_step(sizes: tuple[int, ...], eps: float, *, centres: bool, **given: Spe
     elements = {name: checks.element_of(spec.dtype) for name, spec in parameters.items() if spec}
     length, shortest = math.prod(sizes), current_target().tuning.shortest_paired_norm or math.inf
     in_pairs = bool(elements) and length >= shortest and length % LENGTH_MULTIPLE == 0
-    stage = Norm(centres, elements.get("weight"), elements.get("bias"), in_pairs=in_pairs)
+    stage = Norm(centres, elements.get("weight"), elements.get("bias"))
+    if in_pairs:
+        stage = replace(stage, writes="in pairs")
     return Step(stage, {"eps": checked_eps(eps)}, parameters)
 
 
@@ -117,9 +121,13 @@ def _with_statistics(step: Step, x: Spec, normalized_axes: int) -> Step:
 
 
 def _norm_problem(step: Step, x: Spec, sizes: tuple[int, ...]) -> Problem:
-    batch = x.shape[: -len(sizes)]
+    batch, length, tuning = x.shape[: -len(sizes)], math.prod(sizes), current_target().tuning
+    is_long = x.dtype.itemsize >= 4 and length * x.dtype.itemsize >= _SHORTEST_ALIGNED_BYTES
+    if tuning.aligns_far_norms and is_long and 2 * x.nbytes > tuning.near_bytes:
+        assert isinstance(step.stage, Norm)
+        step = replace(step, stage=replace(step.stage, writes="aligned"))
     return rows_problem(
-        [step], [x], x, rows=math.prod(batch), length=math.prod(sizes), batch_axes=range(len(batch))
+        [step], [x], x, rows=math.prod(batch), length=length, batch_axes=range(len(batch))
     )
 
 

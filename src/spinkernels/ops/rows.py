@@ -60,7 +60,7 @@ def rows_problem(
         moved > tuning.streaming_bytes
         and 16 * CACHE_LINE <= row_bytes <= _LONGEST_STREAMED_ROW_BYTES
     )
-    arguments["far"] = moved > tuning.near_bytes
+    arguments["moved_bytes"] = moved
     arguments["spare_bytes"] = math.ceil(row_bytes / CACHE_LINE) * CACHE_LINE if streams else 0
 
     for position, step in enumerate(steps):

@@ -13,6 +13,8 @@ from .elements import BF16, F32, I32, I64, Element
 from .program import features, target, tuning
 from .values import Index, Value, any_lane, as_value, constant, fma, fold, maximum, reduce, where
 
+#: The vectors in a step of most loops.
+UNROLL = 4
 _LONG_ROW = 1024
 
 
@@ -76,7 +78,7 @@ class Row:
             memory.store(self.at(place.start), convert(value, self.element), place.mask)
 
 
-def vectors(*rows: Row | None, unroll: int = 4, in_order: bool = False) -> Iterator[Span]:
+def vectors(*rows: Row | None, unroll: int = UNROLL, in_order: bool = False) -> Iterator[Span]:
     """Cover rows of one length: `unroll` vectors at a time, then singly, then a masked tail.
 
     The Python body runs once for each of the three. An unrolled span is one wide vector, which
@@ -128,7 +130,7 @@ class Accumulator:
         self,
         element: Element,
         combine: Callable[[Value, Value], Value],
-        unroll: int = 4,
+        unroll: int = UNROLL,
         lanes: int | None = None,
     ) -> None:
         self._combine = combine

@@ -1,14 +1,14 @@
 """Moving bytes: plain copies, copies past the caches, and prefetching."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 
 from . import memory
 from .control import Variable, loop, when
 from .elements import I64, U8
-from .program import features
+from .program import features, tuning
 from .rows import Row
-from .target import CACHE_LINE
+from .target import CACHE_LINE, PAGE_BYTES
 from .values import Index, Value, minimum
 
 
@@ -72,9 +72,39 @@ class Prefetcher:
 
     def advance(self, elements: int) -> None:
         with nullcontext() if self._enabled is None else when(self._enabled, likely=False):
-            for cursor, size in self._cursors:
-                address = cursor.value
-                lines = range(0, elements * size, CACHE_LINE)
-                for offset in lines if len(lines) <= 16 else loop(0, lines.stop, CACHE_LINE):
-                    memory.prefetch(address.advance(offset), cache_level=2)
-                cursor.value = address.advance(elements * size)
+            for index, (cursor, size) in enumerate(self._cursors):
+                self._fetch(index, cursor.value, elements * size)
+                cursor.value = cursor.value.advance(elements * size)
+
+    def _fetch(self, index: int, address: Value, size: int) -> None:
+        for offset in _steps(size, CACHE_LINE):
+            memory.prefetch(address.advance(offset), cache_level=2)
+
+
+class PagePrefetcher(Prefetcher):
+    """Goes through a few pages side by side, so that the hardware runs ahead in all of them.
+
+    To be sure of finishing a row, it keeps that many pages further ahead. They are counted from
+    `origins`, where the rows' arrays begin.
+    """
+
+    def __init__(
+        self, rows: Sequence[Row], origins: Sequence[Value], enabled: Value | None
+    ) -> None:
+        super().__init__(rows, enabled)
+        self._origins = origins
+
+    def _fetch(self, index: int, address: Value, size: int) -> None:
+        origin, pages = self._origins[index], tuning().pages_side_by_side
+        run, step = pages * PAGE_BYTES, pages * CACHE_LINE
+        start = address.to(I64) - origin.to(I64) + run
+        with nullcontext() if size >= step else when(start & step - 1 < size):
+            for offset in _steps(size, step):
+                within = start + offset & run - 1
+                first = origin.advance(start + offset - within + within // pages)
+                for page in range(0, run, PAGE_BYTES):
+                    memory.prefetch(first.advance(page), cache_level=2)
+
+
+def _steps(size: int, step: int) -> Iterable[Index]:
+    return range(0, size, step) if size <= 16 * CACHE_LINE else loop(0, size, step)

@@ -15,6 +15,8 @@ from .tuning import (
 )
 
 CACHE_LINE = 64
+#: The hardware prefetcher stops at every multiple of this.
+PAGE_BYTES = 4096
 #: Rows a multiple of this many bytes apart compete for the same few cache sets.
 CONFLICTING_STRIDE = 1024
 #: The lines in a set, in most first-level caches.

@@ -21,6 +21,12 @@ class Tuning:
     #: The hardware prefetches about this many rows at once.
     streams_followed: int = 32
 
+    #: One core draws faster on memory if a far input is prefetched this many pages at a time.
+    pages_side_by_side: int = 1
+    #: Whether the next row is prefetched while a result is stored past the caches. On Intel cores
+    #: the two compete for the same few buffers, so that is left to the stage's arithmetic.
+    prefetches_while_streaming: bool = True
+
     #: A store that straddles cache lines costs two, and with wide vectors every other one does.
     aligns_stores: bool = False
     #: Whether a masked store is cheap. AVX2's is slow on AMD cores, and elsewhere LLVM would branch
@@ -74,6 +80,8 @@ class Tuning:
     #: From this length, a norm's rows push its weight and bias out of the first-level cache. So
     #: they are written in pairs.
     shortest_paired_norm: int | None = None
+    #: Whether, beyond `near_bytes`, a norm reads and writes in one loop, with aligned stores.
+    aligns_far_norms: bool = False
 
     #: Short blocks go through a Hadamard's first pass together, up to this many vectors. Alone,
     #: each is one chain of shuffles and multiply-adds that wait for each other.
@@ -84,13 +92,16 @@ class Tuning:
     #: Whether a Hadamard's passes work in the result. That keeps scratch out of the first-level
     #: cache, at the cost of unaligned stores.
     transforms_in_output: bool = False
-    #: Whether a Hadamard prefetches the next row at every size, and not only beyond `near_bytes`.
-    #: It gains most while the third-level cache is crowded.
+    #: Whether a Hadamard prefetches the next row within `near_bytes` too. It gains most while the
+    #: third-level cache is crowded.
     prefetches_next_row: bool = False
+    #: Except up to this many bytes moved, for its input and for its result. On Intel cores,
+    #: prefetching what is near costs a tenth.
+    unprefetched_row_bytes: tuple[int, int] = (0, 0)
     #: Whether, in a long row, it prefetches the next block.
     prefetches_next_block: bool = False
     #: A Hadamard's last pass stores out of order, with too little arithmetic to hide the cache
-    #: misses. So the result waits in scratch, and is stored in order in the next row's first pass.
+    #: misses. So a result in scratch waits there, and is stored in order in the next first pass.
     delays_results: bool = False
     #: How far ahead a Hadamard along another axis prefetches its input.
     strip_rows_ahead: int = 8
@@ -149,12 +160,18 @@ AVX2_TUNING = Tuning(
 AVX2_VNNI_TUNING = replace(AVX2_TUNING, most_direct_tokens=4)
 AVX512_TUNING = Tuning(
     "Intel Ice Lake",
+    pages_side_by_side=4,
+    prefetches_while_streaming=False,
     aligns_stores=True,
     masks_stores=True,
     prefetches_transposed_rows=True,
     transposes_in_bands=True,
     longest_norm_measured_early=1024,
+    aligns_far_norms=True,
     first_pass_vectors=8,
+    transforms_in_output=True,
+    prefetches_next_row=True,
+    unprefetched_row_bytes=(1 * _MIB, 8 * _MIB),
     delays_results=True,
     largest_unrolled_order=60,
     groups_in_registers=4,
@@ -167,6 +184,8 @@ AVX512_TUNING = Tuning(
 ZEN4_TUNING = replace(
     AVX512_TUNING,
     measured_on="AMD Zen 4",
+    pages_side_by_side=1,
+    prefetches_while_streaming=True,
     spreads_shuffles=True,
     adds_on_multipliers=True,
     looks_up_exp=True,
@@ -175,9 +194,9 @@ ZEN4_TUNING = replace(
     transposes_whole_lines=True,
     runs_follow_source=True,
     writes_norms_backwards=True,
+    aligns_far_norms=False,
     vectors_in_step=4,
-    transforms_in_output=True,
-    prefetches_next_row=True,
+    unprefetched_row_bytes=(0, 0),
     prefetches_next_block=True,
     delays_results=False,
     strip_rows_ahead=24,

@@ -126,11 +126,10 @@ class _RowWriter:
         is_short_type = x.element == out.element and x.element in pairable
         self.paired = is_short_type and inner >= 2 * self.x.lanes and not transform.base
         self.is_long = self.size * self.work_type.size > _LARGEST_SCRATCH_BYTES
-        prefers_output = scope.writes_scratch or tuning().transforms_in_output
-        output_suits = self.is_long or (prefers_output and not transform.base)
+        self.first_points = min(inner, widest_radix() * self.lanes)
+        output_suits = self.is_long or self._prefers_output(inner // self.first_points)
         self.works_in_output = output_suits and out.element == self.work_type
 
-        self.first_points = min(inner, widest_radix() * self.lanes)
         stages = _StageQueue(transform, stage.parts, self.lanes, self.paired)
         self.first = stages.take(1, self.first_points)
         self.passes = self._later_passes(stages, inner)
@@ -139,9 +138,17 @@ class _RowWriter:
         #: The passes between which the work of `next_inputs` is spread.
         self.sharing = _NEAR_PASSES if self.is_long else len(self.passes) + 1
 
+    def _prefers_output(self, blocks: int) -> bool:
+        if self.transform.base:
+            return False
+        # Without padding it can take one more pass, which costs more than a delayed result.
+        takes_more = len(unpadded_radices(blocks)) > len(radices(blocks, widest_radix()))
+        pays = tuning().transforms_in_output and not (takes_more and tuning().delays_results)
+        return pays or self.scope.writes_scratch
+
     def _delay(self) -> _Delayed | None:
         may_wait, result_bytes = self.scope.may_finish_late, self.size * self.out.element.size
-        uses_scratch = self.passes and not (self.is_long or self.scope.writes_scratch)
+        uses_scratch = self.passes and not (self.is_long or self.works_in_output)
         pays = tuning().delays_results and result_bytes >= _SHORTEST_DELAYED_BYTES
         if uses_scratch and pays and not self.paired and may_wait is not None:
             return _Delayed(self.out, may_wait)
@@ -150,19 +157,28 @@ class _RowWriter:
     def _prefetchers(self) -> tuple[Prefetcher, Prefetcher]:
         """For the inputs, and for the output."""
         scope, idle, is_eager = self.scope, Prefetcher([]), tuning().prefetches_next_row
-        inputs, outputs = scope.upcoming_inputs, scope.upcoming_outputs
-        if not self.passes or self.is_long or self.delayed:
+        outputs = scope.upcoming_outputs
+        if not self.passes:
+            return scope.streaming_prefetcher(), idle
+        if self.is_long:
             return idle, idle
+        wants_input, wants_output = (
+            scope.moves_more_than(size) if size else None
+            for size in tuning().unprefetched_row_bytes
+        )
         if scope.writes_scratch:
-            return Prefetcher(inputs, scope.has_next_row) if is_eager else idle, idle
+            wanted = scope.has_next_row if wants_input is None else wants_input
+            return scope.input_prefetcher(wanted) if is_eager else idle, idle
         if not is_eager:
             # The output is prefetched only where the first cache can hold it beside the scratch.
             has_room = self.size * self.work_type.size <= tuning().first_cache_bytes // 2
-            return scope.input_prefetcher(), Prefetcher(outputs) if has_room else idle
+            return scope.input_prefetcher(scope.is_far), Prefetcher(outputs) if has_room else idle
         if self.works_in_output:
             # The first pass needs this row's output at once, so the next row's is fetched.
             outputs = [row.part(row.length, row.length) for row in outputs]
-        return Prefetcher(inputs), Prefetcher(outputs)
+        if wants_output is not None:
+            wants_output &= ~scope.streams
+        return scope.input_prefetcher(wants_input), Prefetcher(outputs, wants_output)
 
     def _later_passes(self, stages: _StageQueue, inner: int) -> list[Pass]:
         passes: list[Pass] = []
@@ -186,6 +202,7 @@ class _RowWriter:
         if not self.passes and self.size <= self.x.lanes:
             # One vector holds one or more whole transforms.
             for i in vectors(self.x, in_order=True):
+                self.next_inputs.advance(i.width)
                 loaded = self._load(i).split(self.x.lanes)
                 self._store(i, concatenate(self.first(loaded)))
             return
@@ -264,10 +281,6 @@ class _RowWriter:
                 prefetch_ahead(self.x, start, block.points, _BYTES_AHEAD, cache_level=2)
                 prefetch_ahead(work, 0, block.points, _BYTES_AHEAD, cache_level=2)
             if self.delayed:
-                with when(self.scope.is_far, likely=False):
-                    prefetch_ahead(self.x, start, block.points, _BYTES_AHEAD)
-                    # The delayed result is one transform behind the input.
-                    prefetch_ahead(self.out, start - self.size, block.points, _BYTES_AHEAD)
                 with when(self.delayed.is_waiting.value):
                     self._deliver(self.delayed, start % self.size, work, block.points)
             results = self._first_pass(start, block.points)

@@ -1,0 +1,73 @@
+"""The code for arrays beyond the caches, run on small ones by shrinking the thresholds."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import spinkernels as sk
+from spinkernels import reference
+from spinkernels.ops.plans import current_target, using_target
+from tests.safety.test_guard_pages import guarded
+from tests.support import assert_norm_close, assert_same_bits
+
+pytestmark = pytest.mark.usefixtures("every_width")
+
+
+@contextmanager
+def far(streams):
+    target = current_target()
+    sizes = {"near_bytes": 1, "streaming_bytes": 1 if streams else 1 << 40}
+    tuning = replace(target.tuning, **sizes, unprefetched_row_bytes=(1, 1))
+    with using_target(replace(target, tuning=tuning)):
+        yield
+
+
+def check_anywhere(function, x, expected):
+    """At every offset from a cache line, between unreadable pages, and in place."""
+    for offset in (1, *range(0, 64, x.itemsize)):
+        room = np.full(expected.nbytes + 128, 0xFF, np.uint8)
+        start = -room.ctypes.data % 64 + offset
+        out = np.ndarray(expected.shape, expected.dtype, room, start)
+        assert_same_bits(function(x, out=out), expected)
+        assert (np.delete(room, np.s_[start : start + out.nbytes]) == 0xFF).all()
+    for at_end in (False, True):
+        given = guarded(x, at_end)
+        assert_same_bits(function(given, out=guarded(expected * np.nan, at_end)), expected)
+        if x.shape == expected.shape:
+            assert_same_bits(function(given, out=given), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("centres", [False, True])
+def test_norms(rng, dtype, centres):
+    for length in (256, 333, 4096 + 77):
+        x = rng.standard_normal((9, length)).astype(dtype)
+        weight, bias = rng.standard_normal((2, length)).astype(dtype)
+        name, given = ("layer_norm", (weight, bias)) if centres else ("rms_norm", (weight,))
+        arguments = (length, *given) if centres else given
+
+        def norm(x, out=None, name=name, arguments=arguments):
+            return getattr(sk, name)(x, *arguments, out=out)
+
+        assert_norm_close(norm(x), getattr(reference, name)(x, *given))
+        # Rows that take the other loop, or a second measurement, between ordinary ones.
+        x[2, 5], x[4], x[5, 16:] = np.nan, x[4] * (np.finfo(dtype).max / 8), x[5, 16:] + 1e4
+        expected = norm(x)
+        for streams in (False, True):
+            with far(streams):
+                check_anywhere(norm, x, expected)
+
+
+@pytest.mark.parametrize(
+    ("function", "length"),
+    [(sk.glu, 666), *((sk.hadamard, length) for length in (8, 256, 4096, 2560))],
+)
+def test_gates_and_transforms(rng, function, length):
+    x = rng.standard_normal((20_000 // length, length), np.float32)
+    expected = function(x)
+    assert np.allclose(expected, getattr(reference, function.__name__)(x), atol=1e-5)
+    for streams in (False, True):
+        with far(streams):
+            check_anywhere(function, x, expected)
