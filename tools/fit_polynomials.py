@@ -20,6 +20,14 @@ def fit_exp(degree, reach=HALF_LN2):
     )
 
 
+def fit_power_of_two(degree):
+    """2^f = 1 + f·p(f) on [0, 1], so that 2^0 is exactly 1."""
+    highest_first, error = mp.chebyfit(
+        lambda f: (2**f - 1) / f if f else mp.log(2), [0, 1], degree, error=True
+    )
+    show(f"power of two, degree {degree}", [1, *reversed(highest_first)], error / 2)
+
+
 def fit_normal_tail(degree, largest):
     """Φ(-x) = exp(-x²/2)·t·p(2t - 1) with t = 4/(4 + x), for x up to where it underflows."""
 
@@ -37,5 +45,7 @@ if __name__ == "__main__":
     for exp_degree in (3, 4, 6, 11):
         fit_exp(exp_degree)
     fit_exp(3, HALF_LN2 / 16)
+    fit_power_of_two(3)
+    fit_power_of_two(4)
     fit_normal_tail(9, largest=14)
     fit_normal_tail(22, largest=39)

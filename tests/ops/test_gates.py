@@ -1,12 +1,16 @@
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
 import spinkernels as sk
 from spinkernels import reference
-from tests.support import FLOATS, Poisoned, assert_same_bits, assert_ulps, misaligned, wide
+from spinkernels.ops.plans import using_target
+from spinkernels.runtime.host import emulating, supported_targets
+from spinkernels.simd.target import AVX512
+from tests.support import FLOATS, HALVES, Poisoned, assert_same_bits, assert_ulps, misaligned, wide
 
 PAST_TWO_UNROLLED_VECTORS = range(2 * 64 + 18)
 
@@ -34,6 +38,21 @@ def test_accuracy_over_the_whole_range_of_gates(rng, dtype):
     assert_ulps(sk.swiglu(gate, up), reference.swiglu(gate, up), ulps_for(dtype))
     both = np.stack([up, gate])
     assert_ulps(sk.glu(both, 0), reference.glu(both, 0), ulps_for(dtype))
+
+
+@pytest.mark.parametrize("target", [*supported_targets(), emulating(AVX512)])
+@pytest.mark.parametrize("dtype", HALVES)
+def test_every_gate_of_a_half_type(target, dtype):
+    gate = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    with using_target(target):
+        got = wide(sk.glu(np.stack([np.ones_like(gate), gate]), 0)[0])
+    with np.errstate(over="ignore", invalid="ignore"):
+        expected = 1 / (1 + np.exp(-wide(gate)))
+    # Below a gate of -88 the sigmoid may be 0.
+    limits = ml_dtypes.finfo(dtype)
+    least = max(float(limits.smallest_subnormal), np.exp(-88))
+    np.testing.assert_allclose(got, expected, rtol=0.6 * float(limits.eps), atol=least)
+    assert got[0] == 0.5
 
 
 @pytest.mark.usefixtures("every_width")

@@ -6,6 +6,7 @@ tools/fit_polynomials.py prints the tables.
 import math
 from collections.abc import Sequence
 
+from . import avx512
 from .elements import BF16, F16, F32, F64, U32, Element
 from .memory import side_by_side
 from .program import features, tuning
@@ -31,6 +32,11 @@ _EXP = {
 }
 # The same on a sixteenth of that range. Relative error: 2e-9.
 _SHORT_EXP = (1.0, 1.0, 0.5000146624343743, 0.16666959914371368)
+# 2^f on [0, 1], for the half types. Relative errors: 2e-4 and 7e-6.
+_POWER_OF_TWO = {
+    BF16: (1.0, 0.6935192649912002, 0.23357875600051303, 0.0724739270189335),
+    F16: (1.0, 0.6931339926201519, 0.24064704812114832, 0.053441029270731175, 0.012763113885719626),
+}
 # p in Φ(-x) = exp(-x²/2)·t·p(2t - 1), where t = 4/(4 + x).
 _NORMAL_TAIL = {
     F32: (
@@ -117,6 +123,12 @@ def one_over_sigmoid(x: Value, precision: Element) -> Value:
     """1 + exp(-x), accurate enough for a result of type `precision`."""
     if tuning().looks_up_exp and x.element == precision == F32:
         return _one_over_sigmoid_by_table(x)
+    if tuning().scales_exp and precision in _POWER_OF_TWO:
+        # Scaling is twenty times slower where it underflows. Rounding the product costs 7 bits at
+        # most, which a half type can spare.
+        exponent = minimum(x, _SATURATED_GATE) * (-1 / _LN2)
+        factor = polynomial(avx512.fraction(exponent), _POWER_OF_TWO[precision])
+        return avx512.scaled(factor, exponent) + 1.0
     factor, power = _exp_of_negated(x, precision)
     return fma(factor, power, 1.0)
 

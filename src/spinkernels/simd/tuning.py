@@ -47,6 +47,8 @@ class Tuning:
     #: There a gate's multipliers are the limit. Looking up part of its exponential takes as many
     #: instructions, but a third of the multiply-adds go to other pipes. It needs 16 lanes.
     looks_up_exp: bool = False
+    #: Whether a half type's exponential calls the instructions in `avx512.py`. It needs 16 lanes.
+    scales_exp: bool = False
     #: How far ahead a gate prefetches its inputs. It costs nothing where they are near.
     gates_ahead_bytes: int = 0
     #: LLVM lets some chains of an unrolled polynomial run ahead, and AMD's scheduler, which looks
@@ -164,6 +166,7 @@ AVX512_TUNING = Tuning(
     prefetches_while_streaming=False,
     aligns_stores=True,
     masks_stores=True,
+    scales_exp=True,
     prefetches_transposed_rows=True,
     transposes_in_bands=True,
     longest_norm_measured_early=1024,
@@ -189,6 +192,7 @@ ZEN4_TUNING = replace(
     spreads_shuffles=True,
     adds_on_multipliers=True,
     looks_up_exp=True,
+    scales_exp=False,
     prefetches_transposed_rows=False,
     prefetched_transpose_bytes=12 * _MIB,
     transposes_whole_lines=True,
