@@ -63,6 +63,8 @@ class Gate:
         upcoming = scope.streaming_prefetcher()
         for i in vectors(first, second, out, unroll=unroll):
             upcoming.advance(i.width)
+            if tuning().gate_results_ahead_bytes and not scope.writes_scratch:
+                prefetch_ahead(out, i.start, i.width, tuning().gate_results_ahead_bytes)
             for row in inputs if ahead else ():
                 prefetch_ahead(row, i.start, i.width, ahead)
             out[i] = _FORMULAS[self.formula](first, second, i, precision)

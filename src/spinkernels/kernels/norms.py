@@ -12,7 +12,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from ..simd.control import Repeat, Variable, loop, when
-from ..simd.elements import BOOL, F32, F64, Element
+from ..simd.elements import BOOL, F16, F32, F64, Element
 from ..simd.program import tuning
 from ..simd.rows import Accumulator, Row, Span, single_vectors, vectors, vectors_aligned_to
 from ..simd.values import (
@@ -125,11 +125,14 @@ class Norm:
             for i in single_vectors(span, x.lanes):
                 write(i.mirrored(x.length) if tuning().writes_norms_backwards else i)
 
-        # Half types are bound by arithmetic, and far rows do better with the prefetcher.
+        # Half types are mostly bound by arithmetic, and far rows do better with the prefetcher.
         overlaps = constant(False, BOOL)
         measure_ahead = partial(self._measure_ahead, scope.upcoming_inputs[0], measured)
-        if scope.position == 0 and x.element == x.compute:
-            overlaps = scope.has_next_row & ~scope.is_far & ~is_nan(variance)
+        is_cheap = x.element == x.compute or (x.element == F16 and tuning().overlaps_float16_norms)
+        is_short = as_value(x.length) <= tuning().longest_norm_measured_early
+        if scope.position == 0 and is_cheap:
+            is_short_half = is_short & (x.element != x.compute)
+            overlaps = scope.has_next_row & (~scope.is_far | is_short_half) & ~is_nan(variance)
             if self.writes == "in pairs" and scope.may_finish_late is not None:
                 overlaps &= scope.may_finish_late & (unit == 1)
                 pairs = RowPairs(x, out, terms, formula)
@@ -144,8 +147,8 @@ class Norm:
             else:
                 with when(overlaps):
                     measure_ahead(write_singly)
-        elif scope.position == 0 and (longest := tuning().longest_norm_measured_early):
-            with when(scope.has_next_row & (as_value(x.length) <= longest)):
+        elif scope.position == 0 and tuning().longest_norm_measured_early:
+            with when(scope.has_next_row & is_short):
                 measure_ahead(lambda _: None)
         with when(~overlaps):
             upcoming = scope.input_prefetcher(scope.is_far)

@@ -229,7 +229,7 @@ def _problem(step: Step, x: Spec, axis: int, element: Element) -> Problem:
     scale = {scoped(0, "scale"): step.arguments["scale"]}
     transforms, compute = x.size // inner // transform.length, compute_type(element)
     if 1 < inner <= _FEW_COLUMNS and transform.length >= _LONG_COLUMN:
-        arguments = {"length": length * parts, "inner": inner, "moved_bytes": 0, **scale}
+        arguments = {"length": length * parts, "inner": inner, **scale}
         long_columns = HadamardLongColumns(step.stage, element, compute)
         return replace(problem, kernel=long_columns, items=x.size // length, arguments=arguments)
     if inner > 1:

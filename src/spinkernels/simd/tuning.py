@@ -51,6 +51,8 @@ class Tuning:
     scales_exp: bool = False
     #: How far ahead a gate prefetches its inputs. It costs nothing where they are near.
     gates_ahead_bytes: int = 0
+    #: How far ahead it prefetches its result, for the reason under `prefetches_transposed_rows`.
+    gate_results_ahead_bytes: int = 0
     #: LLVM lets some chains of an unrolled polynomial run ahead, and AMD's scheduler, which looks
     #: at fewer instructions than LLVM assumes, then finds too little to do.
     interleaves_chains: bool = False
@@ -77,6 +79,8 @@ class Tuning:
     #: Up to this length, a half type's norm measures the next row before it writes this one. Such
     #: a row is too short to hide the wait for its own sums, square root and division.
     longest_norm_measured_early: int = 0
+    #: Whether float16 is like float32: a norm writes a row while it measures the next.
+    overlaps_float16_norms: bool = False
     #: A long row's end is still in the first-level cache after it is measured, so start there.
     writes_norms_backwards: bool = False
     #: From this length, a norm's rows push its weight and bias out of the first-level cache. So
@@ -167,9 +171,11 @@ AVX512_TUNING = Tuning(
     aligns_stores=True,
     masks_stores=True,
     scales_exp=True,
+    gate_results_ahead_bytes=2 * _KIB,
     prefetches_transposed_rows=True,
     transposes_in_bands=True,
     longest_norm_measured_early=1024,
+    overlaps_float16_norms=True,
     aligns_far_norms=True,
     first_pass_vectors=8,
     transforms_in_output=True,
@@ -193,11 +199,13 @@ ZEN4_TUNING = replace(
     adds_on_multipliers=True,
     looks_up_exp=True,
     scales_exp=False,
+    gate_results_ahead_bytes=0,
     prefetches_transposed_rows=False,
     prefetched_transpose_bytes=12 * _MIB,
     transposes_whole_lines=True,
     runs_follow_source=True,
     writes_norms_backwards=True,
+    overlaps_float16_norms=False,
     aligns_far_norms=False,
     vectors_in_step=4,
     unprefetched_row_bytes=(0, 0),

@@ -158,10 +158,10 @@ class _RowWriter:
         """For the inputs, and for the output."""
         scope, idle, is_eager = self.scope, Prefetcher([]), tuning().prefetches_next_row
         outputs = scope.upcoming_outputs
+        if self.is_long or not scope.upcoming_inputs:
+            return idle, idle
         if not self.passes:
             return scope.streaming_prefetcher(), idle
-        if self.is_long:
-            return idle, idle
         wants_input, wants_output = (
             scope.moves_more_than(size) if size else None
             for size in tuning().unprefetched_row_bytes

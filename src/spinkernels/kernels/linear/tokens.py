@@ -51,7 +51,8 @@ class TokenRecords:
                 work[i] = x[i]
         x = work if self.pads else replace(x, length=self.columns)
         if self.rotation:
-            self.rotation.emit(replace(scope, writes_scratch=True), [x], work)
+            inner = replace(scope, writes_scratch=True, may_finish_late=None, delivery=None)
+            self.rotation.emit(inner, [x], work)
             x = work
         _round(x, out.address)
 
