@@ -11,7 +11,7 @@ from ..simd.elements import BF16, BOOL, Element
 from ..simd.kernel import Invocation
 from ..simd.program import features, tuning
 from ..simd.rows import Row
-from ..simd.streaming import PagePrefetcher, Prefetcher, stream
+from ..simd.streaming import Prefetcher, far_prefetcher, stream
 from ..simd.target import CACHE_LINE
 from ..simd.values import Index, Value, as_value, constant, minimum, where
 
@@ -74,9 +74,7 @@ class Scope:
 
     def input_prefetcher(self, enabled: Value | None) -> Prefetcher:
         """For the next row's inputs."""
-        if tuning().pages_side_by_side > 1:
-            return PagePrefetcher(self.upcoming_inputs, self.input_origins, enabled)
-        return Prefetcher(self.upcoming_inputs, enabled)
+        return far_prefetcher(self.upcoming_inputs, self.input_origins, enabled)
 
     def streaming_prefetcher(self) -> Prefetcher:
         """For a stage that reads in order, which the hardware follows until `streams` halts it."""

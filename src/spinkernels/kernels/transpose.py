@@ -32,10 +32,10 @@ _ROWS_AHEAD, _FAR_ROWS_AHEAD = 8, 24
 _LINES_AHEAD = 2
 
 
-def _store(address: Value, vector: Value) -> None:
+def _store(address: Value, vector: Value, prefetches: bool = True) -> None:
     """Store to one of several rows of the result that are filled side by side."""
     memory.store(address, vector)
-    if tuning().prefetches_transposed_rows:
+    if prefetches and tuning().prefetches_transposed_rows:
         memory.prefetch(address.advance(CACHE_LINE))
 
 
@@ -48,6 +48,13 @@ def _prefetch_rows(first: Value, stride: Value, count: int) -> None:
     for group in loop(0, count, unroll := min(count, 16)):
         for row in range(unroll):
             memory.prefetch(first.advance((group + row) * stride), cache_level=2)
+
+
+def _prefetch_shared_lines(start: Value, size: Value) -> None:
+    """A cache line that `stream` fills only in part is read first, and later stores wait for it."""
+    for end in (start, start.advance(size)):
+        with when(end.to(I64) & CACHE_LINE - 1 != 0):
+            memory.prefetch(end, cache_level=2)
 
 
 @dataclass(frozen=True)
@@ -153,18 +160,22 @@ class Copy:
         into = Tile(
             tile.source, where(buffers, origin, tile.out), rows._replace(out_stride=stride), columns
         )
-        for column in columns.steps(width):
-            for row in rows.steps(height):
-                self._transpose_block(into, row, column, height, width)
         streams = (call.integer("streams") != 0) & features().streams_stores
+        # A streamed tile is so tall that prefetched lines would be gone before they were written.
+        choices = {True: ~streams, False: streams} if tuning().prefetches_transposed_rows else {}
+        for prefetches, chosen in (choices or {False: constant(True, BOOL)}).items():
+            with when(chosen):
+                for column in columns.steps(width):
+                    for row in rows.steps(height):
+                        self._transpose_block(into, row, column, height, width, prefetches)
         for move, chosen in ((copy, ~streams), (stream, streams)):
             with when(buffers & chosen):
                 for line in loop(rows.start, rows.stop):
-                    move(
-                        origin.advance(line * pitch + first_byte),
-                        tile.out.advance(line * rows.out_stride + first_byte),
-                        columns.stop * self.size - first_byte,
-                    )
+                    out = tile.out.advance(line * rows.out_stride + first_byte)
+                    size = columns.stop * self.size - first_byte
+                    if move is stream and tuning().prefetches_transposed_rows:
+                        _prefetch_shared_lines(out.advance(_FAR_ROWS_AHEAD * rows.out_stride), size)
+                    move(origin.advance(line * pitch + first_byte), out, size)
 
     def _transpose_staged(self, call: Invocation, tile: Tile) -> None:
         height, width = block_shape(self.size, Method.STAGED)
@@ -231,16 +242,23 @@ class Copy:
         return rows, min(columns, max(features().vector_bytes // self.size, FEWEST_COLUMNS))
 
     def _transpose_block(
-        self, tile: Tile, row: Value, column: Value, rows: int, width: int
+        self, tile: Tile, row: Value, column: Value, rows: int, width: int, prefetches: bool = True
     ) -> None:
         side, lanes = SQUARE_BYTES // self.size, min(width, features().vector_bytes // self.size)
         # Unrolled where a square has few rows, since the loop would then cost as much.
         for offset in range(0, rows, side) if side <= 4 else loop(0, rows, side):
             for first in range(0, width, lanes):
-                self._transpose_squares(tile, row + offset, column + first, side, lanes)
+                self._transpose_squares(tile, row + offset, column + first, side, lanes, prefetches)
 
     def _transpose_squares(
-        self, tile: Tile, row: Index, column: Index, side: int, width: int, first_stored: int = 0
+        self,
+        tile: Tile,
+        row: Index,
+        column: Index,
+        side: int,
+        width: int,
+        prefetches: bool = True,
+        first_stored: int = 0,
     ) -> None:
         element = UNSIGNED[8 * self.size]
         source_stride, out_stride = tile.columns.source_stride, tile.rows.out_stride
@@ -250,7 +268,7 @@ class Copy:
         ]
         squares = [concatenate(lines[i::side]) for i in range(side)]
         for i, line in enumerate(transpose_squares(squares)[first_stored:], first_stored):
-            _store(out.advance(i * out_stride), line)
+            _store(out.advance(i * out_stride), line, prefetches)
 
     def _separate(self, tile: Tile, pixel: Value, pixels: int, channels: int) -> None:
         element = UNSIGNED[8 * self.size]

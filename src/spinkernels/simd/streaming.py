@@ -81,11 +81,11 @@ class Prefetcher:
             memory.prefetch(address.advance(offset), cache_level=2)
 
 
-class PagePrefetcher(Prefetcher):
+class _PagePrefetcher(Prefetcher):
     """Goes through a few pages side by side, so that the hardware runs ahead in all of them.
 
     To be sure of finishing a row, it keeps that many pages further ahead. They are counted from
-    `origins`, where the rows' arrays begin.
+    the array's start, since a row is a tenth slower if it begins halfway through them.
     """
 
     def __init__(
@@ -104,6 +104,15 @@ class PagePrefetcher(Prefetcher):
                 first = origin.advance(start + offset - within + within // pages)
                 for page in range(0, run, PAGE_BYTES):
                     memory.prefetch(first.advance(page), cache_level=2)
+
+
+def far_prefetcher(
+    rows: Sequence[Row], origins: Sequence[Value], enabled: Value | None
+) -> Prefetcher:
+    """The kind that draws fastest on memory. `origins` are where the rows' arrays begin."""
+    if tuning().pages_side_by_side > 1:
+        return _PagePrefetcher(rows, origins, enabled)
+    return Prefetcher(rows, enabled)
 
 
 def _steps(size: int, step: int) -> Iterable[Index]:

@@ -17,7 +17,7 @@ from ...simd import memory
 from ...simd.control import Variable, loop
 from ...simd.elements import I64, U16, Element
 from ...simd.kernel import Invocation
-from ...simd.program import features, target, tuning
+from ...simd.program import Effort, features, program, target, tuning
 from ...simd.rows import Row, Span
 from ...simd.values import Index, Value, as_value, constant, minimum, where
 from .cycles import Cycles, find_cycles
@@ -29,6 +29,8 @@ Store: TypeAlias = Callable[[Index, Value], None]
 _MOST_GROUPS_AT_ONCE = 19
 # A loop over cycles spells out every output once, so a larger order would compile too slowly.
 _LARGEST_CYCLIC = 180
+# A larger order that is spelled out would take over 300 ms to compile at full effort.
+_LARGEST_FULLY_OPTIMISED = 60
 
 
 def _each_sum(load: Load, group: Index) -> Iterator[tuple[int, Value]]:
@@ -91,6 +93,8 @@ class BasePass:
             self._partial = call.scratch(element, 2 * order * width)
             self.apply = partial(self._apply_along_cycles, cycles)
         elif in_batches:
+            if order > _LARGEST_FULLY_OPTIMISED:
+                program().effort = Effort.LIGHT
             self._partial = call.scratch(element, order * width)
             self.apply = self._apply_in_batches
         elif is_unrolled:

@@ -14,7 +14,7 @@ from ...simd.control import Variable, loop, when
 from ...simd.elements import BF16, BOOL, I16, I64, POINTER
 from ...simd.program import tuning
 from ...simd.rows import Row, Span, vectors
-from ...simd.streaming import Prefetcher, prefetch_ahead
+from ...simd.streaming import Prefetcher, far_prefetcher, prefetch_ahead
 from ...simd.target import CACHE_LINE, CONFLICTING_STRIDE
 from ...simd.values import Index, Value, as_value, concatenate, constant, maximum, minimum, where
 from ..pipeline import Scope
@@ -277,7 +277,8 @@ class _RowWriter:
         if part is None or step is None:
             prefetch_output(block.points)
             self.next_inputs.advance(block.points // self.sharing)
-            if self.is_long:
+            # This would compete with a prefetcher that takes pages side by side.
+            if self.is_long and tuning().pages_side_by_side == 1:
                 prefetch_ahead(self.x, start, block.points, _BYTES_AHEAD, cache_level=2)
                 prefetch_ahead(work, 0, block.points, _BYTES_AHEAD, cache_level=2)
             if self.delayed:
@@ -293,8 +294,9 @@ class _RowWriter:
         is_near_block = self.is_long and step in self.passes[_NEAR_PASSES - 2 : _NEAR_PASSES - 1]
         if fetches_next_block := is_near_block and tuning().prefetches_next_block:
             # Only the first pass reads memory, which would be idle during the others.
-            following = [row.part(start + block.points, block.points) for row in (self.x, self.out)]
-            self.next_inputs = Prefetcher(following)
+            rows = self.x, self.out
+            following = [row.part(start + block.points, block.points) for row in rows]
+            self.next_inputs = far_prefetcher(following, [row.address for row in rows], None)
         together = self._parts_together(part, step)
         parts = replace(part, points=together * part.points)
         for number in loop(0, step.radix, together):
