@@ -82,6 +82,14 @@ def test_staged_tiles_of_every_height_and_width(rng, dtype):
 
 @pytest.mark.usefixtures("every_width")
 @pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE[:4])
+def test_a_few_rows_that_share_cache_sets(rng, dtype):
+    for side in (8, 12, 31, 32, 45):
+        check(random_bits(rng, (side, 4096), dtype), (1, 0))
+        check(random_bits(rng, (4096, side), dtype), (1, 0))
+
+
+@pytest.mark.usefixtures("every_width")
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE[:4])
 def test_sides_near_a_power_of_two(rng, dtype):
     for shape in [(1023, 1025), (1026, 600), (600, 1022), (1025, 40), (40, 1023)]:
         check(random_bits(rng, shape, dtype), (1, 0))

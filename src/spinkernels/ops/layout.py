@@ -129,7 +129,7 @@ def _staging_pays(rows: _Axis, columns: _Axis, size: int, moved_bytes: int) -> b
         return cache < moved_bytes <= most_bytes
     # It suits a crowded result too, where a square's rows are fewer than the ways of a cache set.
     is_crowded = size == 4 and rows.out_stride % (size * CONFLICTING_STRIDE) == 0
-    return is_crowded and moved_bytes > 4 * cache
+    return is_crowded and moved_bytes > _tuning().unstaged_crowded_bytes
 
 
 def _spreads(stride: int) -> bool:
@@ -176,7 +176,9 @@ def _in_lines(plane: _Plane, size: int, moved_bytes: int) -> _Plane:
         return plane._replace(tile=_FAR_STRIP, follows_source=True)
     # A tile's result then stays in the first cache, and the source is read as a few plain streams.
     is_compact = rows.out_stride < _LONGEST_COMPACT_ROW and result_spreads
-    if is_compact and columns.size > _tuning().streams_followed:
+    # That also serves a few crowded source rows, for which a buffer would be up to 4 times slower.
+    is_source_crowded = columns.source_stride % (size * CONFLICTING_STRIDE) == 0
+    if is_compact and (columns.size > _tuning().streams_followed or is_source_crowded):
         return plane._replace(follows_source=True)
     # At such a stride, a block's cache lines outnumber the ways of the sets that they fall in.
     strides = (rows.out_stride, columns.source_stride)

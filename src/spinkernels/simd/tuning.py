@@ -68,6 +68,8 @@ class Tuning:
     prefetched_transpose_bytes: int | None = None
     #: Up to this many bytes moved, a staged transpose is faster if it does not prefetch its source.
     unprefetched_staging_bytes: int = 0
+    #: Up to this many, it is not staged just because its result's rows compete for cache sets.
+    unstaged_crowded_bytes: int = 4 * _MIB
     #: Whether a transpose's tiles are long strips of the source, which its prefetcher can follow.
     transposes_in_strips: bool = False
     #: Whether `Method.WHOLE_LINES` is used. It trades loads and stores for shuffles.
@@ -173,6 +175,7 @@ AVX512_TUNING = Tuning(
     scales_exp=True,
     gate_results_ahead_bytes=2 * _KIB,
     prefetches_transposed_rows=True,
+    unstaged_crowded_bytes=512 * _KIB,
     transposes_in_bands=True,
     longest_norm_measured_early=1024,
     overlaps_float16_norms=True,
@@ -203,6 +206,7 @@ ZEN4_TUNING = replace(
     gate_results_ahead_bytes=0,
     prefetches_transposed_rows=False,
     prefetched_transpose_bytes=12 * _MIB,
+    unstaged_crowded_bytes=4 * _MIB,
     transposes_whole_lines=True,
     runs_follow_source=True,
     writes_norms_backwards=True,
