@@ -8,7 +8,7 @@ from ..simd.elements import BOOL, I64, U8, UNSIGNED
 from ..simd.kernel import Invocation
 from ..simd.program import Effort, features, program, tuning
 from ..simd.shuffles import transpose_quarters, transpose_squares
-from ..simd.streaming import copy, copy_lines, stream
+from ..simd.streaming import copy, copy_lines, prefetch_stream_ends, stream
 from ..simd.target import CACHE_LINE
 from ..simd.values import Index, Value, as_value, concatenate, constant, where
 from .tiles import (
@@ -48,13 +48,6 @@ def _prefetch_rows(first: Value, stride: Value, count: int) -> None:
     for group in loop(0, count, unroll := min(count, 16)):
         for row in range(unroll):
             memory.prefetch(first.advance((group + row) * stride), cache_level=2)
-
-
-def _prefetch_shared_lines(start: Value, size: Value) -> None:
-    """A cache line that `stream` fills only in part is read first, and later stores wait for it."""
-    for end in (start, start.advance(size)):
-        with when(end.to(I64) & CACHE_LINE - 1 != 0):
-            memory.prefetch(end, cache_level=2)
 
 
 @dataclass(frozen=True)
@@ -173,8 +166,8 @@ class Copy:
                 for line in loop(rows.start, rows.stop):
                     out = tile.out.advance(line * rows.out_stride + first_byte)
                     size = columns.stop * self.size - first_byte
-                    if move is stream and tuning().prefetches_transposed_rows:
-                        _prefetch_shared_lines(out.advance(_FAR_ROWS_AHEAD * rows.out_stride), size)
+                    if move is stream:
+                        prefetch_stream_ends(out.advance(_FAR_ROWS_AHEAD * rows.out_stride), size)
                     move(origin.advance(line * pitch + first_byte), out, size)
 
     def _transpose_staged(self, call: Invocation, tile: Tile) -> None:

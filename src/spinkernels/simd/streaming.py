@@ -57,6 +57,14 @@ def stream(
     memory.memcpy(source.advance(tail), destination.advance(tail), size - tail)
 
 
+def prefetch_stream_ends(destination: Value, size: Value) -> None:
+    """For a later `stream`. It has to read the lines that it fills only in part."""
+    if tuning().prefetches_stream_ends:
+        for end in (destination, destination.advance(size)):
+            with when(end.to(I64) & CACHE_LINE - 1 != 0):
+                memory.prefetch(end, cache_level=2)
+
+
 def prefetch_ahead(row: Row, start: Index, length: int, ahead: int, cache_level: int = 1) -> None:
     """Fetch what lies `ahead` bytes beyond this part of the row."""
     for line in range(0, length * row.element.size, CACHE_LINE):

@@ -26,6 +26,8 @@ class Tuning:
     #: Whether the next row is prefetched while a result is stored past the caches. On Intel cores
     #: the two compete for the same few buffers, so that is left to the stage's arithmetic.
     prefetches_while_streaming: bool = True
+    #: There, every later store waits for the lines that a short piece of such a result shares.
+    prefetches_stream_ends: bool = False
 
     #: A store that straddles cache lines costs two, and with wide vectors every other one does.
     aligns_stores: bool = False
@@ -100,6 +102,8 @@ class Tuning:
     #: Whether a Hadamard's passes work in the result. That keeps scratch out of the first-level
     #: cache, at the cost of unaligned stores.
     transforms_in_output: bool = False
+    #: Whether those stores are aligned in a short row too. On AMD cores it costs what it saves.
+    aligns_near_passes: bool = False
     #: Whether a Hadamard prefetches the next row within `near_bytes` too. It gains most while the
     #: third-level cache is crowded.
     prefetches_next_row: bool = False
@@ -166,62 +170,55 @@ AVX2_TUNING = Tuning(
 )
 # With VNNI, unpacking costs as much as multiplying four tokens, so staging pays sooner.
 AVX2_VNNI_TUNING = replace(AVX2_TUNING, most_direct_tokens=4)
-AVX512_TUNING = Tuning(
-    "Intel Ice Lake",
-    pages_side_by_side=4,
-    prefetches_while_streaming=False,
+_SHARED_BY_AVX512 = Tuning(
     aligns_stores=True,
     masks_stores=True,
+    transposes_in_bands=True,
+    longest_norm_measured_early=1024,
+    first_pass_vectors=8,
+    transforms_in_output=True,
+    prefetches_next_row=True,
+    prefetches_next_block=True,
+    groups_in_registers=4,
+    staged_weight_bytes=24 * _KIB,
+)
+AVX512_TUNING = replace(
+    _SHARED_BY_AVX512,
+    measured_on="Intel Ice Lake",
+    pages_side_by_side=4,
+    prefetches_while_streaming=False,
+    prefetches_stream_ends=True,
     scales_exp=True,
     gate_results_ahead_bytes=2 * _KIB,
     prefetches_transposed_rows=True,
     unstaged_crowded_bytes=512 * _KIB,
-    transposes_in_bands=True,
-    longest_norm_measured_early=1024,
     overlaps_float16_norms=True,
     aligns_far_norms=True,
-    first_pass_vectors=8,
-    transforms_in_output=True,
-    prefetches_next_row=True,
+    aligns_near_passes=True,
     unprefetched_row_bytes=(1 * _MIB, 8 * _MIB),
-    prefetches_next_block=True,
     delays_results=True,
     largest_unrolled_order=76,
-    groups_in_registers=4,
     staged_tile=(3, 8),
-    staged_weight_bytes=24 * _KIB,
     token_block_bytes=1100 * _KIB,
     weight_streams=4,
     weights_ahead_bytes=8 * _KIB,
 )
 ZEN4_TUNING = replace(
-    AVX512_TUNING,
+    _SHARED_BY_AVX512,
     measured_on="AMD Zen 4",
-    pages_side_by_side=1,
-    prefetches_while_streaming=True,
     spreads_shuffles=True,
     adds_on_multipliers=True,
     looks_up_exp=True,
-    scales_exp=False,
-    gate_results_ahead_bytes=0,
-    prefetches_transposed_rows=False,
     prefetched_transpose_bytes=12 * _MIB,
-    unstaged_crowded_bytes=4 * _MIB,
     transposes_whole_lines=True,
     runs_follow_source=True,
     writes_norms_backwards=True,
-    overlaps_float16_norms=False,
-    aligns_far_norms=False,
     vectors_in_step=4,
-    unprefetched_row_bytes=(0, 0),
-    delays_results=False,
     strip_rows_ahead=24,
     largest_unrolled_order=60,
     staged_tile=(2, 8),
     most_direct_tokens=8,
     token_block_bytes=1400 * _KIB,
-    weight_streams=1,
-    weights_ahead_bytes=2 * _KIB,
     prefetches_for_one_token=False,
     page_cache_level=2,
 )

@@ -16,7 +16,7 @@ from ...simd.kernel import Invocation
 from ...simd.program import features, target, tuning
 from ...simd.rows import Row, Span, vectors
 from ...simd.shuffles import transpose_squares
-from ...simd.streaming import stream
+from ...simd.streaming import prefetch_stream_ends, stream
 from ...simd.target import CACHE_LINE
 from ...simd.values import Index, Value, as_value, concatenate, maximum, minimum, where
 from ..pipeline import Scope, scoped
@@ -197,6 +197,8 @@ class HadamardColumns:
                 for i in vectors(out, unroll=2, in_order=True):
                     out[i] = strip.get(slot, i.start, i.width, position)
                 with when(streams):
+                    coming = address("out", strip.index_in(slot + _OUTPUT_ROWS_AHEAD))
+                    prefetch_stream_ends(coming, used_bytes)
                     stream(staged, destination, used_bytes)
 
         strip.run(used, gather, scatter)

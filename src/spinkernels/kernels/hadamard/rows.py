@@ -311,9 +311,10 @@ class _RowWriter:
 
         for offset, slot, length in _runs(part):
             # Every pass of a long row stores to the output. A short row that is worked on there
-            # is in the first cache, where aligning costs as much as it saves.
-            stores_far = self.is_long if self.works_in_output else is_whole
-            aligns = stores_far and self._is_worth_aligning(step, length)
+            # is in the first cache, and the row between stages is aligned already.
+            aligns_near = tuning().aligns_near_passes and not self.scope.writes_scratch
+            wants = (self.is_long or aligns_near) if self.works_in_output else is_whole
+            aligns = wants and self._is_worth_aligning(step, length)
             head = self._unaligned_head(step) if aligns else 0
             for at in _steps(step, length, head):
                 self.next_inputs.advance(step.radix * step.width // self.sharing)
