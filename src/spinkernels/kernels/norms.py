@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple
 
+from ..simd import memory
 from ..simd.control import Repeat, Variable, loop, when
 from ..simd.elements import BOOL, F16, F32, F64, Element
 from ..simd.program import tuning
@@ -156,8 +157,9 @@ class Norm:
                 upcoming.advance(i.width)
                 write(i)
             with when(is_nan(variance), likely=False):
+                nan = memory.in_order(constant(float("nan"), x.compute, out.lanes))
                 for i in vectors(out, unroll=1):
-                    out[i] = constant(float("nan"), x.compute, i.width)
+                    out[i] = nan
 
         if self.statistics is not None:
             mean = (shift.to(F64) + residual) / unit.to(F64)
