@@ -3,10 +3,13 @@
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+
+from spinkernels.ops.plans import current_target, using_target
 
 ROOT = Path(__file__).parent.parent
 bfloat16 = ml_dtypes.bfloat16
@@ -83,6 +86,12 @@ def misaligned(x):
     copy = Poisoned(x.shape, x.dtype).array
     copy[...] = x
     return copy
+
+
+def tuned(**choices):
+    """A context in which the current target has these choices in its tuning."""
+    target = current_target()
+    return using_target(replace(target, tuning=replace(target.tuning, **choices)))
 
 
 def run_python(source, env=None, timeout=120):

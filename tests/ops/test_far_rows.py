@@ -1,27 +1,19 @@
 """The code for arrays beyond the caches, run on small ones by shrinking the thresholds."""
 
-from contextlib import contextmanager
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 import spinkernels as sk
 from spinkernels import reference
-from spinkernels.ops.plans import current_target, using_target
 from tests.safety.test_guard_pages import guarded
-from tests.support import assert_norm_close, assert_same_bits
+from tests.support import assert_norm_close, assert_same_bits, tuned
 
 pytestmark = pytest.mark.usefixtures("every_width")
 
 
-@contextmanager
 def far(streams):
-    target = current_target()
-    sizes = {"near_bytes": 1, "streaming_bytes": 1 if streams else 1 << 40}
-    tuning = replace(target.tuning, **sizes, unprefetched_row_bytes=(1, 1))
-    with using_target(replace(target, tuning=tuning)):
-        yield
+    streaming_bytes = 1 if streams else 1 << 40
+    return tuned(near_bytes=1, streaming_bytes=streaming_bytes, unprefetched_row_bytes=(1, 1))
 
 
 def check_anywhere(function, x, expected):

@@ -1,5 +1,4 @@
 import itertools
-from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -8,7 +7,6 @@ import torch
 
 import spinkernels as sk
 from spinkernels import reference
-from spinkernels.ops.plans import current_target, using_target
 from tests.safety.test_guard_pages import guarded
 from tests.support import (
     FLOATS,
@@ -18,6 +16,7 @@ from tests.support import (
     assert_same_bits,
     bfloat16,
     misaligned,
+    tuned,
     wide,
 )
 
@@ -128,7 +127,12 @@ def test_a_bad_value_spoils_its_own_row_only(rng, bad, dtype):
 @pytest.mark.usefixtures("every_width")
 @pytest.mark.parametrize(
     ("dtype", "length"),
-    [*itertools.product([np.float32, np.float64], [3, 77, 4096 + 45, 4096 + 64]), (bfloat16, 77)],
+    [
+        *itertools.product([np.float32, np.float64], [3, 77, 4096 + 45, 4096 + 64]),
+        (bfloat16, 77),
+        (np.float16, 77),
+        (np.float16, 4096 + 45),
+    ],
 )
 def test_a_row_has_the_same_bits_after_any_other_row(rng, dtype, length):
     """A row is measured while the one before it is written, but the first row is not."""
@@ -155,8 +159,7 @@ def test_rows_written_in_pairs(every_width, set_threads, rng, dtype, rows, lengt
     set_threads(3)
     x = rng.standard_normal((rows, length)).astype(dtype) + np.arange(rows, dtype=dtype)[:, None]
     weight, bias = rng.standard_normal((2, length)).astype(dtype)
-    target = current_target()
-    with using_target(replace(target, tuning=replace(target.tuning, shortest_paired_norm=64))):
+    with tuned(shortest_paired_norm=64):
         for at_end in (False, True):
             given, out = guarded(x, at_end), guarded(x * np.nan, at_end)
             sk.layer_norm(given, length, weight, bias, out=out)

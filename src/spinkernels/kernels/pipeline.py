@@ -47,12 +47,12 @@ class Scope:
     upcoming_outputs: Sequence[Row]
     #: Whether the stage writes to the aligned row between stages, and not to the result.
     writes_scratch: bool
+    #: Where the arrays of `upcoming_inputs` begin.
+    input_origins: Sequence[Value] = ()
     #: Whether the stage may write this item's result while it works on the next item.
     may_finish_late: Value | None = None
     #: For the last stage.
     delivery: Delivery | None = None
-    #: Where the arrays of `upcoming_inputs` begin.
-    input_origins: Sequence[Value] = ()
 
     @property
     def has_next_row(self) -> Value:
@@ -145,8 +145,9 @@ class RowLoop:
             for position, stage in enumerate(self.stages):
                 is_last = position == len(self.stages) - 1
                 result = final if is_last or between is None else between.part(0, out.length)
-                scope = Scope(call, position, row, self.compute, following, [final], not is_last)
-                scope = replace(scope, input_origins=origins)
+                scope = Scope(
+                    call, position, row, self.compute, following, [final], not is_last, origins
+                )
                 if is_last:
                     may_wait = (call.end > item + 1) & ~streams
                     scope = replace(scope, may_finish_late=may_wait, delivery=delivery)

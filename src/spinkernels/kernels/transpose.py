@@ -154,9 +154,11 @@ class Copy:
             tile.source, where(buffers, origin, tile.out), rows._replace(out_stride=stride), columns
         )
         streams = (call.integer("streams") != 0) & features().streams_stores
-        # A streamed tile is so tall that prefetched lines would be gone before they were written.
-        choices = {True: ~streams, False: streams} if tuning().prefetches_transposed_rows else {}
-        for prefetches, chosen in (choices or {False: constant(True, BOOL)}).items():
+        forms = [(False, constant(True, BOOL))]
+        if tuning().prefetches_transposed_rows:
+            # A streamed tile is so tall that prefetched lines would be gone before their turn.
+            forms = [(True, ~streams), (False, streams)]
+        for prefetches, chosen in forms:
             with when(chosen):
                 for column in columns.steps(width):
                     for row in rows.steps(height):
