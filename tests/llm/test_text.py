@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from spinkernels import llm
-from spinkernels.llm.sampling import Sampler
+from spinkernels.llm.sampling import Sampler, _likeliest, _nucleus
 from spinkernels.llm.source import find_folder
 from spinkernels.llm.tokenizer import Tokenizer
 from tests.llm import folders
@@ -160,7 +160,18 @@ def test_top_k_keeps_what_a_full_sort_would(rng, top_k):
     masked = np.where(normal > 2.5, normal, -np.inf)
     for logits in (normal, np.sort(normal), normal.round(), masked):
         expected = sorted(range(len(logits)), key=lambda i, logits=logits: -logits[i])[:top_k]
-        assert Sampler(top_k=top_k)._candidates(logits).tolist() == expected
+        assert _likeliest(logits, top_k).tolist() == expected
+
+
+@pytest.mark.parametrize("top_p", [1e-20, 0.3, 0.9, 0.9999])
+def test_top_p_keeps_what_a_full_sort_would(rng, top_p):
+    normal = rng.standard_normal(4999)
+    masked = np.where(normal > 2.5, normal, -np.inf)
+    for logits in (normal, 6 * normal, normal.round(), masked, np.zeros(4999)):
+        order = sorted(range(len(logits)), key=lambda i, logits=logits: -logits[i])
+        totals = np.exp(logits[order]).cumsum()
+        count = 1 + (totals < top_p * totals[-1]).sum()
+        assert _nucleus(logits, top_p).tolist() == order[:count]
 
 
 def test_a_seed_repeats_and_bad_options_are_refused_at_once(model):

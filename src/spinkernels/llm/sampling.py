@@ -34,6 +34,23 @@ def _floor_of_largest(logits: Array, count: int) -> float:
     return float(np.partition(largest, -count)[-count])
 
 
+def _ranked(logits: Array, is_candidate: Array) -> Array:
+    ids = np.flatnonzero(is_candidate)
+    return ids[np.argsort(-logits[ids], stable=True)]
+
+
+def _likeliest(logits: Array, count: int) -> Array:
+    return _ranked(logits, logits >= _floor_of_largest(logits, count))[:count]
+
+
+def _nucleus(logits: Array, share: float) -> Array:
+    """The fewest indices that hold this share of the probability."""
+    probabilities = softmax(logits)
+    # Those below this hold less than the rest between them. Ranking them all outlasts a token.
+    ids = _ranked(logits, probabilities >= (1 - share) / len(logits))
+    return ids[: probabilities[ids].cumsum().searchsorted(share) + 1]
+
+
 class Sampler:
     """The temperature applies first, then `top_k`, then `top_p`."""
 
@@ -65,16 +82,12 @@ class Sampler:
             raise ValueError("the model's logits are not finite; its weights may be damaged")
         if self._temperature == 0:
             return best
-        ids = self._candidates(logits)
+        ids = _likeliest(logits, self._top_k) if self._top_k else np.arange(len(logits))
         scaled = (logits[ids].astype(np.float64) - logits[best]) / self._temperature
         if self._top_p < 1:
-            scaled = scaled[: softmax(scaled).cumsum().searchsorted(self._top_p) + 1]
+            kept = _nucleus(scaled, self._top_p)
+            ids, scaled = ids[kept], scaled[kept]
         return int(ids[draw(scaled, self._rng)])
-
-    def _candidates(self, logits: Array) -> Array:
-        """The likeliest first."""
-        ids = np.flatnonzero(logits >= _floor_of_largest(logits, self._top_k or len(logits)))
-        return ids[np.argsort(-logits[ids], stable=True)][: self._top_k or None]
 
 
 def generator(seed: int | None) -> np.random.Generator:
