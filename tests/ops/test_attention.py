@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from spinkernels.ops.attention import NO_WINDOW, attention, page_of
+from spinkernels.ops.arrays import spec_of
+from spinkernels.ops.attention import NO_WINDOW, attention, page_of, plan_attend, shared_between
+from spinkernels.ops.plans import plan_for
 from tests.safety.test_guard_pages import guarded
 from tests.support import assert_same_bits, wide
 
@@ -39,11 +41,32 @@ def in_pieces(q, k, v, cuts, element, window):
 def test_it_matches_float64_however_the_tokens_are_cut(
     every_width, rng, element, size, sharing, window, tolerance
 ):
-    q = rng.standard_normal((2, 192, 2 * sharing, size), np.float32) * 2
-    k, v = rng.standard_normal((2, 2, 192, 2, size), np.float32)
+    q = rng.standard_normal((2, 384, 2 * sharing, size), np.float32) * 2
+    k, v = rng.standard_normal((2, 2, 384, 2, size), np.float32)
     whole, exact = in_pieces(q, k, v, [], element, window), expected(q, k, v, window)
     assert np.linalg.norm(whole - exact) <= tolerance * np.linalg.norm(exact)
-    assert_same_bits(in_pieces(q, k, v, [1, 63, 64, 65, 70, 191], element, window), whole)
+    assert_same_bits(
+        in_pieces(q, k, v, [1, 63, 64, 65, 70, 191, 256, 257, 383], element, window), whole
+    )
+
+
+@pytest.mark.parametrize(("sharing", "window"), [(3, NO_WINDOW), (9, 150)])
+def test_threads_that_share_a_head_change_no_bit(rng, set_threads, monkeypatch, sharing, window):
+    for name in ("BYTES_PER_THREAD", "LARGE_JOB_BYTES", "_WORTH_WAKING_BYTES"):
+        monkeypatch.setattr(f"spinkernels.runtime.threads.{name}", 1)
+    set_threads(4)
+    q = rng.standard_normal((1, 640, 3 * sharing, 64), np.float32)
+    k, v = rng.standard_normal((2, 1, 640, 3, 64), np.float32)
+    pages = np.zeros((10, 3, page_of(64, "float16").nbytes), np.uint8)
+    whole = attention(q, k, v, pages, 0, "float16", window)
+    specs = spec_of(q[:, :1]), spec_of(pages), spec_of(np.array([0], np.int64))
+    problem = shared_between(plan_attend(*specs, "float16", window), threads=4)
+    plan, tiles = plan_for(problem), guarded(np.zeros(*problem.outputs["tiles"]), at_end=True)
+    # Each call finds the last one's strands, in no order of length.
+    for at in rng.permutation(640):
+        out = np.full_like(q[:, :1], np.nan)
+        assert plan.run(q[:, at : at + 1], pages, np.array([at], np.int64), out, tiles)
+        assert_same_bits(out[:, 0], whole[:, at])
 
 
 def test_huge_scores_and_keys_beyond_float16_stay_finite(rng):

@@ -3,12 +3,16 @@
 The cache is an array of (blocks, heads) pages. A page holds `BLOCK` positions of one head. Its keys
 are transposed, so that a vector of scores needs no sum across lanes. Blocks lie at fixed positions
 and a masked score adds an exact zero, so a token's bits do not depend on what it is batched with.
+
+The blocks are dealt out to `STRANDS` running softmaxes, which are merged at the end, as in
+Flash-Decoding (Dao et al., 2023). So threads can share one head, and their number changes no bit.
 """
 
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
+from typing import NamedTuple
 
 from ..simd import memory
 from ..simd.control import Variable, loop, when
@@ -23,6 +27,7 @@ from ..simd.values import (
     Value,
     as_value,
     clamp,
+    concatenate,
     constant,
     fma,
     maximum,
@@ -33,6 +38,7 @@ from ..simd.values import (
 from .quantize import largest_magnitude
 
 BLOCK = 64
+STRANDS = 4
 # Values are padded to a whole vector of the widest target.
 _VALUE_MULTIPLE = 16
 _LARGEST_FLOAT16 = 65504.0
@@ -155,42 +161,89 @@ class Attend:
     rows: int
     #: Whether there is one token. Nothing has then brought the pages into the cache.
     is_alone: bool
+    #: Whether an item is one strand of a tile. Each tile then has `tile_bytes` of the output
+    #: "tiles", which begin as zeros, and the thread that finishes its last strand merges them.
+    shares_tiles: bool = False
+
+    @property
+    def strand_floats(self) -> int:
+        """For each row its totals, its sums by lane and its largest score, in whole cache lines."""
+        floats = self.rows * (self.page.width + _VALUE_MULTIPLE + 1)
+        return floats + -floats % (CACHE_LINE // F32.size)
+
+    @property
+    def tile_bytes(self) -> int:
+        """A line that counts the finished strands, and then the strands."""
+        return CACHE_LINE + STRANDS * self.strand_floats * F32.size
 
     def emit(self, call: Invocation) -> None:
         program().effort = Effort.LIGHT
         _Tile(self, call).emit()
 
 
+class _Strand(NamedTuple):
+    """A running softmax for each row of a tile."""
+
+    totals: Row
+    sums: Row
+    largest: Row
+
+
 class _Tile:
     def __init__(self, kernel: Attend, call: Invocation) -> None:
         page, rows = self.page, self.rows = kernel.page, kernel.rows
-        self.is_alone, self.call, self.lanes = kernel.is_alone, call, target().lanes(F32)
+        self.kernel, self.call, self.lanes = kernel, call, target().lanes(F32)
         self.queries = call.scratch(F32, rows * page.head_size)
         self.weights = call.scratch(F32, rows * BLOCK)
-        self.totals = call.scratch(F32, rows * page.width)
-        #: The running softmax: each row's largest score, its sums by lane, and its last decay.
-        self.largest, self.decays = call.scratch(F32, rows), call.scratch(F32, rows)
-        self.sums = call.scratch(F32, rows * self.lanes)
+        #: What each row's totals so far are multiplied by, as a block is added.
+        self.decays = call.scratch(F32, rows)
         self.positions, self.offsets = call.scratch(I64, rows), call.scratch(I64, rows)
 
     def emit(self) -> None:
+        call, kernel = self.call, self.kernel
+        for item in loop(call.begin, call.end):
+            if kernel.shares_tiles:
+                tile, turn = item // STRANDS, item % STRANDS
+                state = call.address("tiles").advance(tile * kernel.tile_bytes)
+                self._attend(tile, state, turn, turn + 1)
+                finished = memory.atomic("add", state, 1) + 1
+                with when(finished % STRANDS == 0):
+                    self._merge(state)
+            else:
+                state = call.scratch(I8, kernel.tile_bytes).address
+                self._attend(item, state, 0, STRANDS)
+                self._merge(state)
+
+    def _attend(self, tile: Index, state: Value, first_turn: Index, stop_turn: Index) -> None:
+        """The strands take their turns in the order of their first blocks."""
         call, rows = self.call, self.rows
         queries = call.integer("count") * call.integer("sharing")
         tiles = (queries + (rows - 1)) // rows
-        for item in loop(call.begin, call.end):
-            head, first = item // tiles, item % tiles * rows
-            for row in loop(0, rows):
-                # A short last tile repeats its last query.
-                self._start_row(row, head, minimum(first + row, queries - 1))
-            earliest = maximum(self.positions[0] + 1 - call.integer("window"), 0)
-            stop = self.positions[rows - 1] + 1
-            first_block, blocks = earliest // BLOCK, (stop + (BLOCK - 1)) // BLOCK
-            for block in loop(first_block, blocks):
-                is_last = blocks == block + 1
-                following = where(is_last, first_block, block + 1), head + is_last.to(I64)
-                self._add_block(block, head, minimum(stop - block * BLOCK, BLOCK), following)
-            for row in loop(0, rows):
-                self._finish_row(row)
+        head, first_query = tile // tiles, tile % tiles * rows
+        for row in loop(0, rows):
+            # A short last tile repeats its last query.
+            self._start_row(row, head, minimum(first_query + row, queries - 1))
+        earliest = maximum(self.positions[0] + 1 - call.integer("window"), 0)
+        stop = self.positions[rows - 1] + 1
+        first_block, blocks = earliest // BLOCK, (stop + (BLOCK - 1)) // BLOCK
+        for first in map(as_value, loop(first_block + first_turn, first_block + stop_turn)):
+            strand = self._strand(state, first % STRANDS)
+            self._clear(strand)
+            has_next_strand = minimum(first_block + STRANDS, blocks) > first + 1
+            afterwards = where(has_next_strand, first + 1, first_block)
+            for block in loop(first, blocks, STRANDS):
+                goes_on = blocks > block + STRANDS
+                next_head = head + (~(goes_on | has_next_strand)).to(I64)
+                following = where(goes_on, block + STRANDS, afterwards), next_head
+                self._add_block(strand, block, head, stop, following)
+
+    def _strand(self, state: Value, number: Index) -> _Strand:
+        floats, rows = self.kernel.strand_floats, self.rows
+        room = Row(state.advance(CACHE_LINE).advance(number * floats, F32), F32, floats, F32)
+        totals, sums = rows * self.page.width, rows * self.lanes
+        return _Strand(
+            room.part(0, totals), room.part(totals, sums), room.part(totals + sums, rows)
+        )
 
     def _start_row(self, row: Index, head: Value, query: Value) -> None:
         call, size, sharing = self.call, self.page.head_size, self.call.integer("sharing")
@@ -201,38 +254,58 @@ class _Tile:
         q = Row(call.address("q").advance(offset, F32), F32, size, F32)
         for i in vectors(q, unroll=1):
             self.queries[i.shifted(row * size)] = q[i] * size**-0.5
-        for i in vectors(self.totals.part(0, self.page.width), unroll=1):
-            self.totals[i.shifted(row * self.page.width)] = constant(0, F32, i.width)
-        self.largest[row] = constant(_LOWEST, F32)
-        self.sums[Span(row * self.lanes, self.lanes)] = constant(0, F32, self.lanes)
 
-    def _finish_row(self, row: Index) -> None:
-        out = Row(self.call.address("out"), F32, 0, F32).part(
-            self.offsets[row], self.page.head_size
-        )
-        share = 1.0 / reduce(self.sums[Span(row * self.lanes, self.lanes)], operator.add)
-        for i in vectors(out, unroll=1):
-            out[i] = self.totals[i.shifted(row * self.page.width)] * share
+    def _clear(self, strand: _Strand) -> None:
+        for zeroed in (strand.totals, strand.sums):
+            for i in vectors(zeroed, unroll=1):
+                zeroed[i] = constant(0, F32, i.width)
+        strand.largest[Span(0, self.rows)] = constant(_LOWEST, F32, self.rows)
+
+    def _merge(self, state: Value) -> None:
+        """A strand that a row has no score in adds an exact zero."""
+        strands = [self._strand(state, number) for number in range(STRANDS)]
+        for row in loop(0, self.rows):
+            largest = concatenate([strand.largest[Span(row, 1)] for strand in strands])
+            shares = exp(largest - reduce(largest, maximum))
+
+            def merged(parts: list[Value], shares: Value = shares) -> Value:
+                total = constant(0, F32, parts[0].width)
+                for number, part in enumerate(parts):
+                    total = fma(part, shares.shuffle([number] * part.width), total)
+                return total
+
+            sums = merged([strand.sums[Span(row * self.lanes, self.lanes)] for strand in strands])
+            scale = 1.0 / reduce(sums, operator.add)
+            out = Row(self.call.address("out"), F32, 0, F32)
+            out = out.part(self.offsets[row], self.page.head_size)
+            for i in vectors(out, unroll=1):
+                place = i.shifted(row * self.page.width)
+                out[i] = merged([strand.totals[place] for strand in strands]) * scale
 
     def _add_block(
-        self, block: Index, head: Value, filled: Value, following: tuple[Value, Value]
+        self,
+        strand: _Strand,
+        block: Index,
+        head: Value,
+        stop: Value,
+        following: tuple[Value, Value],
     ) -> None:
         """`following` is the block and head of the page that is read next."""
-        page = self.page
+        page, filled = self.page, minimum(stop - block * BLOCK, BLOCK)
         keys, values, scales = page.parts(self.call, block, head)
         zero = constant(0, F32, self.lanes)
         next_page = page.parts(self.call, *following)[0].address
-        fetch_ahead = _fetcher(next_page, page.nbytes) if self.is_alone else lambda _: None
+        fetch_ahead = _fetcher(next_page, page.nbytes) if self.kernel.is_alone else lambda _: None
 
         def decayed(row: int, span: Span) -> Value:
-            return self.totals[span] * self.decays[row]
+            return strand.totals[span] * self.decays[row]
 
         self._multiply(
             self.weights, self.queries, keys, page.head_size, fetch_ahead, lambda *_: zero
         )
         for row in loop(0, self.rows):
-            self._soften(row, block, scales)
-        self._multiply(self.totals, self.weights, values, filled, fetch_ahead, decayed)
+            self._soften(strand, row, block, scales)
+        self._multiply(strand.totals, self.weights, values, filled, fetch_ahead, decayed)
 
     def _multiply(
         self,
@@ -265,7 +338,7 @@ class _Tile:
                 for total, place in zip(each, its_places, strict=True):
                     out[place] = total.value
 
-    def _soften(self, row: Index, block: Index, scales: Row) -> None:
+    def _soften(self, strand: _Strand, row: Index, block: Index, scales: Row) -> None:
         """Turn a row's scores into weights, relative to its largest score so far."""
         whole, is_int8 = Span(0, BLOCK), self.page.element == I8
         weights = self.weights.part(row * BLOCK, BLOCK)
@@ -276,12 +349,12 @@ class _Tile:
             slots = constant(range(BLOCK), I32)
             high, low = (clamp(as_value(end), -1, BLOCK).to(I32) for end in (newest, expired))
             scores.value = where((slots <= high) & (slots > low), scores.value, float("-inf"))
-        before = self.largest[row]
-        largest = self.largest[row] = maximum(reduce(scores.value, maximum), before)
+        before = strand.largest[row]
+        largest = strand.largest[row] = maximum(reduce(scores.value, maximum), before)
         decay = self.decays[row] = exp(before - largest)
         unscaled, sums = exp(scores.value - largest), Span(row * self.lanes, self.lanes)
-        total = self.sums[sums] * decay
+        total = strand.sums[sums] * decay
         for part in unscaled.split(self.lanes):
             total += part
-        self.sums[sums] = total
+        strand.sums[sums] = total
         weights[whole] = unscaled * scales[whole.shifted(BLOCK)] if is_int8 else unscaled

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..kernels.linear.product import Product
 from ..ops.arrays import Array, allocate, spec_of
-from ..ops.attention import plan_append, plan_attend, plan_rope
+from ..ops.attention import plan_append, plan_attend, plan_rope, shared_between
 from ..ops.checks import FLOAT32
 from ..ops.fuse import Pipeline, fuse, plan_stages
 from ..ops.hadamard import HADAMARD
@@ -41,6 +41,7 @@ class NativeLayers:
         self, decoder: Decoder, head: Pipeline, cache: Cache, tokens: int, threads: int
     ) -> None:
         self._decoder, self._tokens, config = decoder, tokens, decoder.config
+        self._threads = threads
         self._buffers: dict[object, Array] = {}
         self._problems: dict[object, Problem] = {}
         self._groups: list[list[Task]] = []
@@ -98,12 +99,19 @@ class NativeLayers:
             self._add(*(self._task(HADAMARD.planner, [x, None], [x], *options) for x in (q, k)))
         self._add(self._task(plan_append, [k, v, self._position], [pages], 1, cache.element))
         attended = self._buffer("attended", config.heads * config.head_size)
-        inputs, window = [q, pages, self._position], config.windows[index]
-        self._add(self._task(plan_attend, inputs, [attended], cache.element, window))
+        self._add_attention([q, pages, self._position], attended, cache, config.windows[index])
         project(OUTPUT, [attended])
 
         norm = RMSNorm(weight=norm_weight("post_attention_layernorm"), eps=config.eps)
         project(DOWN, project(GATE_UP, [hidden], norm), SwiGLU())
+
+    def _add_attention(self, inputs: list[Array], out: Array, cache: Cache, window: int) -> None:
+        task = self._task(plan_attend, inputs, [out], cache.element, window)
+        if self._tokens == 1:
+            problem = self._problem(("shared", window), shared_between, task.problem, self._threads)
+            if tiles := problem.outputs.get("tiles"):
+                task = Task(problem, [*inputs, out, self._buffer("tiles", tiles.size, tiles.dtype)])
+        self._add(task)
 
     def _add_products(
         self, names: dict[str, str], inputs: Sequence[Array], first: Sequence[Stage], *, adds: bool
@@ -151,6 +159,7 @@ class NativeLayers:
     def _buffer(self, name: str, width: int, dtype: np.dtype[Any] = FLOAT32) -> Array:
         if (name, width) not in self._buffers:
             self._buffers[name, width] = allocate(Spec((self._tokens, width), dtype), aligned=True)
+            self._buffers[name, width].fill(0)
         return self._buffers[name, width]
 
 

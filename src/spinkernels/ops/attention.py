@@ -1,8 +1,10 @@
 """Planning rope and attention. They serve `spinkernels.llm`, and are not public."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from ..kernels.attention import BLOCK, Append, Attend, Page
+from ..kernels.attention import BLOCK, STRANDS, Append, Attend, Page
 from ..kernels.rope import Rope
 from ..runtime.plan import Problem, Spec
 from ..simd.elements import BY_NAME
@@ -14,6 +16,8 @@ from .operation import Operation
 _PROMPT_ROWS, _MOST_ROWS = 6, 8
 # This many multiplications take about as long as another kernel does to move a byte.
 _PRODUCTS_PER_BYTE = 4
+# Sharing a tile costs about this share of its time, so less idleness is left as it is.
+_IDLE_SHARE = 1 / 16
 #: A window that no context reaches.
 NO_WINDOW = 1 << 40
 
@@ -56,6 +60,17 @@ def plan_attend(q: Spec, cache: Spec, position: Spec, element: str, window: int)
         {**counts, "sharing": sharing, "window": window},
         arithmetic_cost=q.size * cache.shape[0] * BLOCK // _PRODUCTS_PER_BYTE,
     )
+
+
+def shared_between(problem: Problem, threads: int) -> Problem:
+    """`plan_attend`'s, in finer items if its own would leave a thread idle. See `shares_tiles`."""
+    assert isinstance(problem.kernel, Attend)
+    if -problem.items % threads <= problem.items * _IDLE_SHARE:
+        return problem
+    kernel = replace(problem.kernel, shares_tiles=True)
+    tiles = Spec((problem.items, kernel.tile_bytes), np.dtype(np.uint8))
+    outputs = {**problem.outputs, "tiles": tiles}
+    return replace(problem, kernel=kernel, items=problem.items * STRANDS, outputs=outputs)
 
 
 def attention(

@@ -58,9 +58,7 @@ class Words:
         return Value(builder().load_atomic(self.at(field).ir, "seq_cst", 8, typ=I64.llvm), I64)
 
     def atomic(self, operation: str, field: str, value: Index) -> Value:
-        """Apply "add" or "xchg", and return what the field held before."""
-        operand = as_value(value).to(I64).ir
-        return Value(builder().atomic_rmw(operation, self.at(field).ir, operand, "seq_cst"), I64)
+        return memory.atomic(operation, self.at(field), value)
 
     def replace(self, field: str, expected: Index, value: Index) -> Value:
         """Store `value` if the field holds `expected`, and say whether it did."""

@@ -6,7 +6,17 @@ from .control import allocate, when
 from .elements import BOOL, I32, I64, POINTER, U8, Element
 from .program import builder, call_declared, features, program, tuning
 from .target import AVX2, CACHE_LINE
-from .values import Value, concatenate, constant, count_lanes, llvm_type, type_suffix, where
+from .values import (
+    Index,
+    Value,
+    as_value,
+    concatenate,
+    constant,
+    count_lanes,
+    llvm_type,
+    type_suffix,
+    where,
+)
 
 
 def load(
@@ -76,6 +86,12 @@ def pause() -> None:
     else:
         # Arm's `yield` does nothing on most cores, and `isb` takes about as long as x86's pause.
         call_declared("llvm.aarch64.isb", ir.VoidType(), [I32.llvm(15)])
+
+
+def atomic(operation: str, address: Value, value: Index) -> Value:
+    """Apply "add" or "xchg" to an aligned 64-bit word, and return what it held before."""
+    operand = as_value(value).to(I64).ir
+    return Value(builder().atomic_rmw(operation, address.ir, operand, "seq_cst"), I64)
 
 
 def table(contents: bytes) -> Value:
