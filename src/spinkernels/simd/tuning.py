@@ -112,6 +112,9 @@ class Tuning:
     unprefetched_row_bytes: tuple[int, int] = (0, 0)
     #: Whether, in a long row, it prefetches the next block.
     prefetches_next_block: bool = False
+    #: From this size a row's last pass waits for memory, which hides the evictions of the widest
+    #: radix. That leaves less for the passes in the third-level cache.
+    widest_last_pass_bytes: int | None = None
     #: A Hadamard's last pass stores out of order, with too little arithmetic to hide the cache
     #: misses. So a result in scratch waits there, and is stored in order in the next first pass.
     delays_results: bool = False
@@ -196,6 +199,7 @@ AVX512_TUNING = replace(
     aligns_far_norms=True,
     aligns_near_passes=True,
     unprefetched_row_bytes=(1 * _MIB, 8 * _MIB),
+    widest_last_pass_bytes=8 * _MIB,
     delays_results=True,
     largest_unrolled_order=76,
     staged_tile=(3, 8),
