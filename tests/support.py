@@ -88,6 +88,15 @@ def misaligned(x):
     return copy
 
 
+def off_a_line(shape, dtype, offset):
+    """An array `offset` bytes after a cache line, and a check that its surroundings are intact."""
+    nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    room = np.full(nbytes + 192, 0xFF, np.uint8)
+    start = 64 + -room.ctypes.data % 64 + offset
+    around = room[:start], room[start + nbytes :]
+    return np.ndarray(shape, dtype, room, start), lambda: all((x == 0xFF).all() for x in around)
+
+
 def tuned(**choices):
     """A context in which the current target has these choices in its tuning."""
     target = current_target()

@@ -11,7 +11,7 @@ from spinkernels.runtime.host import emulating
 from spinkernels.runtime.plan import Spec
 from spinkernels.simd.target import TARGETS
 from tests.safety.test_guard_pages import guarded
-from tests.support import Poisoned, assert_same_bits, bfloat16, misaligned
+from tests.support import Poisoned, assert_same_bits, bfloat16, misaligned, off_a_line
 
 ONE_OF_EACH_SIZE = [np.uint8, np.float16, np.float32, np.float64, np.complex128]
 
@@ -159,19 +159,38 @@ def test_large_matrices_with_odd_sides(rng, dtype):
     check(random_bits(rng, (2100 // np.dtype(dtype).itemsize | 1, 4203), dtype), (1, 0))
 
 
+def check_method(x, method):
+    """Swap the last two axes, between unreadable pages."""
+    expected = x.swapaxes(1, 2)
+    source, out = Spec(x.shape, x.dtype), Spec(expected.shape, x.dtype)
+    problem = copy_problem(source, out, expected.strides, contiguous_strides(out))
+    assert problem.integer("method") == method
+    check(x, (0, 2, 1))
+    for at_end in (False, True):
+        result = guarded(np.zeros(*out), at_end)
+        assert_same_bits(sk.transpose_copy(guarded(x, at_end), 1, 2, out=result), expected)
+
+
 @pytest.mark.parametrize("dtype", [np.uint32, np.uint64])
 @pytest.mark.parametrize(
     "shape", [(1, 723, 1085), (1, 9001, 65), (1, 521, 4111), (17, 515, 67), (5, 577, 257)]
 )
 def test_whole_lines(rng, dtype, shape):
-    x = random_bits(rng, shape, dtype)
     with using_target(emulating(TARGETS["avx512-vnni"].on_cpu("znver4"))):
-        source = Spec(shape, x.dtype)
-        out = Spec(x.swapaxes(1, 2).shape, x.dtype)
-        problem = copy_problem(source, out, x.swapaxes(1, 2).strides, contiguous_strides(out))
-        assert problem.integer("method") == Method.WHOLE_LINES
-        check(x, (0, 2, 1))
-        for at_end in (False, True):
-            result = guarded(np.zeros(out.shape, dtype), at_end)
-            sk.transpose_copy(guarded(x, at_end), 1, 2, out=result)
-            assert_same_bits(result, x.swapaxes(1, 2))
+        check_method(random_bits(rng, shape, dtype), Method.WHOLE_LINES)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 16, 131), (3, 65, 17), (1, 1024, 8), (2, 1024, 13), (1, 528, 129), (1, 1041, 260)],
+)
+def test_half_lines_at_every_offset_from_a_cache_line(rng, shape):
+    x = random_bits(rng, shape, np.uint32)
+    with using_target(emulating(TARGETS["avx512-vnni"])):
+        check_method(x, Method.HALF_LINES)
+        for source_offset, offset in zip(rng.permutation(64), range(64), strict=True):
+            source, _ = off_a_line(x.shape, x.dtype, source_offset)
+            out, is_untouched = off_a_line(x.swapaxes(1, 2).shape, x.dtype, offset)
+            source[...] = x
+            assert_same_bits(sk.transpose_copy(source, 1, 2, out=out), x.swapaxes(1, 2))
+            assert is_untouched()

@@ -46,6 +46,8 @@ class Method(IntEnum):
     #: A true transpose with vectors as wide as a cache line. It reads and writes each line in one
     #: piece, so no line has to stay in the cache.
     WHOLE_LINES = auto()
+    #: With such vectors, bands two squares high. Each load takes half a line of the source.
+    HALF_LINES = auto()
 
 
 def block_shape(size: int, method: Method) -> tuple[int, int]:
@@ -57,6 +59,7 @@ def block_shape(size: int, method: Method) -> tuple[int, int]:
         Method.LINES: (CACHE_LINE // size, max(2 * side, FEWEST_COLUMNS)),
         Method.STAGED: (CACHE_LINE // size, max(2 * side, min(4 * side, 16))),
         Method.WHOLE_LINES: (CACHE_LINE // size, CACHE_LINE // size),
+        Method.HALF_LINES: (2 * side, CACHE_LINE // size),
         Method.MIX: (2 * side, 1),
         Method.SEPARATE: (1, 2 * side),
     }[method]
@@ -72,6 +75,11 @@ def general_methods(size: int, tuning: Tuning) -> list[Method]:
 def has_whole_lines(size: int, tuning: Tuning) -> bool:
     """Whether `Method.WHOLE_LINES` is emitted. Small elements would not fit the registers."""
     return tuning.transposes_whole_lines and 4 <= size < SQUARE_BYTES
+
+
+def has_half_lines(size: int, tuning: Tuning) -> bool:
+    """The same for `Method.HALF_LINES`. Larger elements gain nothing from it."""
+    return tuning.transposes_half_lines and size == 4
 
 
 def staged_row_bytes(size: int) -> int:
@@ -169,7 +177,7 @@ def tiles(call: Invocation, size: int) -> Iterator[Tile]:
         # Tiles meet at cache lines, so that no line is fetched for two of them.
         method = call.integer("method")
         in_lines = (method == Method.LINES) | (method == Method.BANDS) | (method == Method.STAGED)
-        in_lines |= method == Method.WHOLE_LINES
+        in_lines |= (method == Method.WHOLE_LINES) | (method == Method.HALF_LINES)
         line_mask = where(in_lines, CACHE_LINE - 1, 0)
         row_lead, column_lead = ((x.value.to(I64) & line_mask) // size for x in (source, out))
         yield Tile(

@@ -7,7 +7,7 @@ from ..simd.control import loop, when
 from ..simd.elements import BOOL, I64, U8, UNSIGNED
 from ..simd.kernel import Invocation
 from ..simd.program import Effort, features, program, tuning
-from ..simd.shuffles import transpose_quarters, transpose_squares
+from ..simd.shuffles import transpose_quarters, transpose_squares, unzip_quarters
 from ..simd.streaming import copy, copy_lines, prefetch_stream_ends, stream
 from ..simd.target import CACHE_LINE
 from ..simd.values import Index, Value, as_value, concatenate, constant, where
@@ -15,11 +15,13 @@ from .tiles import (
     FEWEST_COLUMNS,
     LONG_RUN_BYTES,
     SQUARE_BYTES,
+    Axis,
     Method,
     Tile,
     block_shape,
     channel_counts,
     general_methods,
+    has_half_lines,
     has_whole_lines,
     staged_pitch,
     staged_row_bytes,
@@ -91,6 +93,9 @@ class Copy:
             if has_whole_lines(self.size, tuning()):
                 with when(method == Method.WHOLE_LINES):
                     self._transpose_whole_lines(tile, call.integer("prefetches") != 0)
+            if has_half_lines(self.size, tuning()):
+                with when(method == Method.HALF_LINES):
+                    self._transpose_half_lines(tile)
             pixels = 2 * SQUARE_BYTES // self.size
             for channels in channel_counts(self.size):
                 with when((method == Method.MIX) & (call.integer("columns") == channels)):
@@ -130,7 +135,7 @@ class Copy:
 
     def _transpose_bands(self, tile: Tile) -> None:
         side, width = block_shape(self.size, Method.BANDS)
-        rows, lanes = tile.rows.at_least(side), features().vector_bytes // self.size
+        rows = tile.rows.at_least(side)
         # A last square that would mostly repeat the one before it makes only its last half.
         left_over = (rows.stop - rows.start) % side
         last_rows = where(left_over <= side // 2, left_over, 0)
@@ -138,9 +143,8 @@ class Copy:
             for row in rows._replace(stop=rows.stop - last_rows).steps(side):
                 self._transpose_block(tile, row, column, side, width)
             with when(last_rows > 0):
-                for first in range(0, width, lanes):
-                    corner = rows.stop - side, column + first
-                    self._transpose_squares(tile, *corner, side, lanes, first_stored=side // 2)
+                last = rows.stop - side
+                self._transpose_block(tile, last, column, side, width, first_stored=side // 2)
 
     def _transpose_along_source(self, call: Invocation, tile: Tile) -> None:
         height, width = self._step(Method.LINES)
@@ -192,11 +196,7 @@ class Copy:
                             memory.prefetch(coming, cache_level=level)
                     copy_lines(source, origin.advance(column * pitch + first_byte), length)
         staged = Tile(origin, tile.out, rows, columns._replace(source_stride=as_value(pitch)))
-        side = SQUARE_BYTES // self.size
-        # Only a row's first tile starts in the middle of a cache line.
-        lead = where(
-            columns.start == 0, (tile.out.to(I64) & CACHE_LINE - 1) // self.size % width, 0
-        )
+        side, lead = SQUARE_BYTES // self.size, self._lead(tile, columns, width)
         for row in rows.steps(side):
             for column in columns.steps(width, lead):
                 if _prefetches_far():
@@ -224,6 +224,25 @@ class Copy:
                     for i, line in enumerate(transpose_quarters(quarters)):
                         memory.store(out.advance((first + i * side) * out_stride), line)
 
+    def _transpose_half_lines(self, tile: Tile) -> None:
+        height, width = block_shape(self.size, Method.HALF_LINES)
+        rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
+        # A step more is worth it only if that aligns every row, and it had several.
+        aligns = (rows.out_stride % CACHE_LINE == 0) & (columns.stop > width)
+        lead = where(aligns, self._lead(tile, columns, width), 0)
+        for column in columns.steps(width, lead):
+            for row in rows.steps(height):
+                source, out = self._corners(tile, row, column)
+                halves = (self._squares(tile, source, at, height, height) for at in (0, height))
+                upper, lower = zip(*map(unzip_quarters, *halves), strict=True)
+                for i, line in enumerate(upper + lower):
+                    _store(out.advance(i * rows.out_stride), line)
+
+    def _lead(self, tile: Tile, columns: Axis, width: int) -> Value:
+        """For `Axis.steps`. Only a row's first tile starts in the middle of a cache line."""
+        misalignment = (tile.out.to(I64) & CACHE_LINE - 1) // self.size % width
+        return where(columns.start == 0, misalignment, 0)
+
     def _corners(self, tile: Tile, row: Index, column: Index) -> tuple[Value, Value]:
         """Where one element of a true transpose is in the source, and in the result."""
         element = UNSIGNED[8 * self.size]
@@ -237,33 +256,37 @@ class Copy:
         return rows, min(columns, max(features().vector_bytes // self.size, FEWEST_COLUMNS))
 
     def _transpose_block(
-        self, tile: Tile, row: Value, column: Value, rows: int, width: int, prefetches: bool = True
-    ) -> None:
-        side, lanes = SQUARE_BYTES // self.size, min(width, features().vector_bytes // self.size)
-        # Unrolled where a square has few rows, since the loop would then cost as much.
-        for offset in range(0, rows, side) if side <= 4 else loop(0, rows, side):
-            for first in range(0, width, lanes):
-                self._transpose_squares(tile, row + offset, column + first, side, lanes, prefetches)
-
-    def _transpose_squares(
         self,
         tile: Tile,
         row: Index,
         column: Index,
-        side: int,
+        rows: int,
         width: int,
         prefetches: bool = True,
         first_stored: int = 0,
     ) -> None:
-        element = UNSIGNED[8 * self.size]
-        source_stride, out_stride = tile.columns.source_stride, tile.rows.out_stride
-        source, out = self._corners(tile, row, column)
-        lines = [
-            memory.load(source.advance(i * source_stride), element, side) for i in range(width)
-        ]
-        squares = [concatenate(lines[i::side]) for i in range(side)]
-        for i, line in enumerate(transpose_squares(squares)[first_stored:], first_stored):
-            _store(out.advance(i * out_stride), line, prefetches)
+        side, lanes = SQUARE_BYTES // self.size, min(width, features().vector_bytes // self.size)
+        # Unrolled where a square has few rows, since the loop would then cost as much.
+        for offset in range(0, rows, side) if side <= 4 else loop(0, rows, side):
+            source, out = self._corners(tile, row + offset, column)
+            firsts = range(0, width, lanes)
+            squares = [self._squares(tile, source, first, lanes, side) for first in firsts]
+            # Intel cores finish two stores at once if they are to the same cache line.
+            for i in range(first_stored, side):
+                for first, lines in zip(firsts, squares, strict=True):
+                    place = out.advance(i * tile.rows.out_stride).advance(first * self.size)
+                    _store(place, lines[i], prefetches)
+
+    def _squares(
+        self, tile: Tile, source: Value, first: int, count: int, length: int
+    ) -> list[Value]:
+        """Take `length` elements from some source rows, side by side, and transpose each square."""
+        element, side = UNSIGNED[8 * self.size], SQUARE_BYTES // self.size
+        places = (
+            source.advance(i * tile.columns.source_stride) for i in range(first, first + count)
+        )
+        pieces = [memory.load(place, element, length) for place in places]
+        return transpose_squares([concatenate(pieces[i::side]) for i in range(side)])
 
     def _separate(self, tile: Tile, pixel: Value, pixels: int, channels: int) -> None:
         element = UNSIGNED[8 * self.size]

@@ -14,6 +14,7 @@ from ..kernels.tiles import (
     block_shape,
     channel_counts,
     general_methods,
+    has_half_lines,
     has_whole_lines,
     staged_pitch,
     staged_row_bytes,
@@ -34,6 +35,9 @@ _NEAR_STRIP_BYTES, _FAR_STRIP = (4096, 128), (1024, 64)
 _SHORTEST_STRIP = 256
 # The tiles of `Method.WHOLE_LINES` are such strips too, counted in cache lines.
 _NEAR_WHOLE_LINES, _FAR_WHOLE_LINES = (256, 4), (256, 8)
+_HALF_LINES_TILE = 128, 512
+# In a shorter row, the steps of `Method.HALF_LINES` that overlap at its ends cost too much.
+_FEWEST_HALF_LINES_COLUMNS = 64
 # A wider staged tile would not fit the first-level cache.
 _WIDEST_STAGED_TILE = 128
 # Result rows shorter than this share pages.
@@ -145,6 +149,29 @@ def _whole_lines_pay(rows: _Axis, columns: _Axis, size: int, moved_bytes: int) -
     return has_whole_lines(size, _tuning()) and spreads and is_wide and is_large
 
 
+def _half_lines_pay(plane: _Plane, size: int, moved_bytes: int) -> bool:
+    """Whether `Method.HALF_LINES` beats the method of this true transpose."""
+    height, width = block_shape(size, Method.HALF_LINES)
+    is_wide = plane.columns.size >= _FEWEST_HALF_LINES_COLUMNS or plane.columns.size == width
+    fits = has_half_lines(size, _tuning()) and is_wide and plane.rows.size >= height
+    if not fits or plane.method == Method.BANDS:
+        return False
+    if moved_bytes <= _tuning().second_cache_bytes:
+        return True
+    # Further away, it is not worth giving up a buffer, a plain read or a result written in order.
+    is_plain = plane.method != Method.STAGED and not (plane.buffered or plane.follows_source)
+    return is_plain and plane.rows.out_stride >= _LONGEST_COMPACT_ROW
+
+
+def _half_lines_tile(rows: _Axis, moved_bytes: int) -> tuple[int, int]:
+    """Each of its rows has a line in flight, so crowded ones come few at a time."""
+    height, width = _HALF_LINES_TILE
+    if _spreads(rows.out_stride):
+        return height, width
+    # A far source must still be read several lines at a time.
+    return height // (2 if moved_bytes > _tuning().second_cache_bytes else 8), width
+
+
 def _as_caches_see(stride: int, size: int) -> int:
     """Rows of 1023 or 1025 elements compete for the same sets as rows of 1024 do."""
     period = min(size, 2) * CONFLICTING_STRIDE
@@ -237,7 +264,11 @@ def _choose_plane(axes: list[_Axis], size: int, moved_bytes: int) -> _Plane:
         columns = axes.pop(axes.index(max(axes)))
         rows = _take_nearest_in_source(axes)
     plane = _Plane(method, rows, columns, _square_tile(rows, columns, size))
-    return _in_lines(plane, size, moved_bytes) if method == Method.LINES else plane
+    if method == Method.LINES:
+        plane = _in_lines(plane, size, moved_bytes)
+    if method != Method.ELEMENTS and _half_lines_pay(plane, size, moved_bytes):
+        return _Plane(Method.HALF_LINES, rows, columns, _half_lines_tile(rows, moved_bytes))
+    return plane
 
 
 def _buffer_arguments(plane: _Plane) -> dict[str, int]:

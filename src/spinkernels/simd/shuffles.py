@@ -27,15 +27,20 @@ def transpose_squares(vectors: Sequence[Value]) -> list[Value]:
 
 def transpose_quarters(vectors: Sequence[Value]) -> list[Value]:
     """Transpose four vectors as a square of their quarters. On AVX-512 it takes eight shuffles."""
-    quarter = vectors[0].width // 4
-    unzips = [
-        [part * quarter + i for part in range(first, 8, 2) for i in range(quarter)]
-        for first in (0, 1)
-    ]
     rows = list(vectors)
     for _ in range(2):
-        rows = [rows[pair].shuffle(lanes, rows[pair + 1]) for lanes in unzips for pair in (0, 2)]
+        evens, odds = zip(unzip_quarters(*rows[:2]), unzip_quarters(*rows[2:]), strict=True)
+        rows = [*evens, *odds]
     return rows
+
+
+def unzip_quarters(first: Value, second: Value) -> list[Value]:
+    """The even quarters of two vectors, and then the odd ones."""
+    quarter = first.width // 4
+    return [
+        first.shuffle((n * quarter + i for n in range(odd, 8, 2) for i in range(quarter)), second)
+        for odd in (0, 1)
+    ]
 
 
 def look_up(table: Value, indices: Value) -> Value:

@@ -76,6 +76,8 @@ class Tuning:
     transposes_in_strips: bool = False
     #: Whether `Method.WHOLE_LINES` is used. It trades loads and stores for shuffles.
     transposes_whole_lines: bool = False
+    #: Whether `Method.HALF_LINES` is used. On Intel cores it balances loads and shuffles.
+    transposes_half_lines: bool = False
     #: Whether a permute of long runs may read in order, rather than write in order.
     runs_follow_source: bool = False
     #: Whether tall, narrow matrices use `Method.BANDS`.
@@ -195,6 +197,7 @@ AVX512_TUNING = replace(
     gate_results_ahead_bytes=2 * _KIB,
     prefetches_transposed_rows=True,
     unstaged_crowded_bytes=512 * _KIB,
+    transposes_half_lines=True,
     overlaps_float16_norms=True,
     aligns_far_norms=True,
     aligns_near_passes=True,
