@@ -194,3 +194,13 @@ def test_half_lines_at_every_offset_from_a_cache_line(rng, shape):
             source[...] = x
             assert_same_bits(sk.transpose_copy(source, 1, 2, out=out), x.swapaxes(1, 2))
             assert is_untouched()
+
+
+@pytest.mark.usefixtures("every_width")
+def test_short_runs_stay_inside_their_arrays(rng):
+    for length in range(1, 200):
+        x = random_bits(rng, (5, 7, length), np.uint8)
+        for at_end in (False, True):
+            out = guarded(np.zeros((7, 5, length), np.uint8), at_end)
+            sk.transpose_copy(guarded(x, at_end), 0, 1, out=out)
+            assert_same_bits(out, x.swapaxes(0, 1))

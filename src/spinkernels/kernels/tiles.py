@@ -25,7 +25,7 @@ LONG_RUN_BYTES = 2 * CACHE_LINE
 
 
 class Method(IntEnum):
-    #: A single row, which is contiguous on both sides.
+    #: A single row of elements of "run_bytes", which is contiguous on both sides.
     CONTIGUOUS = auto()
     #: Each item of a plane is a contiguous run of "run_bytes".
     RUNS = auto()
@@ -162,7 +162,7 @@ def _tile_axis(call: Invocation, name: str, index: Value, lead: Value) -> Axis:
     return Axis(maximum(start, 0), where(is_last, call.integer(name), start + length), *strides)
 
 
-def tiles(call: Invocation, size: int) -> Iterator[Tile]:
+def tiles(call: Invocation, size: int = 1) -> Iterator[Tile]:
     """The argument "axes" holds (size, source stride, result stride) for each "outer" axis."""
     for item in loop(call.begin, call.end):
         rest = Variable(as_value(item))

@@ -1,4 +1,4 @@
-"""Copying between any two layouts, a tile at a time, by element size and not by dtype."""
+"""Copying between layouts that keep no elements together, a tile at a time, by element size."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,6 @@ from ..simd.target import CACHE_LINE
 from ..simd.values import Index, Value, as_value, concatenate, constant, where
 from .tiles import (
     FEWEST_COLUMNS,
-    LONG_RUN_BYTES,
     SQUARE_BYTES,
     Axis,
     Method,
@@ -69,11 +68,6 @@ class Copy:
         program().effort = Effort.LIGHT
         method = call.integer("method")
         for tile in tiles(call, self.size):
-            with when(method == Method.CONTIGUOUS):
-                start, stop = tile.columns.start * self.size, tile.columns.stop * self.size
-                memory.memcpy(tile.source.advance(start), tile.out.advance(start), stop - start)
-            with when(method == Method.RUNS):
-                self._copy_runs(tile, call.integer("run_bytes"))
             with when(method == Method.ELEMENTS):
                 for source, out in tile.items(unroll=8):
                     memory.store(out, memory.load(source, U8, self.size))
@@ -106,20 +100,6 @@ class Copy:
                         self._separate(tile, pixel, pixels, channels)
         with when(call.integer("streams") != 0):
             memory.finish_streaming()
-
-    def _copy_runs(self, tile: Tile, run_bytes: Value) -> None:
-        prefetches = constant(False, BOOL)
-        if tuning().prefetches_transposed_rows:
-            prefetches = run_bytes >= LONG_RUN_BYTES
-            with when(prefetches):
-                for source, out in tile.items():
-                    # The end of each line of the next run.
-                    for end in loop(run_bytes + CACHE_LINE - 1, 2 * run_bytes, CACHE_LINE):
-                        memory.prefetch(out.advance(end))
-                    copy_lines(source, out, run_bytes)
-        with when(~prefetches):
-            for source, out in tile.items():
-                copy(source, out, run_bytes)
 
     def _transpose(self, tile: Tile, method: Method, prefetches: Value | None = None) -> None:
         """Along the result's rows, so that each of its cache lines is filled at one visit."""

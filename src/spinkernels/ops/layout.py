@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..kernels.runs import CopyRuns
 from ..kernels.tiles import (
     LONG_RUN_BYTES,
     SQUARE_BYTES,
@@ -247,7 +248,8 @@ def _choose_plane(axes: list[_Axis], size: int, moved_bytes: int) -> _Plane:
     if columns.source_stride == columns.out_stride == size:
         run_bytes = columns.size * size
         if not axes or run_bytes > _tile_bytes():
-            return _Plane(Method.CONTIGUOUS, _NO_AXIS, columns, (1, 4 * _tile_bytes() // size))
+            tile = 1, 4 * _tile_bytes() // size
+            return _Plane(Method.CONTIGUOUS, _NO_AXIS, columns, tile, run_bytes=size)
         columns = axes.pop()
         rows = _take_nearest_in_source(axes)
         may_follow_source = _tuning().runs_follow_source and run_bytes >= LONG_RUN_BYTES
@@ -317,7 +319,8 @@ def copy_problem(
         }
     arguments["outer"] = len(outer)
     arguments["axes"] = tuple(word for axis in reversed(outer) for word in axis) or (0,)
-    return Problem(Copy(out.dtype.itemsize), items, {"x": source}, {"out": out}, arguments)
+    kernel = CopyRuns() if plane.run_bytes else Copy(out.dtype.itemsize)
+    return Problem(kernel, items, {"x": source}, {"out": out}, arguments)
 
 
 @plan_cache

@@ -1,7 +1,8 @@
 """Moving bytes: plain copies, copies past the caches, and prefetching."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from functools import partial
 
 from . import memory
 from .control import Variable, loop, when
@@ -16,18 +17,28 @@ def _move(source: Value, destination: Value, offset: Index, width: int) -> None:
     memory.store(destination.advance(offset), memory.load(source.advance(offset), U8, width))
 
 
+def _move_ends(source: Value, destination: Value, size: Value, width: int) -> None:
+    _move(source, destination, 0, width)
+    _move(source, destination, size - width, width)
+
+
+def copiers(size: Value) -> Iterator[Callable[[Value, Value], None]]:
+    """`copy` for each range of sizes, inside its branch, so that a loop chooses only once."""
+    with when(size >= CACHE_LINE):
+        yield partial(copy_lines, size=size)
+    with when(size < CACHE_LINE):
+        for width in (32, 16, 8, 4, 2, 1):
+            with when((size >= width) & (size < 2 * width)):
+                yield partial(_move_ends, size=size, width=width)
+
+
 def copy(source: Value, destination: Value, size: Value) -> None:
     """Copy `size` bytes between buffers that do not overlap, without the cost of a call.
 
     The last piece overlaps the one before it, so that no byte needs a loop of its own.
     """
-    with when(size >= CACHE_LINE):
-        copy_lines(source, destination, size)
-    with when(size < CACHE_LINE):
-        for width in (32, 16, 8, 4, 2, 1):
-            with when((size >= width) & (size < 2 * width)):
-                _move(source, destination, 0, width)
-                _move(source, destination, size - width, width)
+    for move in copiers(size):
+        move(source, destination)
 
 
 def copy_lines(source: Value, destination: Value, size: Index) -> None:
