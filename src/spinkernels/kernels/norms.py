@@ -5,89 +5,30 @@ memory and writing to it overlap. The bits are the same either way. Only which o
 could differ between two copies of the code, so a row that has any is then filled with one.
 """
 
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal, TypeAlias
 
 from ..simd import memory
-from ..simd.control import Repeat, Variable, loop, when
-from ..simd.elements import BOOL, F16, F32, F64, Element
+from ..simd.control import when
+from ..simd.elements import BOOL, F16, F64, Element
 from ..simd.program import tuning
-from ..simd.rows import Accumulator, Row, Span, single_vectors, vectors, vectors_aligned_to
+from ..simd.rows import Row, Span, single_vectors, vectors, vectors_aligned_to
 from ..simd.values import (
     Value,
     as_value,
     constant,
     fma,
-    intrinsic,
     is_nan,
-    maximum,
     minimum,
-    reduce,
     where,
 )
+from .moments import RANGES, Measurer, Moments
 from .pipeline import Scope
 from .row_aligned import write_aligned
 from .row_pairs import RowPairs
 
-# Sums move into float64 after this many elements, so their error does not grow with the row.
-_BLOCK = 4096
-# Where one lane holds this share of a long block's squares, they are summed again in float64.
-_OUTLIER_SHARE = 1 / 7
-# The first guess of the mean averages this many elements.
-_SAMPLE = 16
-# A rescaling and two corrections of the shift are the most that a finite row needs.
-_MOST_ATTEMPTS = 4
-
-
-class _Range(NamedTuple):
-    """Where a type's squares stop being trustworthy, and powers of two that bring them back."""
-
-    largest: float
-    shrink: float
-    tiny_variance: float
-    tiny_mean: float
-    grow: float
-
-
-_RANGES = {
-    F32: _Range(3.4e38, 2.0**-80, 2.0**-100, 2.0**-20, 2.0**100),
-    F64: _Range(1.7e308, 2.0**-600, 2.0**-960, 2.0**-400, 2.0**600),
-}
-
-
-class _Moments(NamedTuple):
-    """The statistics of d = x·unit - shift.
-
-    `unit` is a power of two that keeps squares in range. `shift` is near the mean, so that nothing
-    cancels; what is left of the mean, `residual`, is kept apart from it, in float64.
-    """
-
-    unit: Value
-    shift: Value
-    residual: Value
-    variance: Value
-
-    def scaled_rstd(self, eps: Value) -> Value:
-        """That of d."""
-        unit = self.unit.to(F64)
-        return 1.0 / intrinsic("sqrt", self.variance + eps * unit * unit)
-
-    def rstd(self, eps: Value) -> Value:
-        """That of x. In a shrunk constant row, eps has underflowed and nothing else is left."""
-        unscaled = self.scaled_rstd(eps) * self.unit.to(F64)
-        return where(self.variance == 0, 1.0 / intrinsic("sqrt", eps), unscaled)
-
-
-class _Measurement:
-    """One attempt at `_Moments`. It lasts from row to row, so that it can be made a row early."""
-
-    def __init__(self, compute: Element) -> None:
-        self.is_ready, self.shift, self.residual, self.variance = (
-            Variable(constant(0, element), lasting=True) for element in (BOOL, compute, F64, F64)
-        )
+Writes: TypeAlias = Literal["singly", "in pairs", "aligned"]
 
 
 @dataclass(frozen=True)
@@ -100,15 +41,15 @@ class Norm:
     statistics: Element | None = None
     #: How a row is written while the next is measured: see `RowPairs` and `write_aligned`. With
     #: two such loops in one kernel, compiling takes a third longer.
-    writes: Literal["singly", "in pairs", "aligned"] = "singly"
+    writes: Writes = "singly"
 
     def emit(self, scope: Scope, inputs: Sequence[Row], out: Row) -> None:
         (x,) = inputs
         weight = scope.parameter("weight", self.weight, x.length)
         bias = scope.parameter("bias", self.bias, x.length)
         eps = scope.real("eps")
-        measured = _Measurement(x.compute)
-        moments = unit, shift, residual, variance = self._moments(x, eps, measured)
+        measurer = Measurer(x.compute, centres=self.centres)
+        moments = unit, shift, residual, _ = measurer.moments(x, eps)
         terms = self._terms(eps, moments)
 
         def formula(
@@ -119,47 +60,9 @@ class Norm:
                 return y * weight[i] if bias is None else fma(y, weight[i], bias[i])
             return y if bias is None else y + bias[i]
 
-        def write(i: Span) -> None:
-            out[i] = formula(x[i], terms, i, unit)
-
-        def write_singly(span: Span) -> None:
-            for i in single_vectors(span, x.lanes):
-                write(i.mirrored(x.length) if tuning().writes_norms_backwards else i)
-
-        # Half types are mostly bound by arithmetic, and far rows do better with the prefetcher.
-        overlaps = constant(False, BOOL)
-        measure_ahead = partial(self._measure_ahead, scope.upcoming_inputs[0], measured)
-        is_cheap = x.element == x.compute or (x.element == F16 and tuning().overlaps_float16_norms)
-        is_short = as_value(x.length) <= tuning().longest_norm_measured_early
-        if scope.position == 0 and is_cheap:
-            is_short_half = is_short & (x.element != x.compute)
-            overlaps = scope.has_next_row & (~scope.is_far | is_short_half) & ~is_nan(variance)
-            if self.writes == "in pairs" and scope.may_finish_late is not None:
-                overlaps &= scope.may_finish_late & (unit == 1)
-                pairs = RowPairs(x, out, terms, formula)
-                with when(overlaps):
-                    pairs.write_halves(measure_ahead)
-                with when(~overlaps):
-                    pairs.catch_up()
-            elif self.writes == "aligned":
-                overlaps = scope.has_next_row & ~is_nan(variance)
-                with when(overlaps):
-                    write_aligned(scope, lambda i: formula(x[i], terms, i, unit), measure_ahead)
-            else:
-                with when(overlaps):
-                    measure_ahead(write_singly)
-        elif scope.position == 0 and tuning().longest_norm_measured_early:
-            with when(scope.has_next_row & is_short):
-                measure_ahead(lambda _: None)
-        with when(~overlaps):
-            upcoming = scope.input_prefetcher(scope.is_far)
-            for i in vectors_aligned_to(out, x, weight, bias):
-                upcoming.advance(i.width)
-                write(i)
-            with when(is_nan(variance), likely=False):
-                nan = memory.in_order(constant(float("nan"), x.compute, out.lanes))
-                for i in vectors(out, unroll=1):
-                    out[i] = nan
+        writer = _Writer(scope, x, out, moments, terms, formula, measurer)
+        with when(~writer.overlap(self.writes)):
+            writer.write_alone(weight, bias)
 
         if self.statistics is not None:
             mean = (shift.to(F64) + residual) / unit.to(F64)
@@ -169,15 +72,15 @@ class Norm:
 
     def standardized(self, x: Row, eps: Value) -> tuple[Callable[[Span], Value], Value]:
         """For the backward pass: each span of the row before weight and bias, and its rstd."""
-        moments = self._moments(x, eps, _Measurement(x.compute))
+        moments = Measurer(x.compute, centres=self.centres).moments(x, eps)
         terms = self._terms(eps, moments)
         return lambda i: self._standardize(x[i], terms, moments.unit), moments.rstd(eps)
 
-    def _terms(self, eps: Value, moments: _Moments) -> Sequence[Value]:
+    def _terms(self, eps: Value, moments: Moments) -> Sequence[Value]:
         """The gain, and for a layer norm the shift before it and the offset after it."""
         compute = moments.unit.element
         # A finite factor, so that a constant row gives exactly the bias whatever eps is.
-        factor = minimum(moments.scaled_rstd(eps), _RANGES[compute].largest)
+        factor = minimum(moments.scaled_rstd(eps), RANGES[compute].largest)
         gain, offset = factor.to(compute), (-moments.residual * factor).to(compute)
         return (gain, moments.shift, offset) if self.centres else (gain,)
 
@@ -188,93 +91,70 @@ class Norm:
         gain, shift, offset = terms
         return fma(x - shift if unit is None else fma(x, unit, -shift), gain, offset)
 
-    def _measure_ahead(
-        self, following: Row, measured: _Measurement, meanwhile: Callable[[Span], None]
-    ) -> None:
-        """Make the next row's first attempt, with `meanwhile` for each span of it."""
-        measured.shift.value = self._first_shift(following)
-        self._measure(following, constant(1, following.compute), measured, meanwhile)
-        measured.is_ready.value = ~is_nan(measured.variance.value)
 
-    def _first_shift(self, x: Row) -> Value:
-        return _guess_mean(x) if self.centres else constant(0, x.compute)
+@dataclass(frozen=True, eq=False)
+class _Writer:
+    """The loops that can write one row's result."""
 
-    def _moments(self, x: Row, eps: Value, measured: _Measurement) -> _Moments:
-        """Nearly every row takes one attempt. The rest try again with a better unit or shift."""
-        limits = _RANGES[x.compute]
-        unit, shift = Variable(constant(1, x.compute)), measured.shift
-        with when(~measured.is_ready.value):
-            shift.value = self._first_shift(x)
-        attempts = Variable(as_value(0))
-        with Repeat() as attempt:
-            with when(~measured.is_ready.value):
-                self._measure(x, unit.value, measured)
-            measured.is_ready.value = constant(False, BOOL)
-            residual, variance = measured.residual.value, measured.variance.value
-            unscaled = unit.value == 1
-            overflowed = unscaled & ~(variance < float("inf"))
-            underflowed = unscaled & (variance + abs(eps) < limits.tiny_variance)
-            underflowed &= abs(shift.value) < limits.tiny_mean
-            # In a row shorter than the sample, no element is far enough from the mean to matter.
-            cancelled = (residual * residual > variance) & (as_value(x.length) >= _SAMPLE)
-            attempts.value += 1
-            attempt.stop_if(
-                ~(overflowed | underflowed | cancelled) | (attempts.value == _MOST_ATTEMPTS)
-            )
-            rescale = where(underflowed, limits.grow, constant(1, x.compute))
-            rescale = where(overflowed, limits.shrink, rescale)
-            correction = where(overflowed | underflowed, 0.0, residual).to(x.compute)
-            unit.value *= rescale
-            shift.value = shift.value * rescale + correction
-        return _Moments(unit.value, shift.value, residual, where(variance < 0, 0.0, variance))
+    scope: Scope
+    x: Row
+    out: Row
+    moments: Moments
+    terms: Sequence[Value]
+    #: A `Formula` that may also be given the unit.
+    formula: Callable[..., Value]
+    measurer: Measurer
 
-    def _measure(
-        self,
-        x: Row,
-        unit: Value,
-        measured: _Measurement,
-        meanwhile: Callable[[Span], None] = lambda _: None,
-    ) -> None:
-        """Find the mean and the variance of x·unit - shift."""
-        shift = measured.shift.value
+    def overlap(self, writes: Writes) -> Value:
+        """Measure the next row now where that pays. Say whether this one was written meanwhile."""
+        scope, x, never = self.scope, self.x, constant(False, BOOL)
+        if scope.position:
+            return never
+        # Half types are mostly bound by arithmetic, and far rows do better with the prefetcher.
+        is_cheap = x.element == x.compute or (x.element == F16 and tuning().overlaps_float16_norms)
+        is_short = as_value(x.length) <= tuning().longest_norm_measured_early
+        if not is_cheap:
+            if tuning().longest_norm_measured_early:
+                with when(scope.has_next_row & is_short):
+                    self._measure_next(lambda _: None)
+            return never
+        is_possible = scope.has_next_row & ~is_nan(self.moments.variance)
+        if writes == "aligned":
+            with when(is_possible):
+                write_aligned(scope, self._result, self._measure_next)
+            return is_possible
+        pays = is_possible & (~scope.is_far | (is_short & (x.element != x.compute)))
+        if writes == "in pairs" and scope.may_finish_late is not None:
+            return self._write_in_pairs(pays & scope.may_finish_late & (self.moments.unit == 1))
+        with when(pays):
+            self._measure_next(self._write_singly)
+        return pays
 
-        def deviation(row: Row, i: Span) -> Value:
-            return fma(row[i], unit, -shift) if self.centres else row[i] * unit
+    def write_alone(self, *parameters: Row | None) -> None:
+        out, upcoming = self.out, self.scope.input_prefetcher(self.scope.is_far)
+        for i in vectors_aligned_to(out, self.x, *parameters):
+            upcoming.advance(i.width)
+            out[i] = self._result(i)
+        with when(is_nan(self.moments.variance), likely=False):
+            nan = memory.in_order(constant(float("nan"), self.x.compute, out.lanes))
+            for i in vectors(out, unroll=1):
+                out[i] = nan
 
-        total, total_of_squares = Variable(constant(0, F64)), Variable(constant(0, F64))
-        for start in loop(0, x.length, _BLOCK):
-            block = x.part(start, minimum(x.length - start, _BLOCK))
-            sums, squares = (Accumulator(x.compute, operator.add) for _ in range(2))
-            for i in vectors(block):
-                d = deviation(block, i)
-                sums.add(i, d)
-                squares.add_product(i, d, d)
-                meanwhile(i.shifted(start))
-            if self.centres:
-                total.value += sums.result().to(F64)
-            rough = squares.result()
-            block_squares = Variable(rough.to(F64))
-            if x.element == F32:
-                # An outlier's lane swallows the small squares that follow it. Under 32 do no harm.
-                is_long = as_value(block.length) >= min(128 * x.lanes, 1024)
-                with when(is_long & squares.any_lane_above(rough * _OUTLIER_SHARE), likely=False):
-                    precise = Accumulator(F64, operator.add, unroll=1, lanes=x.lanes)
-                    for i in vectors(block, unroll=1):
-                        d = deviation(block, i).to(F64)
-                        precise.add_product(i, d, d)
-                    block_squares.value = precise.result()
-            total_of_squares.value += block_squares.value
-        per_element = 1.0 / maximum(x.length, 1).to(F64)
-        mean = measured.residual.value = total.value * per_element
-        measured.variance.value = total_of_squares.value * per_element - mean * mean
+    def _result(self, i: Span) -> Value:
+        return self.formula(self.x[i], self.terms, i, self.moments.unit)
 
+    def _measure_next(self, meanwhile: Callable[[Span], None]) -> None:
+        self.measurer.measure_ahead(self.scope.upcoming_inputs[0], meanwhile)
 
-def _guess_mean(x: Row) -> Value:
-    """A value near the mean. For a constant row it is the constant itself."""
-    guess = Variable(constant(0, x.compute))
-    length = as_value(x.length)
-    with when(length >= _SAMPLE):
-        guess.value = reduce(x[Span(0, _SAMPLE)] * (1 / _SAMPLE), operator.add)
-    with when((length > 0) & (length < _SAMPLE)):
-        guess.value = x[0]
-    return guess.value
+    def _write_singly(self, span: Span) -> None:
+        for i in single_vectors(span, self.x.lanes):
+            place = i.mirrored(self.x.length) if tuning().writes_norms_backwards else i
+            self.out[place] = self._result(place)
+
+    def _write_in_pairs(self, chosen: Value) -> Value:
+        pairs = RowPairs(self.x, self.out, self.terms, self.formula)
+        with when(chosen):
+            pairs.write_halves(self._measure_next)
+        with when(~chosen):
+            pairs.catch_up()
+        return chosen
