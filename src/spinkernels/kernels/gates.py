@@ -60,7 +60,7 @@ class Gate:
         # Half types and chains are bound by arithmetic, however far their inputs are.
         waits_for_memory = first.element == scope.compute and not scope.writes_scratch
         ahead = tuning().gates_ahead_bytes * waits_for_memory
-        upcoming = scope.streaming_prefetcher()
+        upcoming = scope.in_order_prefetcher()
         for i in vectors(first, second, out, unroll=unroll):
             upcoming.advance(i.width)
             if tuning().gate_results_ahead_bytes and not scope.writes_scratch:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from ..simd import memory
 from ..simd.control import Variable, loop, when
-from ..simd.elements import BF16, BOOL, Element
+from ..simd.elements import BF16, BOOL, I64, Element
 from ..simd.kernel import Invocation
 from ..simd.program import features, tuning
 from ..simd.rows import Row
@@ -23,8 +23,12 @@ def scoped(position: int, name: str) -> str:
     return f"{name}{position}"
 
 
-def _streams(call: Invocation) -> Value:
-    return (call.integer("spare_bytes") > 0) & features().streams_stores
+def _streams(call: Invocation, origins: Sequence[Value]) -> Value:
+    """It saves reading the result. In place that is read anyway, and it would double the time."""
+    streams = (call.integer("spare_bytes") > 0) & features().streams_stores
+    for origin in origins:
+        streams &= origin.to(I64) != call.address("out").to(I64)
+    return streams
 
 
 class Delivery(NamedTuple):
@@ -70,17 +74,17 @@ class Scope:
     @property
     def streams(self) -> Value:
         """Whether the result goes to scratch, and from there past the caches."""
-        return _streams(self.call)
+        return _streams(self.call, self.input_origins)
 
     def input_prefetcher(self, enabled: Value | None) -> Prefetcher:
         """For the next row's inputs."""
         return far_prefetcher(self.upcoming_inputs, self.input_origins, enabled)
 
-    def streaming_prefetcher(self) -> Prefetcher:
-        """For a stage that reads in order, which the hardware follows until `streams` halts it."""
+    def in_order_prefetcher(self) -> Prefetcher:
+        """For a stage that reads in order, which the hardware follows fast enough in the caches."""
         if tuning().prefetches_while_streaming or self.position:
             return Prefetcher([])
-        return self.input_prefetcher(self.streams)
+        return self.input_prefetcher(self.moves_more_than(tuning().streaming_bytes))
 
     def integer(self, name: str) -> Value:
         return self.call.integer(scoped(self.position, name))
@@ -112,7 +116,8 @@ class RowLoop:
     An item is a row of "length" elements. With `cuts_rows` it is a piece of that length, one of
     the "pieces" in a row of "row_length", so that threads can share a single long row.
 
-    Where "spare_bytes" is not 0, each result goes to that scratch, and from there past the caches.
+    Where "spare_bytes" is not 0, each result goes to that scratch, and from there past the caches,
+    unless the call is in place.
     """
 
     stages: tuple[RowStage, ...]
@@ -131,10 +136,10 @@ class RowLoop:
 
     def emit(self, call: Invocation) -> None:
         longest = call.integer("length")
-        streams = _streams(call)
         # Stages after the first work in place, so one row between them is enough.
         between = call.scratch(self.compute, longest) if len(self.stages) > 1 else None
         origins = [call.address(name) for name in INPUT_NAMES[len(self.inputs)]]
+        streams = _streams(call, origins)
         if self.halves_input:
             origins *= 2
         for item in loop(call.begin, call.end):

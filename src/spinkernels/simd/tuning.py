@@ -190,6 +190,7 @@ _SHARED_BY_AVX512 = Tuning(
 AVX512_TUNING = replace(
     _SHARED_BY_AVX512,
     measured_on="Intel Ice Lake",
+    streaming_bytes=24 * _MIB,
     pages_side_by_side=4,
     prefetches_while_streaming=False,
     prefetches_stream_ends=True,

@@ -161,7 +161,7 @@ class _RowWriter:
         if self.is_long or not scope.upcoming_inputs:
             return idle, idle
         if not self.passes:
-            return scope.streaming_prefetcher(), idle
+            return scope.in_order_prefetcher(), idle
         wants_input, wants_output = (
             scope.moves_more_than(size) if size else None
             for size in tuning().unprefetched_row_bytes
