@@ -124,6 +124,14 @@ def in_huge_pages(memory: mmap.mmap) -> mmap.mmap:
     return memory
 
 
+def ask_for_huge_pages(address: int, nbytes: int) -> None:
+    """The same for another allocator's memory, which is about to be filled. It may be refused."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -address % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped)
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
+
+
 def checked_output(out: object, spec: Spec, name: str) -> Array:
     """`out` as a plain array that can take a result of this shape and dtype."""
     _refuse_masked_or_sparse(out, name)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from ..ops.arrays import Array, spec_of
+from ..ops.arrays import Array, ask_for_huge_pages, spec_of
 from ..ops.operation import Operation, Options, can_remember
 from ..ops.plans import new_repeats
 from ..runtime.plan import Plan, Spec
@@ -21,6 +21,9 @@ from .internals import is_observed
 from .views import array_of, torch_dtype, view_of
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# glibc maps this much anew for every tensor. Faulting it in by small pages takes four times as long
+# as the kernel does. NumPy asks for huge pages itself.
+_FRESHLY_MAPPED_BYTES = 32 * 1024 * 1024
 
 
 def is_bare(tensor: Tensor) -> bool:
@@ -39,7 +42,14 @@ def are_plain(tensors: Sequence[Tensor]) -> bool:
 
 @lru_cache(maxsize=256)
 def _allocator(spec: Spec) -> Callable[[], Tensor]:
-    return internals.allocator(tuple(spec.shape), torch_dtype(spec.dtype))
+    allocate = internals.allocator(tuple(spec.shape), torch_dtype(spec.dtype))
+
+    def in_huge_pages() -> Tensor:
+        tensor = allocate()
+        ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
+        return tensor
+
+    return in_huge_pages if spec.nbytes >= _FRESHLY_MAPPED_BYTES else allocate
 
 
 def _reader(operand: Any) -> Callable[[Any], int | None] | None:
