@@ -1,6 +1,8 @@
 """A repeated call passes raw addresses, so nothing unlike the first call may be taken for it."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -80,6 +82,44 @@ def test_freed_or_shrunk_storage(x, remaining):
     for call in (lambda: sk.hadamard(victim), lambda: sk.hadamard(x, out=victim)):
         with pytest.raises(ValueError, match="freed or shrunk"):
             call()
+
+
+def test_halves_of_rows_are_repeated_and_nothing_else_is_taken_for_them():
+    gate, up = randn(4, 128).chunk(2, -1)
+    sk.swiglu(gate, up)
+    other = randn(5, 128, seed=1)[1:]
+    repeated = RUNNERS["swiglu"].repeat((), None, *other.chunk(2, -1))
+    torch.testing.assert_close(repeated, F.silu(other[:, :64]) * other[:, 64:])
+    for unlike in (up.contiguous(), up.contiguous().numpy(), up[:1].expand(4, 64), up) * 2:
+        torch.testing.assert_close(sk.swiglu(gate, unlike), F.silu(gate) * torch.as_tensor(unlike))
+    with pytest.raises(ValueError, match="must be equal"):
+        sk.swiglu(gate, up[:1].numpy())
+    # Its elements would still fit, but not with the gaps between them.
+    halves = other.chunk(2, -1)
+    other.untyped_storage().resize_(other.untyped_storage().nbytes() - 1)
+    with pytest.raises(ValueError, match="freed or shrunk"):
+        sk.swiglu(*halves)
+
+
+def test_a_strided_result_is_checked_for_overlap_every_time():
+    for shift in (64, 64, 32):
+        both = randn(4, 128)
+        x, wanted = both[:, :64], F.rms_norm(both[:, :64], (64,), eps=1e-6)
+        torch.testing.assert_close(sk.rms_norm(x, out=both[:, shift : shift + 64]), wanted)
+
+
+def test_a_large_result_asks_for_huge_pages_where_there_are_any():
+    x = torch.ones(2048, 4096)
+    for _ in range(2):
+        y = sk.rms_norm(x, eps=0)
+        assert torch.equal(y, x)
+        if not Path("/sys/kernel/mm/transparent_hugepage").exists():
+            continue
+        mappings = re.findall(
+            r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S
+        )
+        (flags,) = (f for a, b, f in mappings if int(a, 16) <= y[1].data_ptr() < int(b, 16))
+        assert "hg" in flags.split()
 
 
 def test_storage_stays_resizable():

@@ -187,7 +187,8 @@ def _in_lines(plane: _Plane, size: int, moved_bytes: int) -> _Plane:
     if (out_stride := _as_caches_see(rows.out_stride, size)) != rows.out_stride:
         rows = rows._replace(out_stride=out_stride)
         columns = columns._replace(source_stride=_as_caches_see(columns.source_stride, size))
-    if moved_bytes > _tuning().streaming_bytes and rows.out_stride > _STREAMED_TILE_BYTES[1]:
+    is_streamed = moved_bytes > _tuning().streaming_transpose_bytes
+    if is_streamed and rows.out_stride > _STREAMED_TILE_BYTES[1]:
         height, width = (span // size for span in _STREAMED_TILE_BYTES)
         return plane._replace(tile=(height, width), buffered=True, streams=True)
     if _staging_pays(rows, columns, size, moved_bytes):

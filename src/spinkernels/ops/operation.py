@@ -1,8 +1,8 @@
 """Running a planned kernel on NumPy arrays of any layout.
 
 A repeated call on contiguous arrays goes straight to the plan that it used before, and
-the launcher confirms that it fits. Anything else is checked here and, where a kernel cannot take
-an array as it lies, staged through contiguous slabs of bounded size.
+the launcher confirms that it fits. Anything else is checked here, and then run a contiguous block
+at a time. Where the blocks are too short, the arrays are staged through slabs of bounded size.
 """
 
 import operator
@@ -18,6 +18,7 @@ from ..runtime.repeats import CheckedCall
 from ..runtime.threads import get_num_threads
 from .arrays import (
     Array,
+    address_of,
     allocate,
     as_array,
     checked_output,
@@ -26,6 +27,7 @@ from .arrays import (
     same_memory,
     spec_of,
 )
+from .blocks import plan_in_blocks
 from .layout import copy_into
 from .plans import new_repeats, plan_cache, plan_for
 
@@ -49,6 +51,7 @@ class Operation:
         #: `out` is None or has the same form.
         self.call: Callable[..., Any] = self._first_call
         self._cached_plan = plan_cache(self._new_plan)
+        self._plan_in_blocks = plan_cache(partial(plan_in_blocks, planner))
 
     def _new_plan(self, *specs_and_options: Any) -> Plan:
         return plan_for(self.planner(*specs_and_options))
@@ -99,7 +102,7 @@ class Operation:
         problem = plan.problem
         if problem.kernel is None:
             return
-        prepared = []
+        prepared, needs_copies = [], False
         for (name, spec), x in zip(problem.inputs.items(), inputs, strict=True):
             if x is not None and spec is not None:
                 batched = name in problem.batched
@@ -108,8 +111,27 @@ class Operation:
                     x = _contiguous_copy(x, spec)
                 elif not batched:
                     x = _as_specified(x, spec)
+                elif any(y is not outputs[0] or not problem.in_place for y in overlapped):
+                    needs_copies = True
             prepared.append(x)
-        self._run_in_slabs(options, prepared, outputs)
+        arrays = [*prepared, *outputs]
+        if needs_copies or not (blocks := self.plan_as_they_lie(plan, options, arrays)):
+            self._run_in_slabs(options, prepared, outputs)
+        elif not blocks.run_at(*(None if x is None else address_of(x) for x in arrays)):
+            raise RuntimeError("blocks do not fit their plan; this is a bug in spinkernels")
+
+    def plan_as_they_lie(
+        self, plan: Plan, options: Options, arrays: Sequence[Array | None]
+    ) -> Plan | None:
+        """For operands that are contiguous in long blocks. Its `run_at` does not check overlap."""
+        specs = [*plan.problem.inputs.values(), *plan.problem.outputs.values()]
+        pairs = zip(arrays, specs, strict=True)
+        converts = any(spec and x is not None and x.dtype != spec.dtype for x, spec in pairs)
+        if converts or not can_remember(options):
+            return None
+        return self._plan_in_blocks(
+            plan, options, *(() if x is None else x.strides for x in arrays)
+        )
 
     def _run_in_slabs(
         self, options: Options, inputs: Sequence[Array | None], outputs: Sequence[Array]

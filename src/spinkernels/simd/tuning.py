@@ -18,6 +18,8 @@ class Tuning:
     near_bytes: int = 16 * _MIB
     #: When a call moves more than this, its result would leave the caches before it was read.
     streaming_bytes: int = 48 * _MIB
+    #: The same for a transpose, which then needs a buffer of a third of a megabyte or more.
+    streaming_transpose_bytes: int = 48 * _MIB
     #: The hardware prefetches about this many rows at once.
     streams_followed: int = 32
 

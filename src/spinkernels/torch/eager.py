@@ -18,7 +18,7 @@ from ..runtime.plan import Plan, Spec
 from ..runtime.repeats import CheckedCall
 from . import internals
 from .internals import is_observed
-from .views import array_of, torch_dtype, view_of
+from .views import array_of, extent_of, torch_dtype, view_of
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # glibc maps this much anew for every tensor. Faulting it in by small pages takes four times as long
@@ -58,7 +58,8 @@ def _reader(operand: Any) -> Callable[[Any], int | None] | None:
         # None or a NumPy array, which the launcher checks itself.
         return None
     is_alike = internals.likeness_check(operand)
-    item_bytes, total_bytes, learns = operand.element_size(), operand.nbytes, operand.requires_grad
+    item_bytes, learns = operand.element_size(), operand.requires_grad
+    total_bytes = extent_of(operand) * item_bytes
 
     def address(x: Any) -> int | None:
         if not is_alike(x) or (learns and is_grad_enabled()):
@@ -113,18 +114,24 @@ class Runner:
         if out is not None:
             internals.increment_versions(results)
         operands = inputs if out is None else inputs + results
-        if may_repeat and _can_repeat(plan, operands, [*arrays, *views]):
-            self._remember(plan, options, out, operands)
+        if may_repeat and _can_repeat(plan, operands, arrays := [*arrays, *views]):
+            if all(x is None or x.flags.c_contiguous for x in arrays):
+                self._remember(plan, plan, options, out, operands)
+            # Only a new result is sure not to overlap a strided input.
+            elif out is None and (blocks := self.operation.plan_as_they_lie(plan, options, arrays)):
+                self._remember(plan, blocks, options, out, operands)
         if out is not None:
             return out
         return results if len(results) > 1 else results[0]
 
-    def _remember(self, plan: Plan, options: Options, out: Any, operands: Sequence[Any]) -> None:
+    def _remember(
+        self, whole: Plan, plan: Plan, options: Options, out: Any, operands: Sequence[Any]
+    ) -> None:
         shape, takes_out = operands[0].shape, out is not None
         rivals = self._repeats.rivals(shape, plan, takes_out=takes_out)
         if not can_remember(options) or any(_accepts(rival, operands) for rival in rivals):
             return
-        allocators = tuple(map(_allocator, plan.problem.outputs.values()))
+        allocators = tuple(map(_allocator, whole.problem.outputs.values()))
         readers = (
             *map(_reader, operands),
             *[Tensor.data_ptr] * (0 if takes_out else len(allocators)),
@@ -143,9 +150,12 @@ def _can_repeat(plan: Plan, operands: Sequence[Any], arrays: Sequence[Array | No
         (array is None and value is None)
         or (
             array is not None
-            and array.flags.c_contiguous
             and spec_of(array) == spec
-            and (is_plain(value) if isinstance(value, Tensor) else value is array)
+            and (
+                is_plain(value)
+                if isinstance(value, Tensor)
+                else value is array and array.flags.c_contiguous
+            )
         )
         for value, array, spec in zip(operands, arrays, specs, strict=False)
     )

@@ -53,14 +53,19 @@ class _Bytes:
         }
 
 
+def extent_of(tensor: Tensor) -> int:
+    """The elements of its storage from its first to its last."""
+    strides = tensor.stride()
+    return sum(map(mul, tensor.shape, strides)) - sum(strides) + 1 if tensor.numel() else 0
+
+
 def view_of(tensor: Tensor, name: str) -> Array:
     """The memory of an ordinary CPU tensor."""
     dtype, shape = numpy_dtype(tensor.dtype), tensor.shape
     if not tensor.numel():
         return np.empty(shape, dtype)
     storage, offset, strides = tensor.untyped_storage(), tensor.storage_offset(), tensor.stride()
-    last = offset + sum(map(mul, shape, strides)) - sum(strides)
-    if storage.nbytes() <= last * dtype.itemsize:
+    if storage.nbytes() < (offset + extent_of(tensor)) * dtype.itemsize:
         raise ValueError(
             f"{name} has shape {tuple(shape)}, but its storage has been freed or shrunk "
             f"to {storage.nbytes()} bytes"
