@@ -173,7 +173,10 @@ class Attend:
 
     @property
     def tile_bytes(self) -> int:
-        """A line that counts the finished strands, and then the strands."""
+        """A line that counts the finished strands, and then the strands.
+
+        The count is never reset: every call leaves it at a multiple of `STRANDS`.
+        """
         return CACHE_LINE + STRANDS * self.strand_floats * F32.size
 
     def emit(self, call: Invocation) -> None:
@@ -229,6 +232,7 @@ class _Tile:
         for first in map(as_value, loop(first_block + first_turn, first_block + stop_turn)):
             strand = self._strand(state, first % STRANDS)
             self._clear(strand)
+            # These only say which page to prefetch.
             has_next_strand = minimum(first_block + STRANDS, blocks) > first + 1
             afterwards = where(has_next_strand, first + 1, first_block)
             for block in loop(first, blocks, STRANDS):

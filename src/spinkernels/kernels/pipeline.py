@@ -24,7 +24,10 @@ def scoped(position: int, name: str) -> str:
 
 
 def _streams(call: Invocation, origins: Sequence[Value]) -> Value:
-    """It saves reading the result. In place that is read anyway, and it would double the time."""
+    """Whether the result is stored past the caches, which saves reading its lines first.
+
+    A call in place has just read them, and would take twice as long.
+    """
     streams = (call.integer("spare_bytes") > 0) & features().streams_stores
     for origin in origins:
         streams &= origin.to(I64) != call.address("out").to(I64)
@@ -81,7 +84,7 @@ class Scope:
         return far_prefetcher(self.upcoming_inputs, self.input_origins, enabled)
 
     def in_order_prefetcher(self) -> Prefetcher:
-        """For a stage that reads in order, which the hardware follows fast enough in the caches."""
+        """For a stage that reads in order. It fetches only inputs that no cache holds."""
         if tuning().prefetches_while_streaming or self.position:
             return Prefetcher([])
         return self.input_prefetcher(self.moves_more_than(tuning().streaming_bytes))

@@ -15,7 +15,7 @@ from .tiles import LONG_RUN_BYTES, Method, Tile, tiles
 
 @dataclass(frozen=True)
 class CopyRuns:
-    """The argument "method" is `Method.CONTIGUOUS` or `Method.RUNS`. It serves every dtype."""
+    """The "method" is `Method.RUNS`, or `Method.CONTIGUOUS` with an element for a run."""
 
     def emit(self, call: Invocation) -> None:
         program().effort = Effort.LIGHT

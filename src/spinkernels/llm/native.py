@@ -157,6 +157,7 @@ class NativeLayers:
         return self._problems[key]
 
     def _buffer(self, name: str, width: int, dtype: np.dtype[Any] = FLOAT32) -> Array:
+        """It starts as zeros, which shared attention counts from."""
         if (name, width) not in self._buffers:
             self._buffers[name, width] = allocate(Spec((self._tokens, width), dtype), aligned=True)
             self._buffers[name, width].fill(0)

@@ -46,7 +46,7 @@ def _likeliest(logits: Array, count: int) -> Array:
 def _nucleus(logits: Array, share: float) -> Array:
     """The fewest indices that hold this share of the probability."""
     probabilities = softmax(logits)
-    # Those below this hold less than the rest between them. Ranking them all outlasts a token.
+    # Together, those below this hold less than 1 - share. Ranking them would outlast a token.
     ids = _ranked(logits, probabilities >= (1 - share) / len(logits))
     return ids[: probabilities[ids].cumsum().searchsorted(share) + 1]
 

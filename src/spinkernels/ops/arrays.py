@@ -125,7 +125,7 @@ def in_huge_pages(memory: mmap.mmap) -> mmap.mmap:
 
 
 def ask_for_huge_pages(address: int, nbytes: int) -> None:
-    """The same for another allocator's memory, which is about to be filled. It may be refused."""
+    """For another allocator's memory, which is about to be filled. A refusal does no harm."""
     if hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -address % mmap.PAGESIZE
         start, size = ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped)

@@ -11,7 +11,7 @@ from .plans import current_target
 
 Strides: TypeAlias = Sequence[int]
 
-# Starting the kernel for a shorter block costs more than copying it.
+# Of the largest operand. Starting the kernel for a shorter block costs more than copying it.
 _SHORTEST_BLOCK_BYTES = 128
 
 
@@ -30,6 +30,7 @@ def plan_in_blocks(
     if any(_outer_axes(*pair) for pair in parameters):
         return None
     outer = max(_outer_axes(*layout) for layout in layouts.values())
+    # A gap inside a row would cut what the kernel needs whole.
     if not outer or problem.batch_axes[:outer] != tuple(range(outer)):
         return None
     blocks = {
@@ -38,6 +39,7 @@ def plan_in_blocks(
     }
     if max(spec.nbytes for spec in blocks.values()) < _SHORTEST_BLOCK_BYTES:
         return None
+    # As a call of its own, so it never prefetches far ahead, where a gap may lie.
     block = planner(*(blocks.get(name, spec) for name, spec in problem.inputs.items()), *options)
     axes = [
         OuterAxis(size, [layouts[name][1][axis] if name in layouts else 0 for name in specs])

@@ -320,7 +320,8 @@ def copy_problem(
         }
     arguments["outer"] = len(outer)
     arguments["axes"] = tuple(word for axis in reversed(outer) for word in axis) or (0,)
-    kernel = CopyRuns() if plane.run_bytes else Copy(out.dtype.itemsize)
+    has_runs = plane.method in (Method.CONTIGUOUS, Method.RUNS)
+    kernel = CopyRuns() if has_runs else Copy(out.dtype.itemsize)
     return Problem(kernel, items, {"x": source}, {"out": out}, arguments)
 
 

@@ -102,7 +102,7 @@ class Operation:
         problem = plan.problem
         if problem.kernel is None:
             return
-        prepared, needs_copies = [], False
+        prepared, needs_slabs = [], False
         for (name, spec), x in zip(problem.inputs.items(), inputs, strict=True):
             if x is not None and spec is not None:
                 batched = name in problem.batched
@@ -112,10 +112,11 @@ class Operation:
                 elif not batched:
                     x = _as_specified(x, spec)
                 elif any(y is not outputs[0] or not problem.in_place for y in overlapped):
-                    needs_copies = True
+                    # It is an output's own memory, and the kernel cannot work in place there.
+                    needs_slabs = True
             prepared.append(x)
         arrays = [*prepared, *outputs]
-        if needs_copies or not (blocks := self.plan_as_they_lie(plan, options, arrays)):
+        if needs_slabs or not (blocks := self.plan_as_they_lie(plan, options, arrays)):
             self._run_in_slabs(options, prepared, outputs)
         elif not blocks.run_at(*(None if x is None else address_of(x) for x in arrays)):
             raise RuntimeError("blocks do not fit their plan; this is a bug in spinkernels")

@@ -4,7 +4,7 @@ The launcher trusts the addresses that it is given. So a call first goes through
 check everything, and only a later call on tensors that are alike in every way passes addresses.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -113,25 +113,30 @@ class Runner:
         self.operation.call(options, tuple(views) if len(views) > 1 else views[0], *arrays)
         if out is not None:
             internals.increment_versions(results)
-        operands = inputs if out is None else inputs + results
-        if may_repeat and _can_repeat(plan, operands, arrays := [*arrays, *views]):
-            if all(x is None or x.flags.c_contiguous for x in arrays):
-                self._remember(plan, plan, options, out, operands)
+        operands, memory = inputs if out is None else inputs + results, [*arrays, *views]
+        if may_repeat and _can_repeat(plan, operands, memory):
+            if all(x is None or x.flags.c_contiguous for x in memory):
+                self._remember(plan, specs, options, out, operands)
             # Only a new result is sure not to overlap a strided input.
-            elif out is None and (blocks := self.operation.plan_as_they_lie(plan, options, arrays)):
-                self._remember(plan, blocks, options, out, operands)
+            elif out is None and (blocks := self.operation.plan_as_they_lie(plan, options, memory)):
+                self._remember(blocks, specs, options, out, operands)
         if out is not None:
             return out
         return results if len(results) > 1 else results[0]
 
     def _remember(
-        self, whole: Plan, plan: Plan, options: Options, out: Any, operands: Sequence[Any]
+        self,
+        plan: Plan,
+        results: Iterable[Spec],
+        options: Options,
+        out: Any,
+        operands: Sequence[Any],
     ) -> None:
         shape, takes_out = operands[0].shape, out is not None
         rivals = self._repeats.rivals(shape, plan, takes_out=takes_out)
         if not can_remember(options) or any(_accepts(rival, operands) for rival in rivals):
             return
-        allocators = tuple(map(_allocator, whole.problem.outputs.values()))
+        allocators = tuple(map(_allocator, results))
         readers = (
             *map(_reader, operands),
             *[Tensor.data_ptr] * (0 if takes_out else len(allocators)),
