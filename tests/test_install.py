@@ -17,7 +17,8 @@ def test_an_installed_copy_runs_the_demo_and_with_its_extra_a_model(tmp_path, so
         subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", tmp_path, ROOT], check=True)
         (requirement,) = tmp_path.glob("*-py3-none-any.whl")
     else:
-        requirement = f"git+{ROOT.as_uri()}"
+        # Older pips refuse an extra's URL that names no host.
+        requirement = f"git+{ROOT.as_uri()}".replace("file://", "file://localhost", 1)
     venv.create(tmp_path / "venv", with_pip=True)
     programs = tmp_path / "venv" / ("Scripts" if os.name == "nt" else "bin")
     subprocess.run([programs / "python", "-m", "pip", "install", "-q", requirement], check=True)
