@@ -80,6 +80,21 @@ def beyond_the_caches():
         yield Figure(label, times[n] / times["copy"], None)
 
 
+def other_layouts():
+    x, halves = _random((4096, 4096)), np.split(_random((128, 8192)), 2, axis=1)
+    times = best_times(
+        {
+            "copy": _copy(x),
+            "in place": partial(sk.hadamard, x, out=x),
+            "halves": _with_out(sk.swiglu, *halves),
+            "contiguous": _with_out(sk.swiglu, *(half.copy() for half in halves)),
+        }
+    )
+    yield Figure("hadamard 4096×4096 in place over a copy", times["in place"] / times["copy"], None)
+    label = "swiglu 128×4096: the halves of longer rows over contiguous arrays"
+    yield Figure(label, times["halves"] / times["contiguous"], None)
+
+
 def _on_threads(threads, function):
     def run():
         sk.set_num_threads(threads)
@@ -198,6 +213,7 @@ def training():
 GROUPS = [
     other_dtypes,
     beyond_the_caches,
+    other_layouts,
     two_threads,
     start_up,
     preparing_a_product,
