@@ -58,6 +58,13 @@ def set_threads():
     sk.set_num_threads(before)
 
 
+@pytest.fixture
+def threads_for_any_job(monkeypatch):
+    """A tiny job would otherwise never be worth a second thread."""
+    for name in ("BYTES_PER_THREAD", "LARGE_JOB_BYTES", "_WORTH_WAKING_BYTES"):
+        monkeypatch.setattr(f"spinkernels.runtime.threads.{name}", 1)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     """CI installs every tool, so there a skipped test is a failed one."""

@@ -71,30 +71,25 @@ class Poisoned:
 
     MARGIN = 65
 
-    def __init__(self, shape, dtype):
+    def __init__(self, shape, dtype, offset=None):
+        """With `offset`, it starts that many bytes after a cache line."""
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        self._buffer = np.full(size + 2 * self.MARGIN, 0xFF, np.uint8)
-        self.array = np.ndarray(shape, dtype, self._buffer, self.MARGIN)
+        buffer, start = np.full(size + 2 * self.MARGIN + 64, 0xFF, np.uint8), self.MARGIN
+        if offset is not None:
+            start += (offset - start - buffer.ctypes.data) % 64
+        self.array = np.ndarray(shape, dtype, buffer, start)
+        self._margins = buffer[:start], buffer[start + size :]
 
     def checked(self):
-        assert (self._buffer[: self.MARGIN] == 0xFF).all()
-        assert (self._buffer[-self.MARGIN :] == 0xFF).all()
+        for margin in self._margins:
+            assert (margin == 0xFF).all()
         return self.array
 
 
-def misaligned(x):
-    copy = Poisoned(x.shape, x.dtype).array
+def misaligned(x, offset=None):
+    copy = Poisoned(x.shape, x.dtype, offset).array
     copy[...] = x
     return copy
-
-
-def off_a_line(shape, dtype, offset):
-    """An array `offset` bytes after a cache line, and a check that its surroundings are intact."""
-    nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    room = np.full(nbytes + 192, 0xFF, np.uint8)
-    start = 64 + -room.ctypes.data % 64 + offset
-    around = room[:start], room[start + nbytes :]
-    return np.ndarray(shape, dtype, room, start), lambda: all((x == 0xFF).all() for x in around)
 
 
 def tuned(**choices):

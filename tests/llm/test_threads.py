@@ -17,14 +17,11 @@ def token_by_token(model, ids):
     return np.vstack([model.logits(piece, cache) for piece in np.split(ids, range(60, 90))])
 
 
+@pytest.mark.usefixtures("threads_for_any_job")
 @pytest.mark.parametrize("threads", [2, 16])
-def test_threads_share_a_model_each_with_its_own_cache(model, set_threads, monkeypatch, threads):
+def test_threads_share_a_model_each_with_its_own_cache(model, set_threads, threads):
     set_threads(1)
     expected = [model.logits(ids) for ids in PROMPTS]
-    # A tiny model would otherwise never be worth a second thread.
-    monkeypatch.setattr("spinkernels.runtime.threads.BYTES_PER_THREAD", 1)
-    monkeypatch.setattr("spinkernels.runtime.threads.LARGE_JOB_BYTES", 1)
-    monkeypatch.setattr("spinkernels.runtime.threads._WORTH_WAKING_BYTES", 1)
     set_threads(threads)
     with ThreadPoolExecutor(len(PROMPTS)) as pool:
         for got, wanted in zip(

@@ -50,10 +50,9 @@ def test_it_matches_float64_however_the_tokens_are_cut(
     )
 
 
+@pytest.mark.usefixtures("threads_for_any_job")
 @pytest.mark.parametrize(("sharing", "window"), [(3, NO_WINDOW), (9, 150)])
-def test_threads_that_share_a_head_change_no_bit(rng, set_threads, monkeypatch, sharing, window):
-    for name in ("BYTES_PER_THREAD", "LARGE_JOB_BYTES", "_WORTH_WAKING_BYTES"):
-        monkeypatch.setattr(f"spinkernels.runtime.threads.{name}", 1)
+def test_threads_that_share_a_head_change_no_bit(rng, set_threads, sharing, window):
     set_threads(4)
     q = rng.standard_normal((1, 640, 3 * sharing, 64), np.float32)
     k, v = rng.standard_normal((2, 1, 640, 3, 64), np.float32)

@@ -6,7 +6,7 @@ import pytest
 import spinkernels as sk
 from spinkernels import reference
 from tests.safety.test_guard_pages import guarded
-from tests.support import assert_norm_close, assert_same_bits, off_a_line, tuned
+from tests.support import Poisoned, assert_norm_close, assert_same_bits, tuned
 
 pytestmark = pytest.mark.usefixtures("every_width")
 
@@ -19,9 +19,9 @@ def far(streams):
 def check_anywhere(function, x, expected):
     """At every offset from a cache line, between unreadable pages, and in place."""
     for offset in (1, *range(0, 64, x.itemsize)):
-        out, is_untouched = off_a_line(expected.shape, expected.dtype, offset)
-        assert_same_bits(function(x, out=out), expected)
-        assert is_untouched()
+        out = Poisoned(expected.shape, expected.dtype, offset)
+        assert_same_bits(function(x, out=out.array), expected)
+        out.checked()
     for at_end in (False, True):
         given = guarded(x, at_end)
         assert_same_bits(function(given, out=guarded(expected * np.nan, at_end)), expected)

@@ -11,7 +11,7 @@ from spinkernels.runtime.host import emulating
 from spinkernels.runtime.plan import Spec
 from spinkernels.simd.target import TARGETS
 from tests.safety.test_guard_pages import guarded
-from tests.support import Poisoned, assert_same_bits, bfloat16, misaligned, off_a_line
+from tests.support import Poisoned, assert_same_bits, bfloat16, misaligned
 
 ONE_OF_EACH_SIZE = [np.uint8, np.float16, np.float32, np.float64, np.complex128]
 
@@ -189,11 +189,9 @@ def test_half_lines_at_every_offset_from_a_cache_line(rng, shape):
     with using_target(emulating(TARGETS["avx512-vnni"])):
         check_method(x, Method.HALF_LINES)
         for source_offset, offset in zip(rng.permutation(64), range(64), strict=True):
-            source, _ = off_a_line(x.shape, x.dtype, source_offset)
-            out, is_untouched = off_a_line(x.swapaxes(1, 2).shape, x.dtype, offset)
-            source[...] = x
-            assert_same_bits(sk.transpose_copy(source, 1, 2, out=out), x.swapaxes(1, 2))
-            assert is_untouched()
+            out = Poisoned(x.swapaxes(1, 2).shape, x.dtype, offset)
+            sk.transpose_copy(misaligned(x, int(source_offset)), 1, 2, out=out.array)
+            assert_same_bits(out.checked(), x.swapaxes(1, 2))
 
 
 @pytest.mark.usefixtures("every_width")

@@ -186,7 +186,7 @@ class Copy:
 
     def _transpose_whole_lines(self, tile: Tile, prefetches_result: Value) -> None:
         height, width = block_shape(self.size, Method.WHOLE_LINES)
-        element, side = UNSIGNED[8 * self.size], SQUARE_BYTES // self.size
+        side = SQUARE_BYTES // self.size
         source_stride, out_stride = tile.columns.source_stride, tile.rows.out_stride
         for row in tile.rows.at_least(height).steps(height):
             for column in tile.columns.at_least(width).steps(width):
@@ -194,12 +194,10 @@ class Copy:
                 _prefetch_rows(source.advance(_LINES_AHEAD * CACHE_LINE), source_stride, width)
                 with when(prefetches_result):
                     _prefetch_rows(out.advance(height * out_stride), out_stride, height)
-                lines = [
-                    memory.load(source.advance(i * source_stride), element, height)
-                    for i in range(width)
-                ]
                 # Each quarter of a vector now holds a quarter of some line of the result.
-                squares = [transpose_squares(lines[i : i + side]) for i in range(0, width, side)]
+                squares = [
+                    self._squares(tile, source, i, side, height) for i in range(0, width, side)
+                ]
                 for first, quarters in enumerate(zip(*squares, strict=True)):
                     for i, line in enumerate(transpose_quarters(quarters)):
                         memory.store(out.advance((first + i * side) * out_stride), line)

@@ -110,7 +110,9 @@ class NativeLayers:
         if self._tokens == 1:
             problem = self._problem(("shared", window), shared_between, task.problem, self._threads)
             if tiles := problem.outputs.get("tiles"):
-                task = Task(problem, [*inputs, out, self._buffer("tiles", tiles.size, tiles.dtype)])
+                states = self._buffer("tiles", tiles.size, tiles.dtype)
+                states.fill(0)
+                task = Task(problem, [*inputs, out, states])
         self._add(task)
 
     def _add_products(
@@ -157,10 +159,8 @@ class NativeLayers:
         return self._problems[key]
 
     def _buffer(self, name: str, width: int, dtype: np.dtype[Any] = FLOAT32) -> Array:
-        """It starts as zeros, which shared attention counts from."""
         if (name, width) not in self._buffers:
             self._buffers[name, width] = allocate(Spec((self._tokens, width), dtype), aligned=True)
-            self._buffers[name, width].fill(0)
         return self._buffers[name, width]
 
 

@@ -16,7 +16,7 @@ from .operation import Operation
 _PROMPT_ROWS, _MOST_ROWS = 6, 8
 # This many multiplications take about as long as another kernel does to move a byte.
 _PRODUCTS_PER_BYTE = 4
-# Sharing a tile costs about this share of its time, so less idleness is left as it is.
+# Sharing a tile moves its strands between cores, so this much idleness is left as it is.
 _IDLE_SHARE = 1 / 16
 #: A window that no context reaches.
 NO_WINDOW = 1 << 40
