@@ -19,7 +19,7 @@ settings.register_profile("quick", max_examples=60, **_SEEDED)
 settings.register_profile("long", max_examples=5000, **_SEEDED)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
-_TUNED = [*TARGETS.values(), TARGETS["avx512-vnni"].on_cpu("znver4")]
+_TUNED = [*TARGETS.values(), *map(TARGETS["avx512-vnni"].on_cpu, ["znver4", "znver5"])]
 # Those that the host lacks run with their special instructions written out.
 _TARGETS = {(t.name, t.tuning): t for t in (*map(emulating, _TUNED), *supported_targets())}
 # Targets that differ only in their dot instruction give the same code for every other op.

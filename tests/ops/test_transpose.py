@@ -180,18 +180,33 @@ def test_whole_lines(rng, dtype, shape):
         check_method(random_bits(rng, shape, dtype), Method.WHOLE_LINES)
 
 
+def check_at_every_offset_from_a_cache_line(rng, x):
+    for source_offset, offset in zip(rng.permutation(64), range(64), strict=True):
+        out = Poisoned(x.swapaxes(1, 2).shape, x.dtype, offset)
+        sk.transpose_copy(misaligned(x, int(source_offset)), 1, 2, out=out.array)
+        assert_same_bits(out.checked(), x.swapaxes(1, 2))
+
+
+@pytest.mark.parametrize("dtype", [np.uint32, np.uint64])
+@pytest.mark.parametrize(
+    "shape", [(1, 16, 16), (3, 65, 17), (2, 80, 96), (1, 1152, 48), (1, 48, 512), (1, 17, 4112)]
+)
+def test_whole_lines_at_any_size(rng, dtype, shape):
+    x = random_bits(rng, shape, dtype)
+    with using_target(emulating(TARGETS["avx512-vnni"].on_cpu("znver5"))):
+        check_method(x, Method.WHOLE_LINES)
+        check_at_every_offset_from_a_cache_line(rng, x)
+
+
 @pytest.mark.parametrize(
     "shape",
     [(1, 16, 131), (3, 65, 17), (1, 1024, 8), (2, 1024, 13), (1, 528, 129), (1, 1041, 260)],
 )
-def test_half_lines_at_every_offset_from_a_cache_line(rng, shape):
+def test_half_lines(rng, shape):
     x = random_bits(rng, shape, np.uint32)
     with using_target(emulating(TARGETS["avx512-vnni"])):
         check_method(x, Method.HALF_LINES)
-        for source_offset, offset in zip(rng.permutation(64), range(64), strict=True):
-            out = Poisoned(x.swapaxes(1, 2).shape, x.dtype, offset)
-            sk.transpose_copy(misaligned(x, int(source_offset)), 1, 2, out=out.array)
-            assert_same_bits(out.checked(), x.swapaxes(1, 2))
+        check_at_every_offset_from_a_cache_line(rng, x)
 
 
 @pytest.mark.usefixtures("every_width")

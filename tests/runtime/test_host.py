@@ -42,7 +42,9 @@ def test_arm_extensions_come_from_the_kernel(monkeypatch, words, expected):
 @pytest.mark.parametrize(
     ("name", "cpu", "measured_on"),
     [
-        ("avx512-vnni", "znver5", "AMD Zen 4"),
+        ("avx512-vnni", "znver4", "AMD Zen 4"),
+        ("avx512-vnni", "znver5", "AMD Zen 5"),
+        ("avx512-vnni", "znver6", "AMD Zen 5"),
         ("avx512-vnni", "sapphirerapids", "Intel Ice Lake"),
         # A virtual machine can hide AVX-512.
         ("avx2", "znver4", "AMD Zen 3"),

@@ -85,7 +85,7 @@ class Scope:
 
     def in_order_prefetcher(self) -> Prefetcher:
         """For a stage that reads in order. It fetches only inputs that no cache holds."""
-        if tuning().prefetches_while_streaming or self.position:
+        if self.position or not tuning().prefetches_in_order:
             return Prefetcher([])
         return self.input_prefetcher(self.moves_more_than(tuning().streaming_bytes))
 

@@ -176,23 +176,28 @@ class Copy:
                             memory.prefetch(coming, cache_level=level)
                     copy_lines(source, origin.advance(column * pitch + first_byte), length)
         staged = Tile(origin, tile.out, rows, columns._replace(source_stride=as_value(pitch)))
-        side, lead = SQUARE_BYTES // self.size, self._lead(tile, columns, width)
+        side, lead = SQUARE_BYTES // self.size, self._lead(tile.out, columns, width)
         for row in rows.steps(side):
             for column in columns.steps(width, lead):
                 if _prefetches_far():
-                    _, out = self._corners(tile, row + ahead, column)
-                    _prefetch_rows(out, rows.out_stride, side)
+                    with when(call.integer("prefetches") != 0):
+                        _, out = self._corners(tile, row + ahead, column)
+                        _prefetch_rows(out, rows.out_stride, side)
                 self._transpose_block(staged, row, column, side, width)
 
-    def _transpose_whole_lines(self, tile: Tile, prefetches_result: Value) -> None:
+    def _transpose_whole_lines(self, tile: Tile, is_far: Value) -> None:
         height, width = block_shape(self.size, Method.WHOLE_LINES)
         side = SQUARE_BYTES // self.size
         source_stride, out_stride = tile.columns.source_stride, tile.rows.out_stride
-        for row in tile.rows.at_least(height).steps(height):
-            for column in tile.columns.at_least(width).steps(width):
+        rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
+        row_lead = self._paying_lead(tile.source, rows, height, source_stride)
+        column_lead = self._paying_lead(tile.out, columns, width, out_stride)
+        for row in rows.steps(height, row_lead):
+            for column in columns.steps(width, column_lead):
                 source, out = self._corners(tile, row, column)
-                _prefetch_rows(source.advance(_LINES_AHEAD * CACHE_LINE), source_stride, width)
-                with when(prefetches_result):
+                with when(is_far | (not tuning().prefers_whole_lines)):
+                    _prefetch_rows(source.advance(_LINES_AHEAD * CACHE_LINE), source_stride, width)
+                with when(is_far):
                     _prefetch_rows(out.advance(height * out_stride), out_stride, height)
                 # Each quarter of a vector now holds a quarter of some line of the result.
                 squares = [
@@ -205,9 +210,7 @@ class Copy:
     def _transpose_half_lines(self, tile: Tile) -> None:
         height, width = block_shape(self.size, Method.HALF_LINES)
         rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
-        # A step more is worth it only if that aligns every row, and it had several.
-        aligns = (rows.out_stride % CACHE_LINE == 0) & (columns.stop > width)
-        lead = where(aligns, self._lead(tile, columns, width), 0)
+        lead = self._paying_lead(tile.out, columns, width, rows.out_stride)
         for column in columns.steps(width, lead):
             for row in rows.steps(height):
                 source, out = self._corners(tile, row, column)
@@ -216,10 +219,15 @@ class Copy:
                 for i, line in enumerate(upper + lower):
                     _store(out.advance(i * rows.out_stride), line)
 
-    def _lead(self, tile: Tile, columns: Axis, width: int) -> Value:
+    def _lead(self, origin: Value, axis: Axis, step: int) -> Value:
         """For `Axis.steps`. Only a row's first tile starts in the middle of a cache line."""
-        misalignment = (tile.out.to(I64) & CACHE_LINE - 1) // self.size % width
-        return where(columns.start == 0, misalignment, 0)
+        misalignment = (origin.to(I64) & CACHE_LINE - 1) // self.size % step
+        return where(axis.start == 0, misalignment, 0)
+
+    def _paying_lead(self, origin: Value, axis: Axis, step: int, stride: Value) -> Value:
+        """A step more is worth it only if that aligns every row, and it had several."""
+        aligns = (stride % CACHE_LINE == 0) & (axis.stop > 3 * step)
+        return where(aligns, self._lead(origin, axis, step), 0)
 
     def _corners(self, tile: Tile, row: Index, column: Index) -> tuple[Value, Value]:
         """Where one element of a true transpose is in the source, and in the result."""

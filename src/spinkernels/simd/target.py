@@ -11,6 +11,7 @@ from .tuning import (
     AVX512_TUNING,
     DOTPROD_TUNING,
     ZEN4_TUNING,
+    ZEN5_TUNING,
     Tuning,
 )
 
@@ -68,8 +69,9 @@ class Target:
 
     def on_cpu(self, cpu: str) -> "Target":
         """This instruction set, scheduled and tuned for the CPU that LLVM calls `cpu`."""
-        is_wide_zen = cpu.startswith("znver") and self.tuning == AVX512_TUNING
-        return replace(self, cpu=cpu, tuning=ZEN4_TUNING if is_wide_zen else self.tuning)
+        if cpu.startswith("znver") and self.tuning == AVX512_TUNING:
+            return replace(self, cpu=cpu, tuning=ZEN4_TUNING if cpu == "znver4" else ZEN5_TUNING)
+        return replace(self, cpu=cpu)
 
     def extended(self, name: str, extension: str) -> "Target":
         """This target with one more of the dot instructions, which LLVM calls `extension`."""

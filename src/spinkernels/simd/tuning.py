@@ -28,7 +28,9 @@ class Tuning:
     #: Whether the next row is prefetched while a result is stored past the caches. On Intel cores
     #: the two compete for the same few buffers, so that is left to the stage's arithmetic.
     prefetches_while_streaming: bool = True
-    #: There, every later store waits for the lines that a short piece of such a result shares.
+    #: Whether that arithmetic prefetches even in a stage that reads in order, such as a gate.
+    prefetches_in_order: bool = False
+    #: On some cores every later store waits for the lines that a piece of such a result shares.
     prefetches_stream_ends: bool = False
 
     #: A store that straddles cache lines costs two, and with wide vectors every other one does.
@@ -78,6 +80,8 @@ class Tuning:
     transposes_in_strips: bool = False
     #: Whether `Method.WHOLE_LINES` is used. It trades loads and stores for shuffles.
     transposes_whole_lines: bool = False
+    #: Whether it is used at every size and most strides. That takes cheap 64-byte shuffles.
+    prefers_whole_lines: bool = False
     #: Whether `Method.HALF_LINES` is used. On Intel cores it balances loads and shuffles.
     transposes_half_lines: bool = False
     #: Whether a permute of long runs may read in order, rather than write in order.
@@ -195,6 +199,7 @@ AVX512_TUNING = replace(
     streaming_bytes=24 * _MIB,
     pages_side_by_side=4,
     prefetches_while_streaming=False,
+    prefetches_in_order=True,
     prefetches_stream_ends=True,
     scales_exp=True,
     gate_results_ahead_bytes=2 * _KIB,
@@ -231,6 +236,23 @@ ZEN4_TUNING = replace(
     token_block_bytes=1400 * _KIB,
     prefetches_for_one_token=False,
     page_cache_level=2,
+)
+ZEN5_TUNING = replace(
+    ZEN4_TUNING,
+    measured_on="AMD Zen 5",
+    streaming_bytes=24 * _MIB,
+    prefetches_in_order=True,
+    prefetches_stream_ends=True,
+    gates_ahead_bytes=2 * _KIB,
+    unprefetched_staging_bytes=10 * _MIB,
+    prefers_whole_lines=True,
+    writes_norms_backwards=False,
+    shortest_paired_norm=2560,
+    vectors_in_step=16,
+    unprefetched_row_bytes=(1 * _MIB, 8 * _MIB),
+    largest_unrolled_order=76,
+    weights_ahead_bytes=6 * _KIB,
+    prefetches_for_one_token=True,
 )
 ARM_TUNING = Tuning(spills_cheaply=False)
 DOTPROD_TUNING = Tuning(spills_cheaply=False, staged_tile=(1, 4))

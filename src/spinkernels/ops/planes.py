@@ -1,0 +1,263 @@
+"""Choosing the two axes that a copy tiles, and the method and tile that suit the caches."""
+
+import math
+from typing import NamedTuple
+
+from ..kernels.tiles import (
+    LONG_RUN_BYTES,
+    SQUARE_BYTES,
+    Method,
+    block_shape,
+    channel_counts,
+    general_methods,
+    has_half_lines,
+    has_whole_lines,
+    staged_row_bytes,
+)
+from ..simd.target import CACHE_LINE, CACHE_WAYS, CONFLICTING_STRIDE, PAGE_BYTES
+from ..simd.tuning import Tuning
+from .plans import current_target
+
+# Beyond the caches, a tile reads a page from each source row and writes a few lines to each other.
+_STREAMED_TILE_BYTES = 4096, 256
+_BUFFERED_TILE = 64, 128
+# Strips are long in the source's rows. A far one reads only a few of those at a time.
+_NEAR_STRIP_BYTES, _FAR_STRIP = (4096, 128), (1024, 64)
+_SHORTEST_STRIP = 256
+# The tiles of `Method.WHOLE_LINES` are such strips too: a height and widths, in cache lines.
+_WHOLE_LINES_HEIGHT = 256
+_NEAR_WHOLE_LINES, _FAR_WHOLE_LINES, _CROWDED_WHOLE_LINES = 4, 8, 64
+_HALF_LINES_TILE = 128, 512
+# In a shorter row, the steps of `Method.HALF_LINES` that overlap at its ends cost too much.
+_FEWEST_HALF_LINES_COLUMNS = 64
+# A wider staged tile would not fit the first-level cache.
+_WIDEST_STAGED_TILE = 128
+# Result rows shorter than this share pages.
+_LONGEST_COMPACT_ROW = 2048
+# At a multiple of this stride, a tile's 64 rows fill their cache sets.
+_CROWDED_STRIDE = 512
+# An inner loop below this length gives way to the longest axis.
+_SHORT_LOOP = 8
+
+
+class Axis(NamedTuple):
+    size: int
+    source_stride: int
+    out_stride: int
+
+
+_NO_AXIS = Axis(1, 0, 0)
+
+
+class Plane(NamedTuple):
+    method: Method
+    rows: Axis
+    columns: Axis
+    tile: tuple[int, int]
+    run_bytes: int = 0
+    follows_source: bool = False
+    buffered: bool = False
+    streams: bool = False
+    prefetches: bool = False
+
+
+def _tuning() -> Tuning:
+    return current_target().tuning
+
+
+def _tile_bytes() -> int:
+    """A tile and its result share the first-level cache."""
+    return _tuning().first_cache_bytes // 2
+
+
+def _take_nearest_in_source(axes: list[Axis]) -> Axis:
+    if not axes:
+        return _NO_AXIS
+    return axes.pop(min(range(len(axes)), key=lambda i: abs(axes[i].source_stride) or math.inf))
+
+
+def _tile(rows: Axis, columns: Axis, height: int, width: int) -> tuple[int, int]:
+    """The tile, stretched along one axis if the plane is narrow along the other."""
+    return height * max(1, width // columns.size), width * max(1, height // rows.size)
+
+
+def _square_tile(rows: Axis, columns: Axis, item_bytes: int) -> tuple[int, int]:
+    side = 1 << math.isqrt(_tile_bytes() // item_bytes).bit_length() - 1
+    return _tile(rows, columns, side, side)
+
+
+def _tile_of_runs(rows: Axis, columns: Axis, run_bytes: int) -> tuple[int, int]:
+    if run_bytes < LONG_RUN_BYTES:
+        return _square_tile(rows, columns, run_bytes)
+    if _tuning().prefetches_transposed_rows:
+        # Long runs need not fit the cache, but the hardware prefetches only a few source rows.
+        return _square_tile(rows, columns, run_bytes // 4)
+    # Runs of whole cache lines gain nothing from tiling, so one array is taken in order.
+    return _tile(rows, columns, 1, 4 * _tile_bytes() // run_bytes)
+
+
+def _staging_pays(rows: Axis, columns: Axis, size: int, moved_bytes: int) -> bool:
+    """It takes arrays that have left the second-level cache."""
+    cache = _tuning().second_cache_bytes
+    if columns.size < _tuning().streams_followed:
+        return False
+    if columns.source_stride % CONFLICTING_STRIDE == 0:
+        # Large elements take few instructions to transpose, so far from the caches the copy loses.
+        most_bytes = math.inf if size < 8 else 8 * cache
+        return cache < moved_bytes <= most_bytes
+    # It suits a crowded result too, where a square's rows are fewer than the ways of a cache set.
+    is_crowded = size == 4 and rows.out_stride % (size * CONFLICTING_STRIDE) == 0
+    return is_crowded and moved_bytes > _tuning().unstaged_crowded_bytes
+
+
+def _spreads(stride: int) -> bool:
+    """Whether rows this far apart fall in many cache sets."""
+    return stride % _CROWDED_STRIDE != 0
+
+
+def _whole_lines_width(rows: Axis, columns: Axis, size: int, moved_bytes: int) -> int | None:
+    """The width of a tile in cache lines, where `Method.WHOLE_LINES` is the best."""
+    tuning, out_stride, source_stride = _tuning(), rows.out_stride, columns.source_stride
+    fewest_lines = 1 if tuning.prefers_whole_lines else _NEAR_WHOLE_LINES
+    is_wide = min(rows.size, columns.size) * size >= fewest_lines * CACHE_LINE
+    if not (has_whole_lines(size, tuning) and is_wide):
+        return None
+    usual = _FAR_WHOLE_LINES if _is_prefetched(moved_bytes) else _NEAR_WHOLE_LINES
+    if not tuning.prefers_whole_lines:
+        is_large = moved_bytes > 4 * tuning.second_cache_bytes
+        spreads = _spreads(out_stride) and _spreads(source_stride)
+        return usual if is_large and spreads and out_stride >= _LONGEST_COMPACT_ROW else None
+    # Lines that compete for cache sets are best taken in order, before they evict each other.
+    if _spreads(out_stride):
+        return size // 4 if source_stride % (PAGE_BYTES // 2) == 0 else usual
+    # Where a block's lines on either side outnumber the ways of one set, staging is faster.
+    if source_stride % PAGE_BYTES == 0 or (size == 4 and out_stride % PAGE_BYTES == 0):
+        return None
+    return usual if _is_prefetched(moved_bytes) else _CROWDED_WHOLE_LINES
+
+
+def _is_prefetched(moved_bytes: int) -> bool:
+    return moved_bytes > (_tuning().prefetched_transpose_bytes or math.inf)
+
+
+def _half_lines_pay(plane: Plane, size: int, moved_bytes: int) -> bool:
+    """Whether `Method.HALF_LINES` beats the method of this true transpose."""
+    height, width = block_shape(size, Method.HALF_LINES)
+    is_wide = plane.columns.size >= _FEWEST_HALF_LINES_COLUMNS or plane.columns.size == width
+    fits = has_half_lines(size, _tuning()) and is_wide and plane.rows.size >= height
+    if not fits or plane.method == Method.BANDS:
+        return False
+    if moved_bytes <= _tuning().second_cache_bytes:
+        return True
+    # Further away, it is not worth giving up a buffer, a plain read or a result written in order.
+    is_plain = plane.method != Method.STAGED and not (plane.buffered or plane.follows_source)
+    return is_plain and plane.rows.out_stride >= _LONGEST_COMPACT_ROW
+
+
+def _half_lines_tile(rows: Axis, moved_bytes: int) -> tuple[int, int]:
+    """Each of its rows has a line in flight, so crowded ones come few at a time."""
+    height, width = _HALF_LINES_TILE
+    if _spreads(rows.out_stride):
+        return height, width
+    # A far source must still be read several lines at a time.
+    return height // (2 if moved_bytes > _tuning().second_cache_bytes else 8), width
+
+
+def _as_caches_see(stride: int, size: int) -> int:
+    """Rows of 1023 or 1025 elements compete for the same sets as rows of 1024 do."""
+    period = min(size, 2) * CONFLICTING_STRIDE
+    nearest = round(stride / period) * period
+    return nearest if nearest and abs(stride - nearest) <= 2 * size else stride
+
+
+def _in_lines(plane: Plane, size: int, moved_bytes: int) -> Plane:
+    """Choose a true transpose's direction, and a buffer where the caches need one."""
+    rows, columns = plane.rows, plane.columns
+    # Where only the source's rows nearly compete, a buffer costs as much as it saves.
+    if (out_stride := _as_caches_see(rows.out_stride, size)) != rows.out_stride:
+        rows = rows._replace(out_stride=out_stride)
+        columns = columns._replace(source_stride=_as_caches_see(columns.source_stride, size))
+    is_streamed = moved_bytes > _tuning().streaming_transpose_bytes
+    if is_streamed and rows.out_stride > _STREAMED_TILE_BYTES[1]:
+        height, width = (span // size for span in _STREAMED_TILE_BYTES)
+        return plane._replace(tile=(height, width), buffered=True, streams=True)
+    if lines := _whole_lines_width(rows, columns, size, moved_bytes):
+        tile = _WHOLE_LINES_HEIGHT * CACHE_LINE // size, lines * CACHE_LINE // size
+        prefetches = _is_prefetched(moved_bytes)
+        return plane._replace(method=Method.WHOLE_LINES, tile=tile, prefetches=prefetches)
+    if _staging_pays(rows, columns, size, moved_bytes):
+        lines = 8 if moved_bytes > 4 * _tuning().second_cache_bytes else 4
+        tile = staged_row_bytes(size) // size, min(lines * CACHE_LINE // size, _WIDEST_STAGED_TILE)
+        prefetches = moved_bytes > _tuning().unprefetched_staging_bytes
+        return plane._replace(method=Method.STAGED, tile=tile, prefetches=prefetches)
+    has_room = rows.size >= _SHORTEST_STRIP and columns.size >= _FAR_STRIP[1]
+    in_strips = _tuning().transposes_in_strips and has_room
+    is_far = moved_bytes > _tuning().near_bytes
+    # The true stride here: over a whole strip, rows that nearly compete drift into other sets.
+    result_spreads = _spreads(plane.rows.out_stride)
+    if in_strips and is_far and result_spreads:
+        return plane._replace(tile=_FAR_STRIP, follows_source=True)
+    # A tile's result then stays in the first cache, and the source is read as a few plain streams.
+    is_compact = rows.out_stride < _LONGEST_COMPACT_ROW and result_spreads
+    # That also serves a few crowded source rows, for which a buffer would be up to 4 times slower.
+    is_source_crowded = columns.source_stride % (size * CONFLICTING_STRIDE) == 0
+    if is_compact and (columns.size > _tuning().streams_followed or is_source_crowded):
+        return plane._replace(follows_source=True)
+    # At such a stride, a block's cache lines outnumber the ways of the sets that they fall in.
+    strides = (rows.out_stride, columns.source_stride)
+    if size < 8 and any(stride % (size * CONFLICTING_STRIDE) == 0 for stride in strides):
+        return plane._replace(tile=_BUFFERED_TILE, buffered=True)
+    if in_strips and not is_far:
+        height, width = (span // size for span in _NEAR_STRIP_BYTES)
+        return plane._replace(tile=(height, width))
+    return plane._replace(prefetches=_is_prefetched(moved_bytes))
+
+
+def _transposing_method(rows: Axis, columns: Axis, size: int) -> Method | None:
+    if not rows.source_stride == columns.out_stride == size < SQUARE_BYTES:
+        return None
+    methods = general_methods(size, _tuning())
+    is_crowded = rows.size >= CACHE_WAYS and rows.out_stride % (4 * CONFLICTING_STRIDE) == 0
+    if is_crowded and Method.BANDS in methods:
+        # A band leaves a line half written in every row, and these all fall in one cache set.
+        methods.remove(Method.BANDS)
+    if columns.size in channel_counts(size) and rows.out_stride == columns.size * size:
+        methods.append(Method.MIX)
+    if rows.size in channel_counts(size) and columns.source_stride == rows.size * size:
+        methods.append(Method.SEPARATE)
+    for method in methods:
+        least_rows, least_columns = block_shape(size, method)
+        if rows.size >= least_rows and columns.size >= least_columns:
+            return method
+    return None
+
+
+def choose_plane(axes: list[Axis], size: int, moved_bytes: int) -> Plane:
+    """Take the axes of the plane out of `axes`."""
+    columns = axes.pop() if axes else Axis(1, size, size)
+    if columns.source_stride == columns.out_stride == size:
+        run_bytes = columns.size * size
+        if not axes or run_bytes > _tile_bytes():
+            tile = 1, 4 * _tile_bytes() // size
+            return Plane(Method.CONTIGUOUS, _NO_AXIS, columns, tile, run_bytes=size)
+        columns = axes.pop()
+        rows = _take_nearest_in_source(axes)
+        may_follow_source = _tuning().runs_follow_source and run_bytes >= LONG_RUN_BYTES
+        if may_follow_source and 1 < rows.size <= columns.size:
+            # With the source in order, the result is written as fewer streams than would be read.
+            rows, columns = columns, rows
+        tile = _tile_of_runs(rows, columns, run_bytes)
+        return Plane(Method.RUNS, rows, columns, tile, run_bytes)
+
+    rows = _take_nearest_in_source(axes)
+    method = _transposing_method(rows, columns, size) or Method.ELEMENTS
+    if method == Method.ELEMENTS and columns.size < _SHORT_LOOP:
+        axes += rows, columns
+        columns = axes.pop(axes.index(max(axes)))
+        rows = _take_nearest_in_source(axes)
+    plane = Plane(method, rows, columns, _square_tile(rows, columns, size))
+    if method == Method.LINES:
+        plane = _in_lines(plane, size, moved_bytes)
+    if method != Method.ELEMENTS and _half_lines_pay(plane, size, moved_bytes):
+        return Plane(Method.HALF_LINES, rows, columns, _half_lines_tile(rows, moved_bytes))
+    return plane
