@@ -36,6 +36,8 @@ _WIDEST_STAGED_TILE = 128
 _LONGEST_COMPACT_ROW = 2048
 # At a multiple of this stride, a tile's 64 rows fill their cache sets.
 _CROWDED_STRIDE = 512
+# Threads get about equal work from this many tiles down a plane.
+_ROW_SHARES = 16
 # An inner loop below this length gives way to the longest axis.
 _SHORT_LOOP = 8
 
@@ -136,6 +138,17 @@ def _whole_lines_width(rows: Axis, columns: Axis, size: int, moved_bytes: int) -
     return usual if _is_prefetched(moved_bytes) else _CROWDED_WHOLE_LINES
 
 
+def _whole_lines_tile(rows: Axis, columns: Axis, size: int, lines: int) -> tuple[int, int]:
+    """It is low enough for threads to take whole rows of the result.
+
+    Threads that divide a row both write the cache line at which they meet, up to 5 times slower.
+    """
+    line = CACHE_LINE // size
+    filling = _tile_bytes() // (min(lines * line, columns.size) * size)
+    height = min(max(rows.size // _ROW_SHARES, filling, 1), _WHOLE_LINES_HEIGHT * line)
+    return height + -height % line, lines * line
+
+
 def _is_prefetched(moved_bytes: int) -> bool:
     return moved_bytes > (_tuning().prefetched_transpose_bytes or math.inf)
 
@@ -182,8 +195,10 @@ def _in_lines(plane: Plane, size: int, moved_bytes: int) -> Plane:
         height, width = (span // size for span in _STREAMED_TILE_BYTES)
         return plane._replace(tile=(height, width), buffered=True, streams=True)
     if lines := _whole_lines_width(rows, columns, size, moved_bytes):
-        tile = _WHOLE_LINES_HEIGHT * CACHE_LINE // size, lines * CACHE_LINE // size
-        prefetches = _is_prefetched(moved_bytes)
+        tile, prefetches = (
+            _whole_lines_tile(rows, columns, size, lines),
+            _is_prefetched(moved_bytes),
+        )
         return plane._replace(method=Method.WHOLE_LINES, tile=tile, prefetches=prefetches)
     if _staging_pays(rows, columns, size, moved_bytes):
         lines = 8 if moved_bytes > 4 * _tuning().second_cache_bytes else 4
