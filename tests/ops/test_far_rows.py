@@ -1,5 +1,7 @@
 """The code for arrays beyond the caches, run on small ones by shrinking the thresholds."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -70,3 +72,32 @@ def test_a_wider_last_pass_changes_no_bit(rng, dtype, length):
     assert np.allclose(expected, reference.hadamard(x), atol=1e-5)
     with tuned(widest_last_pass_bytes=x[0].nbytes):
         check_anywhere(sk.hadamard, x, expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "length", "options"),
+    [
+        (np.float32, 1 << 17, {}),
+        (np.float32, 1 << 19, {"block": 1 << 18}),
+        (np.float32, 1 << 17, {"signs": np.resize([1.0, -1, -1, 1, -1], 1 << 17), "inverse": True}),
+        (np.float64, 1 << 16, {}),
+        (np.complex64, 1 << 16, {}),
+    ],
+)
+def test_two_last_passes_together_change_no_bit(rng, dtype, length, options):
+    x = rng.standard_normal((2, length)).astype(dtype)
+    x = x + 1j * x[::-1] if np.iscomplexobj(x) else x
+    transform = partial(sk.hadamard, **options)
+    expected = transform(x)
+    assert np.allclose(expected, reference.hadamard(x, **options), atol=1e-5)
+    with tuned(stacked_row_bytes=1 << 19):
+        check_anywhere(transform, x, expected)
+
+
+@pytest.mark.parametrize(("dtype", "length"), [(np.float32, 8192), (np.float16, 4096)])
+def test_a_wider_strip_of_columns_changes_no_bit(rng, dtype, length):
+    x = rng.standard_normal((length, 131)).astype(dtype)
+    expected = sk.hadamard(x.T.copy()).T
+    for streams in (False, True):
+        with far(streams), tuned(widened_strip_bytes=4 << 20):
+            assert_same_bits(sk.hadamard(x, axis=0), expected)

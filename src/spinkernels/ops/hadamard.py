@@ -8,7 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from ..kernels.hadamard.columns import HadamardColumns, HadamardLongColumns, HadamardNarrowRows
+from ..kernels.hadamard.columns import (
+    STREAMED_STRIP_BYTES,
+    HadamardColumns,
+    HadamardLongColumns,
+    HadamardNarrowRows,
+)
 from ..kernels.hadamard.rows import HadamardRows
 from ..kernels.hadamard.transform import Transform
 from ..kernels.pipeline import scoped
@@ -16,7 +21,6 @@ from ..matrices import conventions
 from ..matrices.constructions import Construction, Matrix, sylvester
 from ..runtime.plan import Problem, Spec
 from ..simd.elements import BY_NAME, F32, Element, compute_type
-from ..simd.target import CACHE_LINE
 from . import checks
 from .arrays import Array, as_array
 from .backends import backend_for
@@ -233,13 +237,12 @@ def _problem(step: Step, x: Spec, axis: int, element: Element) -> Problem:
         long_columns = HadamardLongColumns(step.stage, element, compute)
         return replace(problem, kernel=long_columns, items=x.size // length, arguments=arguments)
     if inner > 1:
-        columns = HadamardColumns(transform, element, compute)
-        strip_bytes = min(columns.strip_width, inner * parts) * element.size
-        is_large = 2 * x.nbytes > current_target().tuning.streaming_bytes
-        streams = is_large and strip_bytes >= 4 * CACHE_LINE
+        columns, tuning = HadamardColumns(transform, element, compute), current_target().tuning
+        width, is_large = columns.strip_width(tuning), 2 * x.nbytes > tuning.streaming_bytes
+        streams = is_large and min(width, inner * parts) * element.size >= STREAMED_STRIP_BYTES
         counts = {
             "inner": inner * parts,
-            "strips": (strips := -(-inner * parts // columns.strip_width) + streams),
+            "strips": (strips := -(-inner * parts // width) + streams),
             "blocks": length // transform.length,
             "streams": streams,
         }

@@ -123,11 +123,15 @@ class Tuning:
     #: From this size a row's last pass waits for memory, which hides the evictions of the widest
     #: radix. That leaves less for the passes in the third-level cache.
     widest_last_pass_bytes: int | None = None
+    #: From this size a row's last two passes go together instead. See `Stack`.
+    stacked_row_bytes: int | None = None
     #: A Hadamard's last pass stores out of order, with too little arithmetic to hide the cache
     #: misses. So a result in scratch waits there, and is stored in order in the next first pass.
     delays_results: bool = False
     #: How far ahead a Hadamard along another axis prefetches its input.
     strip_rows_ahead: int = 8
+    #: It may take this much scratch, beyond the second-level cache, to move longer runs of a row.
+    widened_strip_bytes: int = 0
     #: Up to this order a base matrix is spelled out in the code. Above it, a loop keeps the time
     #: to compile short.
     largest_unrolled_order: int = 40
@@ -250,6 +254,8 @@ ZEN5_TUNING = replace(
     shortest_paired_norm=2560,
     vectors_in_step=16,
     unprefetched_row_bytes=(1 * _MIB, 8 * _MIB),
+    stacked_row_bytes=16 * _MIB,
+    widened_strip_bytes=4 * _MIB,
     largest_unrolled_order=76,
     weights_ahead_bytes=6 * _KIB,
     prefetches_for_one_token=True,

@@ -18,6 +18,7 @@ from ...simd.rows import Row, Span, vectors
 from ...simd.shuffles import transpose_squares
 from ...simd.streaming import prefetch_stream_ends, stream
 from ...simd.target import CACHE_LINE
+from ...simd.tuning import Tuning
 from ...simd.values import Index, Value, as_value, concatenate, maximum, minimum, where
 from ..pipeline import Scope, scoped
 from .butterflies import Butterflies, powers_of_two
@@ -27,6 +28,8 @@ from .transform import ButterflyPass, Pass, Transform, base_pass, unpadded_radic
 # A strip should fit the second-level cache, yet read several cache lines from each row.
 _STRIP_BYTES = 1024 * 1024
 _NARROWEST_STRIP, _WIDEST_STRIP = 32, 256
+#: Less of each row than this is not stored past the caches.
+STREAMED_STRIP_BYTES = 4 * CACHE_LINE
 # Rows that are far apart defeat the hardware's prefetcher.
 _NEAR_ROW_BYTES = 1024
 _OUTPUT_ROWS_AHEAD = 2
@@ -129,14 +132,16 @@ class HadamardColumns:
     element: Element
     compute: Element
 
-    @property
-    def strip_width(self) -> int:
-        size = self.transform.work_type(self.compute).size
-        fitting = 1 << max(_STRIP_BYTES // (self.transform.length * size), 1).bit_length() - 1
+    def strip_width(self, tuning: Tuning) -> int:
+        column_bytes = self.transform.length * self.transform.work_type(self.compute).size
+        fitting = 1 << max(_STRIP_BYTES // column_bytes, 1).bit_length() - 1
+        streamed = STREAMED_STRIP_BYTES // self.element.size
+        if streamed * column_bytes <= tuning.widened_strip_bytes:
+            fitting = max(fitting, streamed)
         return min(max(fitting, _NARROWEST_STRIP), _WIDEST_STRIP)
 
     def emit(self, call: Invocation) -> None:
-        strip = _Strip(call, self.transform, self.compute, self.strip_width)
+        strip = _Strip(call, self.transform, self.compute, self.strip_width(tuning()))
         inner, strips = call.integer("inner"), call.integer("strips")
         streams = (call.integer("streams") != 0) & features().streams_stores
         staged = call.scratch(self.element, strip.columns).address

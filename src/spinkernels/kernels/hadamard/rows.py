@@ -20,6 +20,7 @@ from ...simd.values import Index, Value, as_value, concatenate, constant, maximu
 from ..pipeline import Scope
 from .base import BasePass
 from .butterflies import Butterflies, eight_integers, powers_of_two
+from .stack import Stack
 from .transform import (
     ButterflyPass,
     Pass,
@@ -223,7 +224,31 @@ class _RowWriter:
             self._emit_delayed(whole, scratch, self.delayed)
             return
         for start in loop(0, self.x.length, self.size):
-            self._finish(whole, start, scratch or self.out.part(start, self.size), is_whole=True)
+            work = scratch or self.out.part(start, self.size)
+            if self._is_stacked():
+                self._finish_stacked(whole, start, work)
+            else:
+                self._finish(whole, start, work, is_whole=True)
+
+    def _is_stacked(self) -> bool:
+        is_far = self.size * self.work_type.size >= (tuning().stacked_row_bytes or math.inf)
+        return is_far and self.works_in_output and not self.transform.base
+
+    def _finish_stacked(self, whole: _Block, start: Index, work: Row) -> None:
+        inner, outer = self.passes[-2:]
+        assert isinstance(inner, ButterflyPass)
+        assert isinstance(outer, ButterflyPass)
+        assert whole.part is not None
+        assert whole.part.part is not None
+        pitch = whole.part.part.points
+        for at in loop(0, self.size, pitch):
+            self._finish(whole.part.part, start + at, work.part(at, pitch))
+        stack = Stack(work, pitch, inner, outer, lambda i, y: self._store(i.shifted(start), y))
+        head = self._unaligned_head(outer)
+        tail = where(head == 0, pitch, head + (pitch - self.lanes))
+        stack.finish(head, tail, self.lanes)
+        for end in map(as_value, loop(0, 2)):
+            stack.finish(where(end == 0, 0, tail), where(end == 0, head, pitch), self.narrow)
 
     def _emit_delayed(self, whole: _Block, scratch: Row, delayed: _Delayed) -> None:
         for start in loop(0, self.x.length, self.size):
