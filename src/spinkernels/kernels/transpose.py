@@ -195,6 +195,7 @@ class Copy:
         for row in rows.steps(height, row_lead):
             for column in columns.steps(width, column_lead):
                 source, out = self._corners(tile, row, column)
+                # Zen 4 uses this method only for large arrays, whose source it always prefetches.
                 with when(is_far | (not tuning().prefers_whole_lines)):
                     _prefetch_rows(source.advance(_LINES_AHEAD * CACHE_LINE), source_stride, width)
                 with when(is_far):
@@ -225,7 +226,7 @@ class Copy:
         return where(axis.start == 0, misalignment, 0)
 
     def _paying_lead(self, origin: Value, axis: Axis, step: int, stride: Value) -> Value:
-        """A step more is worth it only if that aligns every row, and it had several."""
+        """A lead costs a step more. That pays if it aligns every row, and rows take over three."""
         aligns = (stride % CACHE_LINE == 0) & (axis.stop > 3 * step)
         return where(aligns, self._lead(origin, axis, step), 0)
 

@@ -111,6 +111,7 @@ class NativeLayers:
             problem = self._problem(("shared", window), shared_between, task.problem, self._threads)
             if tiles := problem.outputs.get("tiles"):
                 states = self._buffer("tiles", tiles.size, tiles.dtype)
+                # Each tile counts its finished strands from zero.
                 states.fill(0)
                 task = Task(problem, [*inputs, out, states])
         self._add(task)

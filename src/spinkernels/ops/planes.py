@@ -26,7 +26,10 @@ _NEAR_STRIP_BYTES, _FAR_STRIP = (4096, 128), (1024, 64)
 _SHORTEST_STRIP = 256
 # The tiles of `Method.WHOLE_LINES` are such strips too: a height and widths, in cache lines.
 _WHOLE_LINES_HEIGHT = 256
-_NEAR_WHOLE_LINES, _FAR_WHOLE_LINES, _CROWDED_WHOLE_LINES = 4, 8, 64
+_NEAR_WHOLE_LINES, _FAR_WHOLE_LINES = 4, 8
+# An array whose rows compete for cache sets is best taken in order: the result by a tile of this
+# many lines, and the source by one of this many rows.
+_CROWDED_RESULT_LINES, _CROWDED_SOURCE_ROWS = 64, 16
 _HALF_LINES_TILE = 128, 512
 # In a shorter row, the steps of `Method.HALF_LINES` that overlap at its ends cost too much.
 _FEWEST_HALF_LINES_COLUMNS = 64
@@ -129,19 +132,20 @@ def _whole_lines_width(rows: Axis, columns: Axis, size: int, moved_bytes: int) -
         is_large = moved_bytes > 4 * tuning.second_cache_bytes
         spreads = _spreads(out_stride) and _spreads(source_stride)
         return usual if is_large and spreads and out_stride >= _LONGEST_COMPACT_ROW else None
-    # Lines that compete for cache sets are best taken in order, before they evict each other.
     if _spreads(out_stride):
-        return size // 4 if source_stride % (PAGE_BYTES // 2) == 0 else usual
+        is_source_crowded = source_stride % (PAGE_BYTES // 2) == 0
+        return _CROWDED_SOURCE_ROWS * size // CACHE_LINE if is_source_crowded else usual
     # Where a block's lines on either side outnumber the ways of one set, staging is faster.
     if source_stride % PAGE_BYTES == 0 or (size == 4 and out_stride % PAGE_BYTES == 0):
         return None
-    return usual if _is_prefetched(moved_bytes) else _CROWDED_WHOLE_LINES
+    return usual if _is_prefetched(moved_bytes) else _CROWDED_RESULT_LINES
 
 
 def _whole_lines_tile(rows: Axis, columns: Axis, size: int, lines: int) -> tuple[int, int]:
-    """It is low enough for threads to take whole rows of the result.
+    """It is short enough for threads to take whole rows of the result.
 
-    Threads that divide a row both write the cache line at which they meet, up to 5 times slower.
+    Threads that divide a row both write the cache line at which they meet. On Zen 5 that takes
+    up to five times as long as one thread does.
     """
     line = CACHE_LINE // size
     filling = _tile_bytes() // (min(lines * line, columns.size) * size)
@@ -195,10 +199,8 @@ def _in_lines(plane: Plane, size: int, moved_bytes: int) -> Plane:
         height, width = (span // size for span in _STREAMED_TILE_BYTES)
         return plane._replace(tile=(height, width), buffered=True, streams=True)
     if lines := _whole_lines_width(rows, columns, size, moved_bytes):
-        tile, prefetches = (
-            _whole_lines_tile(rows, columns, size, lines),
-            _is_prefetched(moved_bytes),
-        )
+        tile = _whole_lines_tile(rows, columns, size, lines)
+        prefetches = _is_prefetched(moved_bytes)
         return plane._replace(method=Method.WHOLE_LINES, tile=tile, prefetches=prefetches)
     if _staging_pays(rows, columns, size, moved_bytes):
         lines = 8 if moved_bytes > 4 * _tuning().second_cache_bytes else 4

@@ -28,9 +28,9 @@ class Tuning:
     #: Whether the next row is prefetched while a result is stored past the caches. On Intel cores
     #: the two compete for the same few buffers, so that is left to the stage's arithmetic.
     prefetches_while_streaming: bool = True
-    #: Whether that arithmetic prefetches even in a stage that reads in order, such as a gate.
+    #: Whether a stage that reads in order, such as a gate, prefetches a far input as it computes.
     prefetches_in_order: bool = False
-    #: On some cores every later store waits for the lines that a piece of such a result shares.
+    #: Whether to prefetch the part-filled lines of a streamed piece, which later stores wait for.
     prefetches_stream_ends: bool = False
 
     #: A store that straddles cache lines costs two, and with wide vectors every other one does.
@@ -72,7 +72,7 @@ class Tuning:
     #: AMD's prefetcher loses a transpose's many short streams. So a staged one prefetches both
     #: arrays into the second-level cache, and so does any other beyond this many bytes moved.
     prefetched_transpose_bytes: int | None = None
-    #: Up to this many bytes moved, a staged transpose is faster if it does not prefetch its source.
+    #: Up to this many bytes moved, a staged transpose is faster if it leaves out its prefetches.
     unprefetched_staging_bytes: int = 0
     #: Up to this many, it is not staged just because its result's rows compete for cache sets.
     unstaged_crowded_bytes: int = 4 * _MIB
@@ -130,7 +130,7 @@ class Tuning:
     delays_results: bool = False
     #: How far ahead a Hadamard along another axis prefetches its input.
     strip_rows_ahead: int = 8
-    #: It may take this much scratch, beyond the second-level cache, to move longer runs of a row.
+    #: Its strip may outgrow the second-level cache up to this size, to take more of each row.
     widened_strip_bytes: int = 0
     #: Up to this order a base matrix is spelled out in the code. Above it, a loop keeps the time
     #: to compile short.

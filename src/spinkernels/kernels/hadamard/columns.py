@@ -28,7 +28,7 @@ from .transform import ButterflyPass, Pass, Transform, base_pass, unpadded_radic
 # A strip should fit the second-level cache, yet read several cache lines from each row.
 _STRIP_BYTES = 1024 * 1024
 _NARROWEST_STRIP, _WIDEST_STRIP = 32, 256
-#: Less of each row than this is not stored past the caches.
+#: A strip is stored past the caches only if it takes at least this much of each row.
 STREAMED_STRIP_BYTES = 4 * CACHE_LINE
 # Rows that are far apart defeat the hardware's prefetcher.
 _NEAR_ROW_BYTES = 1024

@@ -247,6 +247,7 @@ class _RowWriter:
         head = self._unaligned_head(outer)
         tail = where(head == 0, pitch, head + (pitch - self.lanes))
         stack.finish(head, tail, self.lanes)
+        # The unaligned head and then the tail, in one copy of the code.
         for end in map(as_value, loop(0, 2)):
             stack.finish(where(end == 0, 0, tail), where(end == 0, head, pitch), self.narrow)
 

@@ -14,7 +14,8 @@ from ...simd.target import CACHE_LINE
 from ...simd.values import Index, Value, as_value, minimum
 from .transform import ButterflyPass
 
-# Of each block. They are a power of two apart, so a much wider strip would overfill its cache sets.
+# A strip takes this much of each block. Blocks are a power of two apart, so a much wider one would
+# overfill its cache sets.
 _STRIP_BYTES = 2048
 
 Store = Callable[[Span, Value], None]
@@ -31,7 +32,7 @@ class Stack:
     store: Store
 
     def finish(self, start: Index, stop: Index, width: int) -> None:
-        """These columns, in steps of `width`."""
+        """These columns, in steps of `width`. Each pass prefetches half of the next strip."""
         inner, outer = (replace(step, width=width) for step in (self.inner, self.outer))
         columns, group = _STRIP_BYTES // self.work.element.size, inner.radix * self.pitch
         for first in map(as_value, loop(start, stop, columns)):
