@@ -176,8 +176,27 @@ def check_method(x, method):
     "shape", [(1, 723, 1085), (1, 9001, 65), (1, 521, 4111), (17, 515, 67), (5, 577, 257)]
 )
 def test_whole_lines(rng, dtype, shape):
-    with using_target(emulating(TARGETS["avx512-vnni"].on_cpu("znver4"))):
+    with using_target(emulating(TARGETS["avx512-vnni"].on_cpu("znver5"))):
         check_method(random_bits(rng, shape, dtype), Method.WHOLE_LINES)
+
+
+@pytest.mark.parametrize(
+    ("shape", "method"),
+    [
+        ((1, 300, 301), Method.HALF_LINES),
+        ((1, 723, 1085), Method.HALF_LINES),
+        ((1, 154, 2809), Method.WHOLE_LINES),
+        ((1, 1000, 1001), Method.WHOLE_LINES),
+        ((1, 20261, 45), Method.WHOLE_LINES),
+        # These sources are crowded, and only the last is far.
+        ((1, 40, 2047), Method.LINES),
+        ((1, 100, 1024), Method.LINES),
+        ((1, 1000, 1023), Method.WHOLE_LINES),
+    ],
+)
+def test_zen_4_chooses_between_line_methods(rng, shape, method):
+    with using_target(emulating(TARGETS["avx512-vnni"].on_cpu("znver4"))):
+        check_method(random_bits(rng, shape, np.uint32), method)
 
 
 def check_at_every_offset_from_a_cache_line(rng, x):

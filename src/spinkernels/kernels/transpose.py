@@ -195,10 +195,8 @@ class Copy:
         for row in rows.steps(height, row_lead):
             for column in columns.steps(width, column_lead):
                 source, out = self._corners(tile, row, column)
-                # Zen 4 uses this method only for large arrays, whose source it always prefetches.
-                with when(is_far | (not tuning().prefers_whole_lines)):
-                    _prefetch_rows(source.advance(_LINES_AHEAD * CACHE_LINE), source_stride, width)
                 with when(is_far):
+                    _prefetch_rows(source.advance(_LINES_AHEAD * CACHE_LINE), source_stride, width)
                     _prefetch_rows(out.advance(height * out_stride), out_stride, height)
                 # Each quarter of a vector now holds a quarter of some line of the result.
                 squares = [

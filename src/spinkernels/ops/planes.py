@@ -30,6 +30,7 @@ _NEAR_WHOLE_LINES, _FAR_WHOLE_LINES = 4, 8
 # An array whose rows compete for cache sets is best taken in order: the result by a tile of this
 # many lines, and the source by one of this many rows.
 _CROWDED_RESULT_LINES, _CROWDED_SOURCE_ROWS = 64, 16
+_SHORT_SOURCE_ROW = 4 * CACHE_LINE
 _HALF_LINES_TILE = 128, 512
 # In a shorter row, the steps of `Method.HALF_LINES` that overlap at its ends cost too much.
 _FEWEST_HALF_LINES_COLUMNS = 64
@@ -120,18 +121,21 @@ def _spreads(stride: int) -> bool:
     return stride % _CROWDED_STRIDE != 0
 
 
+def _gives_way_to_crowded_source(columns: Axis, size: int, moved_bytes: int) -> bool:
+    """Whether `Method.LINES` beats whole and half lines. Far away, the misses matter more."""
+    is_crowded = _as_caches_see(columns.source_stride, size) % PAGE_BYTES == 0
+    return _tuning().avoids_crowded_source and is_crowded and not _is_prefetched(moved_bytes)
+
+
 def _whole_lines_width(rows: Axis, columns: Axis, size: int, moved_bytes: int) -> int | None:
     """The width of a tile in cache lines, where `Method.WHOLE_LINES` is the best."""
-    tuning, out_stride, source_stride = _tuning(), rows.out_stride, columns.source_stride
-    fewest_lines = 1 if tuning.prefers_whole_lines else _NEAR_WHOLE_LINES
-    is_wide = min(rows.size, columns.size) * size >= fewest_lines * CACHE_LINE
-    if not (has_whole_lines(size, tuning) and is_wide):
+    out_stride, source_stride = rows.out_stride, columns.source_stride
+    is_wide = min(rows.size, columns.size) * size >= CACHE_LINE
+    if not (has_whole_lines(size, _tuning()) and is_wide):
+        return None
+    if _gives_way_to_crowded_source(columns, size, moved_bytes):
         return None
     usual = _FAR_WHOLE_LINES if _is_prefetched(moved_bytes) else _NEAR_WHOLE_LINES
-    if not tuning.prefers_whole_lines:
-        is_large = moved_bytes > 4 * tuning.second_cache_bytes
-        spreads = _spreads(out_stride) and _spreads(source_stride)
-        return usual if is_large and spreads and out_stride >= _LONGEST_COMPACT_ROW else None
     if _spreads(out_stride):
         is_source_crowded = source_stride % (PAGE_BYTES // 2) == 0
         return _CROWDED_SOURCE_ROWS * size // CACHE_LINE if is_source_crowded else usual
@@ -164,11 +168,14 @@ def _half_lines_pay(plane: Plane, size: int, moved_bytes: int) -> bool:
     fits = has_half_lines(size, _tuning()) and is_wide and plane.rows.size >= height
     if not fits or plane.method == Method.BANDS:
         return False
+    if _gives_way_to_crowded_source(plane.columns, size, moved_bytes):
+        return False
     if moved_bytes <= _tuning().second_cache_bytes:
         return True
-    # Further away, it is not worth giving up a buffer, a plain read or a result written in order.
+    # Further away, it is not worth giving up a buffer, prefetches or either array taken in order.
     is_plain = plane.method != Method.STAGED and not (plane.buffered or plane.follows_source)
-    return is_plain and plane.rows.out_stride >= _LONGEST_COMPACT_ROW
+    is_compact = plane.rows.out_stride < _LONGEST_COMPACT_ROW
+    return is_plain and not (is_compact or _is_prefetched(moved_bytes))
 
 
 def _half_lines_tile(rows: Axis, moved_bytes: int) -> tuple[int, int]:
@@ -200,7 +207,8 @@ def _in_lines(plane: Plane, size: int, moved_bytes: int) -> Plane:
         return plane._replace(tile=(height, width), buffered=True, streams=True)
     if lines := _whole_lines_width(rows, columns, size, moved_bytes):
         tile = _whole_lines_tile(rows, columns, size, lines)
-        prefetches = _is_prefetched(moved_bytes)
+        # In short rows, most prefetches would fall beyond the end.
+        prefetches = _is_prefetched(moved_bytes) and rows.size * size > _SHORT_SOURCE_ROW
         return plane._replace(method=Method.WHOLE_LINES, tile=tile, prefetches=prefetches)
     if _staging_pays(rows, columns, size, moved_bytes):
         lines = 8 if moved_bytes > 4 * _tuning().second_cache_bytes else 4

@@ -80,10 +80,11 @@ class Tuning:
     transposes_in_strips: bool = False
     #: Whether `Method.WHOLE_LINES` is used. It trades loads and stores for shuffles.
     transposes_whole_lines: bool = False
-    #: Whether it is used at every size and most strides. That takes cheap 64-byte shuffles.
-    prefers_whole_lines: bool = False
-    #: Whether `Method.HALF_LINES` is used. On Intel cores it balances loads and shuffles.
+    #: Whether `Method.HALF_LINES` is used. It balances them, where 64-byte shuffles are dear.
     transposes_half_lines: bool = False
+    #: On Zen 4, whose first-level cache has only 8 ways, either takes half as long again where the
+    #: source's rows fall in one set.
+    avoids_crowded_source: bool = False
     #: Whether a permute of long runs may read in order, rather than write in order.
     runs_follow_source: bool = False
     #: Whether tall, narrow matrices use `Method.BANDS`.
@@ -186,6 +187,9 @@ AVX2_TUNING = Tuning(
 # With VNNI, unpacking costs as much as multiplying four tokens, so staging pays sooner.
 AVX2_VNNI_TUNING = replace(AVX2_TUNING, most_direct_tokens=4)
 _SHARED_BY_AVX512 = Tuning(
+    streaming_bytes=24 * _MIB,
+    prefetches_in_order=True,
+    prefetches_stream_ends=True,
     aligns_stores=True,
     masks_stores=True,
     transposes_in_bands=True,
@@ -194,17 +198,15 @@ _SHARED_BY_AVX512 = Tuning(
     transforms_in_output=True,
     prefetches_next_row=True,
     prefetches_next_block=True,
+    largest_unrolled_order=76,
     groups_in_registers=4,
     staged_weight_bytes=24 * _KIB,
 )
 AVX512_TUNING = replace(
     _SHARED_BY_AVX512,
     measured_on="Intel Ice Lake",
-    streaming_bytes=24 * _MIB,
     pages_side_by_side=4,
     prefetches_while_streaming=False,
-    prefetches_in_order=True,
-    prefetches_stream_ends=True,
     scales_exp=True,
     gate_results_ahead_bytes=2 * _KIB,
     prefetches_transposed_rows=True,
@@ -216,49 +218,46 @@ AVX512_TUNING = replace(
     unprefetched_row_bytes=(1 * _MIB, 8 * _MIB),
     widest_last_pass_bytes=8 * _MIB,
     delays_results=True,
-    largest_unrolled_order=76,
     staged_tile=(3, 8),
     token_block_bytes=1100 * _KIB,
     weight_streams=4,
     weights_ahead_bytes=8 * _KIB,
 )
-ZEN4_TUNING = replace(
+_SHARED_BY_WIDE_ZENS = replace(
     _SHARED_BY_AVX512,
-    measured_on="AMD Zen 4",
     spreads_shuffles=True,
     adds_on_multipliers=True,
     looks_up_exp=True,
-    prefetched_transpose_bytes=12 * _MIB,
     transposes_whole_lines=True,
     runs_follow_source=True,
-    writes_norms_backwards=True,
-    vectors_in_step=4,
+    shortest_paired_norm=2560,
+    stacked_row_bytes=16 * _MIB,
     strip_rows_ahead=24,
-    largest_unrolled_order=60,
+    widened_strip_bytes=4 * _MIB,
     staged_tile=(2, 8),
     most_direct_tokens=8,
     token_block_bytes=1400 * _KIB,
-    prefetches_for_one_token=False,
+    weights_ahead_bytes=6 * _KIB,
     page_cache_level=2,
 )
+ZEN4_TUNING = replace(
+    _SHARED_BY_WIDE_ZENS,
+    measured_on="AMD Zen 4",
+    prefetched_transpose_bytes=6 * _MIB,
+    transposes_half_lines=True,
+    avoids_crowded_source=True,
+    writes_norms_backwards=True,
+    vectors_in_step=4,
+    spreads_weight_prefetches=True,
+    prefetches_for_one_token=False,
+)
 ZEN5_TUNING = replace(
-    ZEN4_TUNING,
+    _SHARED_BY_WIDE_ZENS,
     measured_on="AMD Zen 5",
-    streaming_bytes=24 * _MIB,
-    prefetches_in_order=True,
-    prefetches_stream_ends=True,
     gates_ahead_bytes=2 * _KIB,
+    prefetched_transpose_bytes=12 * _MIB,
     unprefetched_staging_bytes=10 * _MIB,
-    prefers_whole_lines=True,
-    writes_norms_backwards=False,
-    shortest_paired_norm=2560,
-    vectors_in_step=16,
     unprefetched_row_bytes=(1 * _MIB, 8 * _MIB),
-    stacked_row_bytes=16 * _MIB,
-    widened_strip_bytes=4 * _MIB,
-    largest_unrolled_order=76,
-    weights_ahead_bytes=6 * _KIB,
-    prefetches_for_one_token=True,
 )
 ARM_TUNING = Tuning(spills_cheaply=False)
 DOTPROD_TUNING = Tuning(spills_cheaply=False, staged_tile=(1, 4))
