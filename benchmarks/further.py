@@ -104,15 +104,25 @@ def _on_threads(threads, function):
 
 
 def thread_speedups():
-    """One thread's time over two threads', at 1024×4096 and at the worst of the smaller sizes."""
+    """One thread's time over two threads': at 1024×4096, with memory's limit, and at its worst."""
+
+    def contenders(function, x):
+        call = _with_out(function, x)
+        return {threads: _on_threads(threads, call) for threads in (1, 2)}
 
     def speedup(function, rows):
-        call = _with_out(function, _random((rows, 4096)))
-        times = best_times({threads: _on_threads(threads, call) for threads in (1, 2)})
+        times = best_times(contenders(function, _random((rows, 4096))))
         return times[1] / times[2]
 
+    def speedup_and_limit(function):
+        x = _random((1024, 4096))
+        # A transform of pairs is a copy with one addition, on our threads and with our stores.
+        pairs = _random(((x.size + function(x).size) // 4, 2))
+        times = best_times({**contenders(function, x), "moving": contenders(sk.hadamard, pairs)[2]})
+        return times[1] / times[2], times[1] / times["moving"]
+
     functions = {"hadamard": sk.hadamard, "glu": sk.glu, "layer_norm": sk.layer_norm}
-    large = {name: speedup(function, 1024) for name, function in functions.items()}
+    large = {name: speedup_and_limit(function) for name, function in functions.items()}
     sizes = (16, 24, 32, 64, 128, 256)
     worst = min(speedup(f, rows) for f in (*functions.values(), sk.t_copy) for rows in sizes)
     return large, worst
@@ -133,9 +143,10 @@ def two_threads():
         large, worst = _in_fresh_process(
             f"{prelude}\nfrom benchmarks.further import *\nprint(json.dumps(thread_speedups()))"
         )
-        for name, speedup in large.items():
+        for name, (speedup, limit) in large.items():
             label = f"two threads' speed-up, {name} 1024×4096, {setting} torch"
             yield Figure(label, speedup, 1.7, at_least=True)
+            yield Figure("the same if they only moved its bytes", limit, None)
         label = f"two threads' least speed-up, 16 to 256 rows, {setting} torch"
         yield Figure(label, worst, 1, at_least=True)
 
