@@ -20,6 +20,7 @@ from ..simd import memory
 from ..simd.control import Repeat, Variable, leave, loop, when
 from ..simd.elements import I32, I64, POINTER
 from ..simd.program import Effort, Program
+from ..simd.target import PAGE_BYTES
 from ..simd.values import Index, Value, as_value, maximum, minimum
 from . import compiler
 from .cpython import HEADER_BYTES, builtin_factory, contents_of, type_of, word
@@ -134,6 +135,8 @@ def _emit_launch(trusting: Value, objects: Value, count: Value, work: Value) -> 
     with when(has_team):
         threads.value = maximum(team["threads"], 1)
     scratch_bytes = (block["scratch_bytes"] + (_SCRATCH_ALIGNMENT - 1)) & -_SCRATCH_ALIGNMENT
+    # Prefetches run past the end of a thread's scratch, and would keep taking the next one's lines.
+    scratch_bytes += ((scratch_bytes > 0) & (threads.value > 1)).to(I64) * PAGE_BYTES
     scratch_bytes += has_team.to(I64) * _SCRATCH_ALIGNMENT
     allocation = Variable(as_value(0))
     with when(scratch_bytes > 0):

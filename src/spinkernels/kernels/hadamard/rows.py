@@ -177,8 +177,8 @@ class _RowWriter:
         if self.works_in_output:
             # The first pass needs this row's output at once, so the next row's is fetched.
             outputs = [row.part(row.length, row.length) for row in outputs]
-        if wants_output is not None:
-            wants_output &= ~scope.streams
+        # A streamed result is in scratch, and what follows that is another thread's.
+        wants_output = ~scope.streams if wants_output is None else wants_output & ~scope.streams
         return scope.input_prefetcher(wants_input), Prefetcher(outputs, wants_output)
 
     def _radices(self, count: int) -> list[int]:
