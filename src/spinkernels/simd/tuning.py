@@ -178,6 +178,7 @@ AVX2_TUNING = Tuning(
     longest_norm_measured_early=768,
     shortest_paired_norm=2560,
     prefetches_next_block=True,
+    widened_strip_bytes=4 * _MIB,
     staged_tile=(1, 4),
     most_direct_tokens=8,
     weight_streams=2,
