@@ -6,6 +6,9 @@ import torch
 from torch.nn import functional as F
 
 import spinkernels as sk
+from spinkernels.ops import backward
+from spinkernels.torch.internals import unobserved_apply
+from spinkernels.torch.views import view_of
 
 from .timing import best_times
 
@@ -15,7 +18,7 @@ FUNCTIONS = {
     "swiglu": (sk.swiglu, lambda gate, up: F.silu(gate) * up, 2, 0),
     "geglu": (sk.geglu, lambda gate, up: F.gelu(gate) * up, 2, 0),
     "layer_norm": (
-        lambda x, weight, bias: sk.layer_norm(x, weight.shape, weight, bias),
+        lambda x, weight, bias, out=None: sk.layer_norm(x, weight.shape, weight, bias, out=out),
         lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
         1,
         2,
@@ -31,19 +34,37 @@ CASES = [(name, (128, 4096), torch.float32) for name in FUNCTIONS] + [
         ((16, 768), torch.float32),
     ]
 ]
+#: Each backward kernel, with its options. It takes the gradient and at most two of the inputs.
+_BACKWARD = {
+    "glu": (backward.GLU_BACKWARD, (-1,)),
+    "swiglu": (backward.GATE_BACKWARD, ("swiglu",)),
+    "geglu": (backward.GATE_BACKWARD, ("geglu",)),
+    "layer_norm": (backward.LAYER_NORM_BACKWARD, (1, 1e-5, True, True)),
+    "rms_norm": (backward.RMS_NORM_BACKWARD, (1, 1e-6, True, False)),
+}
 
 
-class _Idle(torch.autograd.Function):
-    """What any gradient that is registered from Python costs before it computes anything."""
+def _kernels_alone(name, inputs, grad):
+    """The least that a gradient from Python costs: the kernels run on arrays that are ready."""
+    *arrays, given = (view_of(x.detach(), "x") for x in (*inputs, grad))
+    operation, options = _BACKWARD[name]
+    forward = partial(FUNCTIONS[name][0], *arrays)
+    forward = partial(forward, out=forward())
+    results = operation.call(options, None, given, *arrays[:2])
 
-    @staticmethod
-    def forward(ctx, like, *inputs):
-        ctx.save_for_backward(*inputs)
-        return torch.empty_like(like)
+    class Bare(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *inputs):
+            ctx.save_for_backward(*inputs)
+            forward()
+            return torch.empty_like(grad)
 
-    @staticmethod
-    def backward(ctx, grad):
-        return None, *map(torch.empty_like, ctx.saved_tensors)
+        @staticmethod
+        def backward(ctx, _):
+            operation.call(options, results, given, *arrays[:2])
+            return tuple(map(torch.empty_like, ctx.saved_tensors))
+
+    return unobserved_apply(Bare)
 
 
 def _both_passes(function, inputs, grad):
@@ -51,7 +72,7 @@ def _both_passes(function, inputs, grad):
 
 
 def speedups(name, shape, dtype, rounds=30):
-    """Stock PyTorch's time over ours, and over that of a function that computes nothing."""
+    """Stock PyTorch's time over ours, and over that of our kernels alone."""
     ours, stock, rows, parameters = FUNCTIONS[name]
     torch.manual_seed(0)
     shapes = [shape] * rows + [shape[-1:]] * parameters
@@ -62,7 +83,7 @@ def speedups(name, shape, dtype, rounds=30):
         error = (got - expected).norm() / expected.norm()
         if not error <= 4 * torch.finfo(dtype).eps:
             raise AssertionError(f"the gradient of {name} is wrong, by {error:.1e}")
-    idle = partial(_Idle.apply, grad)
-    calls = {f: partial(_both_passes, f, inputs, grad) for f in (ours, stock, idle)}
+    bare = _kernels_alone(name, inputs, grad)
+    calls = {f: partial(_both_passes, f, inputs, grad) for f in (ours, stock, bare)}
     times = best_times(calls, rounds)
-    return times[stock] / times[ours], times[stock] / times[idle]
+    return times[stock] / times[ours], times[stock] / times[bare]

@@ -108,9 +108,10 @@ def test_any_layout_and_thread_count_give_the_same_bits(name, set_threads):
     assert all(map(torch.equal, gradients(ours, strided, grad.expand(300, -1)), expected))
 
 
-@pytest.mark.parametrize("learns", [(1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 0, 1)])
-def test_frozen_inputs_and_mixed_types(learns):
-    x, weight, bias = inputs_of("layer_norm", (40, 24))
+@pytest.mark.parametrize("learns", [(1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 0, 1), (1, 1, 1)])
+@pytest.mark.parametrize("rows", [5, 40], ids=["one block", "two blocks"])
+def test_frozen_inputs_and_mixed_types(learns, rows):
+    x, weight, bias = inputs_of("layer_norm", (rows, 24))
     inputs = [x.bfloat16(), weight, bias.half()]
     assert_right(
         "layer_norm",
@@ -165,3 +166,14 @@ def test_a_repeated_call_keeps_its_gradient_and_the_grad_mode():
     weight += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+def test_compiled_autograd_traces_the_rule():
+    inputs = inputs_of("layer_norm", (4, 24))
+    inputs[2].requires_grad_(False)
+    ours, aten, _ = FUNCTIONS["layer_norm"]
+    expected = torch.autograd.grad(aten(*inputs).square().sum(), inputs[:2])
+    loss = ours(*inputs).square().sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+        loss.backward()
+    torch.testing.assert_close([x.grad for x in inputs], [*expected, None])

@@ -59,13 +59,16 @@ def _plan_norm(
     *,
     centres: bool,
 ) -> Problem:
-    """The results are the gradient of `x`, and the terms of those that are summed, stacked."""
+    """The results are the gradient of `x`, and the terms of those that are summed, stacked.
+
+    A single term is the sum already, and has its shape.
+    """
     inputs = _floats(grad=grad, x=x)
     weight = weight and _floats(weight=weight)["weight"]
     elements = [checks.element_of(spec.dtype) for spec in inputs.values()]
     rows, sizes, compute = math.prod(x.shape[:-axes]), x.shape[-axes:], compute_type(*elements)
     blocks = -(-rows // _BLOCK_ROWS)
-    terms = Spec((blocks, *sizes), checks.dtype_of(compute))
+    terms = Spec(sizes if blocks == 1 else (blocks, *sizes), checks.dtype_of(compute))
     forward = Norm(centres, weight and checks.element_of(weight.dtype), None)
     outputs = {"of_x": inputs["x"]}
     outputs |= {"of_weight": terms} if sums_weight else {}

@@ -26,6 +26,13 @@ def _run(runner: Runner, options: tuple[Any, ...], *tensors: Tensor | None) -> A
     return results if type(results) is tuple else (results,)
 
 
+def _totals(parameters: Sequence[Tensor], first: Tensor, second: Tensor | None = None) -> Any:
+    """The parameters' gradients, from the terms that a norm's kernel gave for each."""
+    if first.ndim == parameters[0].ndim:
+        return (first, second)[: len(parameters)]
+    return _run(_TOTALS, tuple(parameter.dtype for parameter in parameters), first, second)
+
+
 def glu(grads: Sequence[Tensor], needs: Any, x: Tensor, axis: int, dtype: Any) -> Any:
     return _run(_GLU, (axis,), grads[0], x)
 
@@ -48,10 +55,9 @@ def layer_norm(grads: Sequence[Tensor], needs: Sequence[bool], x: Tensor, *argum
     if results is None or len(results) == 1:
         return results
     if learns_weight and learns_bias:
-        return results[0], None, *_run(_TOTALS, (weight.dtype, bias.dtype), *results[1:])
-    (total,) = _run(_TOTALS, ((weight if learns_weight else bias).dtype,), results[1], None)
-    # Only the one that is needed is read.
-    return results[0], None, total, total
+        return results[0], None, *_totals((weight, bias), *results[1:])
+    (total,) = _totals((weight if learns_weight else bias,), results[1])
+    return (results[0], None, total) if learns_weight else (results[0], None, None, total)
 
 
 def rms_norm(
@@ -60,4 +66,4 @@ def rms_norm(
     results = _run(_RMS_NORM, (1, eps, needs[1], False), grads[0], x, weight)
     if results is None or len(results) == 1:
         return results
-    return results[0], *_run(_TOTALS, (weight.dtype,), results[1], None)
+    return results[0], *_totals((weight,), results[1])

@@ -58,7 +58,8 @@ def _register() -> torch.library.Library:
         library.define(f"{_NAME}(Tensor mat) -> Tensor")
         library.define(f"{_NAME}.out(Tensor mat, *, Tensor(a!) out) -> Tensor(a!)")
     overload = getattr(torch.ops.llama, _NAME).default
-    function = gradients.autograd_function(_NAME, gradients.Rule(_gradient, linear=True))
+    rule = gradients.Rule(_gradient, linear=True)
+    function = gradients.autograd_function(_NAME, rule, ["Tensor"])
     autograd = autograd_kernel(overload, function, _decomposed)
     library.impl(_NAME, _transform, key)
     library.impl(f"{_NAME}.out", _transform_into, key)

@@ -23,7 +23,7 @@ from .decompositions import (
     weight_integers,
     widened,
 )
-from .schemas import NAMESPACE
+from .schemas import NAMESPACE, picker
 
 Gradients: TypeAlias = Sequence[Tensor | None]
 Needs: TypeAlias = Sequence[bool]
@@ -158,25 +158,27 @@ RULES = {
 INTEGER_RESULTS = ("hadamard_int16", "quantize", "fused_quantize")
 
 
-def autograd_function(name: str, rule: Rule) -> Any:
-    """Its `apply` takes a function that gives the result, and then the operator's arguments."""
+def autograd_function(name: str, rule: Rule, types: Sequence[str]) -> Any:
+    """Its `apply` takes a function that gives the result, and then arguments of these types."""
+    options = [i for i, kind in enumerate(types) if "Tensor" not in kind]
+    saved = [i for i in range(rule.linear, len(types)) if i not in options]
+    # On a few rows these methods take longer than the kernels, so they search for nothing.
+    options_of, saved_of, kept = picker(options), picker(saved), [*options, *saved]
+    places = [kept.index(i) if i in kept else -1 for i in range(len(types))]
+    gradients, _, kernel = rule
 
     def forward(ctx: Any, result: Callable[[], Any], *arguments: Any) -> Any:
-        options = [None, *arguments[1:]] if rule.linear else list(arguments)
-        ctx.places = [i for i, argument in enumerate(options) if isinstance(argument, Tensor)]
-        ctx.save_for_backward(*[options[i] for i in ctx.places])
-        for index in ctx.places:
-            options[index] = None
-        ctx.options = options
+        ctx.options = options_of(arguments)
+        ctx.save_for_backward(*saved_of(arguments))
         return result()
 
     def differentiate(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        saved, arguments, needs = ctx.saved_tensors, ctx.options.copy(), ctx.needs_input_grad[1:]
-        for index, tensor in zip(ctx.places, saved, strict=True):
-            arguments[index] = tensor
-        leading = rule.kernel and rule.kernel(grads, needs, *arguments)
-        leading = leading or rule.gradients(grads, needs, *arguments)
-        return None, *[leading[i] if n and i < len(leading) else None for i, n in enumerate(needs)]
+        held = (*ctx.options, *ctx.saved_tensors, None)
+        # Compiled autograd traces this, and cannot follow a `picker`.
+        given = grads, ctx.needs_input_grad[1:], *[held[place] for place in places]
+        leading = (kernel and kernel(*given)) or gradients(*given)
+        # Autograd itself drops a gradient that is not needed.
+        return None, *leading, *[None] * (len(types) - len(leading))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
     return type(name.title().replace("_", ""), (torch.autograd.Function,), methods)

@@ -66,15 +66,15 @@ class Operator:
         self.name, self.outputs = schema.name, schema.outputs
         self.on_cpu: Kernel = cpu.kernel(self.name)
         self.results = shapes.results_of(self.name)
+        self.names, types, self._defaults, _ = zip(*schema.arguments, strict=True)
         rule = gradients.RULES.get(self.name)
         #: The autograd function, if the operator has a rule.
-        self.function: Any = rule and gradients.autograd_function(self.name, rule)
+        self.function: Any = rule and gradients.autograd_function(self.name, rule, types)
         self.apply_unobserved: Any = rule and internals.unobserved_apply(self.function)
         _library.define(schema.functional, tags=[torch.Tag.pt2_compliant_tag])
         # With `Tag.out`, Inductor would call this overload instead, and fail on dynamic shapes.
         _library.define(schema.out)
         self.overload = getattr(getattr(torch.ops, NAMESPACE), self.name).default
-        self.names, types, self._defaults, _ = zip(*schema.arguments, strict=True)
         #: The position, name and type of each argument that holds tensors.
         self.operands = [(i, self.names[i], t) for i, t in enumerate(types) if "Tensor" in t]
         #: The position and type of each option that a function takes in more forms than torch.

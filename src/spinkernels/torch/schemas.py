@@ -52,8 +52,8 @@ class OpSchema(Schema):
         self.op = op
         names, arrays = [*op.inputs, *op.keywords], op.inputs + op.parameters
         self._lists = [i for i, each in enumerate(self.arguments) if each.type.endswith("[]")]
-        self._options_of = _picker([names.index(name) for name in op.options])
-        self._arrays_of = _picker([names.index(name) for name in arrays])
+        self._options_of = picker([names.index(name) for name in op.options])
+        self._arrays_of = picker([names.index(name) for name in arrays])
         #: Where each argument is, among the options followed by the arrays.
         self.places = [(op.options + arrays).index(name) for name in names]
 
@@ -64,7 +64,7 @@ class OpSchema(Schema):
         return self._options_of(arguments), self._arrays_of(arguments)
 
 
-def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
     """`itemgetter`, which is several times as fast as a loop, but always giving a tuple."""
     if len(indices) > 1:
         return itemgetter(*indices)
