@@ -7,6 +7,8 @@ import pytest
 
 import spinkernels as sk
 from spinkernels import reference
+from spinkernels.ops.hadamard import HADAMARD
+from spinkernels.runtime.plan import Spec
 from tests.safety.test_guard_pages import guarded
 from tests.support import Poisoned, assert_norm_close, assert_same_bits, tuned
 
@@ -96,8 +98,27 @@ def test_two_last_passes_together_change_no_bit(rng, dtype, length, options):
 
 @pytest.mark.parametrize(("dtype", "length"), [(np.float32, 8192), (np.float16, 4096)])
 def test_a_wider_strip_of_columns_changes_no_bit(rng, dtype, length):
-    x = rng.standard_normal((length, 131)).astype(dtype)
+    x = rng.standard_normal((length, 512 // dtype().itemsize + 3)).astype(dtype)
     expected = sk.hadamard(x.T.copy()).T
-    for streams in (False, True):
-        with far(streams), tuned(widened_strip_bytes=4 << 20):
+    for streams, widened in [(False, 0), (False, 4 << 20), (True, 4 << 20)]:
+        with far(streams), tuned(widened_strip_bytes=widened):
             assert_same_bits(sk.hadamard(x, axis=0), expected)
+
+
+def test_a_few_columns_are_not_widened_into_one_strip():
+    with tuned(widened_strip_bytes=4 << 20):
+        x = Spec((8192, 64), np.dtype(np.float32))
+        assert HADAMARD.planner(x, None, 0, "default", False, None, None, None).items == 2
+
+
+@pytest.mark.parametrize(("dtype", "block"), [(np.float32, 128), (np.float16, 96)])
+def test_a_batch_of_short_transforms_changes_no_bit(rng, dtype, block):
+    # Seven blocks end in a batch that is not full.
+    x = rng.standard_normal((5, 7 * block)).astype(dtype)
+    for signs in (None, rng.choice([-1.0, 1.0], 7 * block)):
+        transform = partial(sk.hadamard, block=block, signs=signs)
+        with tuned(batched_transform_bytes=0):
+            expected = transform(x)
+        assert np.allclose(expected, reference.hadamard(x, block=block, signs=signs), atol=4e-3)
+        with tuned(batched_transform_bytes=2048):
+            check_anywhere(transform, x, expected)

@@ -13,6 +13,7 @@ from ..kernels.hadamard.columns import (
     HadamardColumns,
     HadamardLongColumns,
     HadamardNarrowRows,
+    strip_width,
 )
 from ..kernels.hadamard.rows import HadamardRows
 from ..kernels.hadamard.transform import Transform
@@ -237,8 +238,11 @@ def _problem(step: Step, x: Spec, axis: int, element: Element) -> Problem:
         long_columns = HadamardLongColumns(step.stage, element, compute)
         return replace(problem, kernel=long_columns, items=x.size // length, arguments=arguments)
     if inner > 1:
-        columns, tuning = HadamardColumns(transform, element, compute), current_target().tuning
-        width, is_large = columns.strip_width(tuning), 2 * x.nbytes > tuning.streaming_bytes
+        tuning = current_target().tuning
+        column_bytes = transform.length * transform.work_type(compute).size
+        width = strip_width(column_bytes, element, inner * parts, tuning)
+        columns = HadamardColumns(transform, element, compute, width)
+        is_large = 2 * x.nbytes > tuning.streaming_bytes
         streams = is_large and min(width, inner * parts) * element.size >= STREAMED_STRIP_BYTES
         counts = {
             "inner": inner * parts,

@@ -80,10 +80,10 @@ class Tuning:
     transposes_in_strips: bool = False
     #: Whether `Method.WHOLE_LINES` is used. It trades loads and stores for shuffles.
     transposes_whole_lines: bool = False
-    #: Whether `Method.HALF_LINES` is used. It balances them, where 64-byte shuffles are dear.
+    #: Whether `Method.HALF_LINES` is used. It suits a CPU whose 64-byte shuffles are dear.
     transposes_half_lines: bool = False
-    #: On Zen 4, whose first-level cache has only 8 ways, either takes half as long again where the
-    #: source's rows fall in one set.
+    #: On Zen 4, whose first-level cache has only 8 ways, whole and half lines take half as long
+    #: again where the source's rows fall in one set.
     avoids_crowded_source: bool = False
     #: Whether a permute of long runs may read in order, rather than write in order.
     runs_follow_source: bool = False
@@ -105,6 +105,9 @@ class Tuning:
     #: Short blocks go through a Hadamard's first pass together, up to this many vectors. Alone,
     #: each is one chain of shuffles and multiply-adds that wait for each other.
     first_pass_vectors: int = 1
+    #: Transforms of two passes take each pass together, up to this many bytes. Alone, a short
+    #: one's second pass waits for the stores of its first.
+    batched_transform_bytes: int = 0
     #: This many of a pass's vectors go through its stages in step. With more, the loads, shuffles
     #: and additions come in runs that are too long for AMD's scheduler to overlap.
     vectors_in_step: int = 16
@@ -177,6 +180,7 @@ AVX2_TUNING = Tuning(
     transposes_in_bands=True,
     longest_norm_measured_early=768,
     shortest_paired_norm=2560,
+    batched_transform_bytes=2 * _KIB,
     prefetches_next_block=True,
     widened_strip_bytes=4 * _MIB,
     staged_tile=(1, 4),

@@ -120,6 +120,16 @@ class _Strip:
         )
 
 
+def strip_width(column_bytes: int, element: Element, inner: int, tuning: Tuning) -> int:
+    """For an array of `inner` columns, each of which takes `column_bytes` in scratch."""
+    fitting = 1 << max(_STRIP_BYTES // column_bytes, 1).bit_length() - 1
+    streamed = STREAMED_STRIP_BYTES // element.size
+    # A single wide strip would leave a second thread with nothing to do.
+    if inner >= 2 * streamed and streamed * column_bytes <= tuning.widened_strip_bytes:
+        fitting = max(fitting, streamed)
+    return min(max(fitting, _NARROWEST_STRIP), _WIDEST_STRIP)
+
+
 @dataclass(frozen=True)
 class HadamardColumns:
     """Transforms the middle axis of (outer, length, "inner"). An item is one strip.
@@ -131,17 +141,11 @@ class HadamardColumns:
     transform: Transform
     element: Element
     compute: Element
-
-    def strip_width(self, tuning: Tuning) -> int:
-        column_bytes = self.transform.length * self.transform.work_type(self.compute).size
-        fitting = 1 << max(_STRIP_BYTES // column_bytes, 1).bit_length() - 1
-        streamed = STREAMED_STRIP_BYTES // self.element.size
-        if streamed * column_bytes <= tuning.widened_strip_bytes:
-            fitting = max(fitting, streamed)
-        return min(max(fitting, _NARROWEST_STRIP), _WIDEST_STRIP)
+    #: The columns in a strip.
+    width: int
 
     def emit(self, call: Invocation) -> None:
-        strip = _Strip(call, self.transform, self.compute, self.strip_width(tuning()))
+        strip = _Strip(call, self.transform, self.compute, self.width)
         inner, strips = call.integer("inner"), call.integer("strips")
         streams = (call.integer("streams") != 0) & features().streams_stores
         staged = call.scratch(self.element, strip.columns).address

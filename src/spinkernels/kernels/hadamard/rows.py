@@ -67,6 +67,13 @@ class _Block:
     part: "_Block | None" = None
     combine: Pass | None = None
 
+    @property
+    def made_of(self) -> tuple["_Block", Pass]:
+        """`part` and `combine`, for a block that the first pass does not finish."""
+        assert self.part is not None
+        assert self.combine is not None
+        return self.part, self.combine
+
 
 class _StageQueue:
     """Hands the transform's stages to the passes, in order."""
@@ -218,10 +225,14 @@ class _RowWriter:
         whole = self._block(self.first_points, self.first_points, None, None)
         for step in self.passes:
             whole = self._block(whole.points * step.radix, whole.pitch * step.radix, whole, step)
-        needs_scratch = self.passes and not self.works_in_output
-        scratch = self.scope.call.scratch(self.work_type, whole.extent) if needs_scratch else None
+        batch = self._batch(whole)
+        needs_scratch, room = self.passes and not self.works_in_output, whole.extent * batch
+        scratch = self.scope.call.scratch(self.work_type, room) if needs_scratch else None
         if scratch and self.delayed:
             self._emit_delayed(whole, scratch, self.delayed)
+            return
+        if batch > 1:
+            self._emit_batches(whole, scratch, batch)
             return
         for start in loop(0, self.x.length, self.size):
             work = scratch or self.out.part(start, self.size)
@@ -229,6 +240,23 @@ class _RowWriter:
                 self._finish_stacked(whole, start, work)
             else:
                 self._finish(whole, start, work, is_whole=True)
+
+    def _batch(self, whole: _Block) -> int:
+        """How many transforms get their first pass before any of them gets its second."""
+        if len(self.passes) != 1 or self.delayed or whole.extent != whole.points:
+            return 1
+        fitting = tuning().batched_transform_bytes // (self.size * self.work_type.size)
+        in_row = self.x.length // self.size if isinstance(self.x.length, int) else fitting
+        return max(min(fitting, in_row), 1)
+
+    def _emit_batches(self, whole: _Block, scratch: Row | None, batch: int) -> None:
+        for first in loop(0, self.x.length, batch * self.size):
+            stop = minimum(as_value(first + batch * self.size), self.x.length)
+            work = scratch or self.out.part(first, batch * self.size)
+            for start in loop(first, stop, self.size):
+                self._finish_parts(whole, start, work.part(start - first, self.size))
+            for start in loop(first, stop, self.size):
+                self._combine_parts(whole, start, work.part(start - first, self.size), True)
 
     def _is_stacked(self) -> bool:
         is_far = self.size * self.work_type.size >= (tuning().stacked_row_bytes or math.inf)
@@ -238,11 +266,11 @@ class _RowWriter:
         inner, outer = self.passes[-2:]
         assert isinstance(inner, ButterflyPass)
         assert isinstance(outer, ButterflyPass)
-        assert whole.part is not None
-        assert whole.part.part is not None
-        pitch = whole.part.part.points
+        larger, _ = whole.made_of
+        part, _ = larger.made_of
+        pitch = part.points
         for at in loop(0, self.size, pitch):
-            self._finish(whole.part.part, start + at, work.part(at, pitch))
+            self._finish(part, start + at, work.part(at, pitch))
         stack = Stack(work, pitch, inner, outer, lambda i, y: self._store(i.shifted(start), y))
         head = self._unaligned_head(outer)
         tail = where(head == 0, pitch, head + (pitch - self.lanes))
@@ -294,54 +322,63 @@ class _RowWriter:
         spans = (Span(start + at, width, paired=self.paired) for at in range(0, points, width))
         return self.first([v for span in spans for v in self._load(span).split(self.lanes)])
 
+    def _put(self, value: Value, position: Index, work: Row, slot: Index, is_whole: bool) -> None:
+        if is_whole:
+            self._store(Span(position, value.width, paired=self.paired), value)
+        else:
+            work[Span(slot, value.width)] = value.to(self.work_type)
+
     def _finish(self, block: _Block, start: Index, work: Row, *, is_whole: bool = False) -> None:
         """Finish the block that begins at `start`: in `work`, or in the output if it is whole."""
-
-        def put(offset: Index, slot: Index, value: Value) -> None:
-            if is_whole:
-                self._store(Span(start + offset, value.width, paired=self.paired), value)
-            else:
-                work[Span(slot, value.width)] = value.to(self.work_type)
-
-        def prefetch_output(points: int) -> None:
-            if not is_whole:
-                self.next_outputs.advance(points // len(self.passes))
-
-        part, step = block.part, block.combine
-        if part is None or step is None:
-            prefetch_output(block.points)
-            self.next_inputs.advance(block.points // self.sharing)
-            # This would compete with a prefetcher that takes pages side by side.
-            if self.is_long and tuning().pages_side_by_side == 1:
-                prefetch_ahead(self.x, start, block.points, _BYTES_AHEAD, cache_level=2)
-                prefetch_ahead(work, 0, block.points, _BYTES_AHEAD, cache_level=2)
-            if self.delayed:
-                with when(self.delayed.is_waiting.value):
-                    self._deliver(self.delayed, start % self.size, work, block.points)
-            results = self._first_pass(start, block.points)
-            if is_whole and self.paired:
-                results = [concatenate(results[i : i + 2]) for i in range(0, len(results), 2)]
-            for index, value in enumerate(results):
-                put(index * value.width, index * value.width, value)
+        if block.combine is None:
+            self._finish_first(block, start, work, is_whole)
             return
-
-        is_near_block = self.is_long and step in self.passes[_NEAR_PASSES - 2 : _NEAR_PASSES - 1]
+        near_pass = self.passes[_NEAR_PASSES - 2 : _NEAR_PASSES - 1]
+        is_near_block = self.is_long and block.combine in near_pass
         if fetches_next_block := is_near_block and tuning().prefetches_next_block:
             # Only the first pass reads memory, which would be idle during the others.
             rows = self.x, self.out
             following = [row.part(start + block.points, block.points) for row in rows]
             self.next_inputs = far_prefetcher(following, [row.address for row in rows], None)
+        self._finish_parts(block, start, work)
+        self._combine_parts(block, start, work, is_whole)
+        if fetches_next_block:
+            self.next_inputs = Prefetcher([])
+
+    def _finish_first(self, block: _Block, start: Index, work: Row, is_whole: bool) -> None:
+        if not is_whole:
+            self.next_outputs.advance(block.points // len(self.passes))
+        self.next_inputs.advance(block.points // self.sharing)
+        # This would compete with a prefetcher that takes pages side by side.
+        if self.is_long and tuning().pages_side_by_side == 1:
+            prefetch_ahead(self.x, start, block.points, _BYTES_AHEAD, cache_level=2)
+            prefetch_ahead(work, 0, block.points, _BYTES_AHEAD, cache_level=2)
+        if self.delayed:
+            with when(self.delayed.is_waiting.value):
+                self._deliver(self.delayed, start % self.size, work, block.points)
+        results = self._first_pass(start, block.points)
+        if is_whole and self.paired:
+            results = [concatenate(results[i : i + 2]) for i in range(0, len(results), 2)]
+        for index, value in enumerate(results):
+            self._put(value, start + index * value.width, work, index * value.width, is_whole)
+
+    def _finish_parts(self, block: _Block, start: Index, work: Row) -> None:
+        part, step = block.made_of
         together = self._parts_together(part, step)
         parts = replace(part, points=together * part.points)
         for number in loop(0, step.radix, together):
             room = work.part(number * part.pitch, together * part.pitch)
             self._finish(parts, start + number * part.points, room)
 
+    def _combine_parts(self, block: _Block, start: Index, work: Row, is_whole: bool) -> None:
+        part, step = block.made_of
+
         def combine(step: Pass, offset: Index, slot: Index) -> None:
-            step.apply(
-                lambda index: work[Span(slot + index * part.pitch, step.width)],
-                lambda index, y: put(offset + index * part.points, slot + index * part.pitch, y),
-            )
+            def put(index: Index, value: Value) -> None:
+                position = start + (offset + index * part.points)
+                self._put(value, position, work, slot + index * part.pitch, is_whole)
+
+            step.apply(lambda index: work[Span(slot + index * part.pitch, step.width)], put)
 
         for offset, slot, length in _runs(part):
             # Every pass of a long row stores to the output. A short row that is worked on there
@@ -352,7 +389,8 @@ class _RowWriter:
             head = self._unaligned_head(step) if aligns else 0
             for at in _steps(step, length, head):
                 self.next_inputs.advance(step.radix * step.width // self.sharing)
-                prefetch_output(step.radix * step.width)
+                if not is_whole:
+                    self.next_outputs.advance(step.radix * step.width // len(self.passes))
                 combine(step, offset + at, slot + at)
             if isinstance(head, Value) and isinstance(step, ButterflyPass):
                 # A step that starts anywhere in a vector can only hold the nearest stages.
@@ -361,8 +399,6 @@ class _RowWriter:
                 for done in loop(0, where(head == 0, 0, step.width), self.narrow):
                     at = where(head > done, done, done + (length - step.width))
                     combine(replace(step, width=self.narrow), offset + at, slot + at)
-        if fetches_next_block:
-            self.next_inputs = Prefetcher([])
 
     def _parts_together(self, part: _Block, step: Pass) -> int:
         """How many parts one step of the first pass finishes."""
