@@ -22,6 +22,9 @@ def _contests():
         yield cases.transpose, shape, f32, plain
     for shape in [(100_000, 3), (3, 100_000), (100_000, 12), (12, 100_000), (1025, 1023)]:
         yield cases.transpose, shape, f32, plain
+    # Tokens by a model's width, where the rows of one array or of both compete for cache sets.
+    for shape in itertools.product([197, 512, 1000, 1536], [576, 768, 1536, 4096]):
+        yield cases.transpose, shape, f32, plain
     for shape, axes in itertools.product(
         [(5000, 3, 3), (500, 20, 8), (16, 300, 64)], [(0, 2, 1), (1, 0, 2), (2, 1, 0), (2, 0, 1)]
     ):

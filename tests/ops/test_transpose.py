@@ -11,7 +11,7 @@ from spinkernels.runtime.host import emulating
 from spinkernels.runtime.plan import Spec
 from spinkernels.simd.target import TARGETS
 from tests.safety.test_guard_pages import guarded
-from tests.support import Poisoned, assert_same_bits, bfloat16, misaligned
+from tests.support import Poisoned, assert_same_bits, bfloat16, misaligned, tuned
 
 ONE_OF_EACH_SIZE = [np.uint8, np.float16, np.float32, np.float64, np.complex128]
 
@@ -70,14 +70,16 @@ def test_images_with_few_channels(rng, dtype, channels):
 def test_staged_tiles_of_every_height_and_width(rng, dtype):
     size = np.dtype(dtype).itemsize
     whole = random_bits(rng, (272 // size, 200, 1024 // size), dtype)
-    for height, width in itertools.product([32, 33, 65, 129, 200], [64, 65, 100, 128]):
-        x = whole[:, :height, :width]
-        out = Poisoned((len(x), width, height), dtype)
-        sk.transpose_copy(x, 1, 2, out=out.array)
-        assert_same_bits(out.checked(), x.swapaxes(1, 2))
-    check(random_bits(rng, (1024, 531), dtype), (1, 0))
-    for height in (32, 47, 200):
-        check(np.ascontiguousarray(whole[:, :height]), (0, 2, 1))
+    # Strips would take most of these on AVX2.
+    with tuned(transposes_in_strips=False):
+        for height, width in itertools.product([32, 33, 65, 129, 200], [64, 65, 100, 128]):
+            x = whole[:, :height, :width]
+            out = Poisoned((len(x), width, height), dtype)
+            sk.transpose_copy(x, 1, 2, out=out.array)
+            assert_same_bits(out.checked(), x.swapaxes(1, 2))
+        check(random_bits(rng, (1024, 531), dtype), (1, 0))
+        for height in (32, 47, 200):
+            check(np.ascontiguousarray(whole[:, :height]), (0, 2, 1))
 
 
 @pytest.mark.usefixtures("every_width")
@@ -199,6 +201,27 @@ def test_zen_4_chooses_between_line_methods(rng, shape, method):
         check_method(random_bits(rng, shape, np.uint32), method)
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype", "method"),
+    [
+        # Only the source's rows compete for cache sets.
+        ((1, 197, 768), np.uint32, Method.LINES),
+        ((2, 601, 256), np.uint64, Method.LINES),
+        ((1, 1101, 512), np.uint16, Method.LINES),
+        # The result's do, and then both.
+        ((1, 512, 577), np.uint32, Method.WIDE_LINES),
+        ((1, 513, 1101), np.uint32, Method.WIDE_LINES),
+        ((1, 256, 1024), np.uint32, Method.STAGED),
+        # These are far.
+        ((1, 1536, 1501), np.uint32, Method.BANDS),
+        ((1, 1024, 1101), np.uint64, Method.BANDS),
+    ],
+)
+def test_avx2_chooses_a_method_for_crowded_rows(rng, shape, dtype, method):
+    with using_target(emulating(TARGETS["avx2"])):
+        check_method(random_bits(rng, shape, dtype), method)
+
+
 def check_at_every_offset_from_a_cache_line(rng, x):
     for source_offset, offset in zip(rng.permutation(64), range(64), strict=True):
         out = Poisoned(x.swapaxes(1, 2).shape, x.dtype, offset)
@@ -225,6 +248,14 @@ def test_half_lines(rng, shape):
     x = random_bits(rng, shape, np.uint32)
     with using_target(emulating(TARGETS["avx512-vnni"])):
         check_method(x, Method.HALF_LINES)
+        check_at_every_offset_from_a_cache_line(rng, x)
+
+
+@pytest.mark.parametrize("shape", [(2, 128, 33), (1, 511, 47)])
+def test_wide_lines(rng, shape):
+    x = random_bits(rng, shape, np.uint32)
+    with using_target(emulating(TARGETS["avx2"])):
+        check_method(x, Method.WIDE_LINES)
         check_at_every_offset_from_a_cache_line(rng, x)
 
 

@@ -48,6 +48,9 @@ class Method(IntEnum):
     WHOLE_LINES = auto()
     #: With such vectors, bands two squares high. Each load takes half a line of the source.
     HALF_LINES = auto()
+    #: `LINES` with blocks twice as wide. Each line of the result is then written at one go, and
+    #: need not stay in a cache set that its neighbours compete for.
+    WIDE_LINES = auto()
 
 
 def block_shape(size: int, method: Method) -> tuple[int, int]:
@@ -59,6 +62,7 @@ def block_shape(size: int, method: Method) -> tuple[int, int]:
         Method.LINES: (CACHE_LINE // size, max(2 * side, FEWEST_COLUMNS)),
         Method.STAGED: (CACHE_LINE // size, max(2 * side, min(4 * side, 16))),
         Method.WHOLE_LINES: (CACHE_LINE // size, CACHE_LINE // size),
+        Method.WIDE_LINES: (CACHE_LINE // size, CACHE_LINE // size),
         Method.HALF_LINES: (2 * side, CACHE_LINE // size),
         Method.MIX: (2 * side, 1),
         Method.SEPARATE: (1, 2 * side),
@@ -80,6 +84,11 @@ def has_whole_lines(size: int, tuning: Tuning) -> bool:
 def has_half_lines(size: int, tuning: Tuning) -> bool:
     """The same for `Method.HALF_LINES`. Larger elements gain nothing from it."""
     return tuning.transposes_half_lines and size == 4
+
+
+def has_wide_lines(size: int, tuning: Tuning) -> bool:
+    """The same for `Method.WIDE_LINES`. Larger elements fill a line as it is."""
+    return tuning.transposes_in_strips and size == 4
 
 
 def staged_row_bytes(size: int) -> int:
@@ -178,6 +187,7 @@ def tiles(call: Invocation, size: int = 1) -> Iterator[Tile]:
         method = call.integer("method")
         in_lines = (method == Method.LINES) | (method == Method.BANDS) | (method == Method.STAGED)
         in_lines |= (method == Method.WHOLE_LINES) | (method == Method.HALF_LINES)
+        in_lines |= method == Method.WIDE_LINES
         line_mask = where(in_lines, CACHE_LINE - 1, 0)
         row_lead, column_lead = ((x.value.to(I64) & line_mask) // size for x in (source, out))
         yield Tile(

@@ -22,6 +22,7 @@ from .tiles import (
     general_methods,
     has_half_lines,
     has_whole_lines,
+    has_wide_lines,
     staged_pitch,
     staged_row_bytes,
     tiles,
@@ -90,6 +91,9 @@ class Copy:
             if has_half_lines(self.size, tuning()):
                 with when(method == Method.HALF_LINES):
                     self._transpose_half_lines(tile)
+            if has_wide_lines(self.size, tuning()):
+                with when(method == Method.WIDE_LINES):
+                    self._transpose(tile, Method.WIDE_LINES)
             pixels = 2 * SQUARE_BYTES // self.size
             for channels in channel_counts(self.size):
                 with when((method == Method.MIX) & (call.integer("columns") == channels)):
@@ -238,6 +242,8 @@ class Copy:
 
     def _step(self, method: Method) -> tuple[int, int]:
         rows, columns = block_shape(self.size, method)
+        if method == Method.WIDE_LINES:
+            return rows, columns
         return rows, min(columns, max(features().vector_bytes // self.size, FEWEST_COLUMNS))
 
     def _transpose_block(

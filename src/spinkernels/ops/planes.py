@@ -12,6 +12,7 @@ from ..kernels.tiles import (
     general_methods,
     has_half_lines,
     has_whole_lines,
+    has_wide_lines,
     staged_row_bytes,
 )
 from ..simd.target import CACHE_LINE, CACHE_WAYS, CONFLICTING_STRIDE, PAGE_BYTES
@@ -24,6 +25,8 @@ _BUFFERED_TILE = 64, 128
 # Strips are long in the source's rows. A far one reads only a few of those at a time.
 _NEAR_STRIP_BYTES, _FAR_STRIP = (4096, 128), (1024, 64)
 _SHORTEST_STRIP = 256
+# A far result whose rows compete for cache sets takes bands: bytes of each source row, and rows.
+_FAR_BAND = 1024, 32
 # The tiles of `Method.WHOLE_LINES` are such strips too: a height and widths, in cache lines.
 _WHOLE_LINES_HEIGHT = 256
 _NEAR_WHOLE_LINES, _FAR_WHOLE_LINES = 4, 8
@@ -194,6 +197,41 @@ def _as_caches_see(stride: int, size: int) -> int:
     return nearest if nearest and abs(stride - nearest) <= 2 * size else stride
 
 
+def _in_crowded_strips(plane: Plane, size: int, moved_bytes: int) -> Plane | None:
+    """Where rows compete for cache sets, a way that beats the usual strips and the buffers."""
+    rows, columns = plane.rows, plane.columns
+    if not _tuning().transposes_in_strips or columns.size < _FAR_STRIP[1]:
+        return None
+    out_stride, source_stride = (
+        _as_caches_see(stride, size) for stride in (rows.out_stride, columns.source_stride)
+    )
+    is_far = moved_bytes > _tuning().near_bytes
+    # Sixteen such rows fill every way of their cache sets.
+    is_source_overfull = source_stride % (PAGE_BYTES // 2) == 0
+    if _spreads(out_stride):
+        # Along the source, only a step's rows are in the cache at once. Small elements have more.
+        step_fits = size >= 4 or (size == 2 and not is_source_overfull)
+        if _spreads(source_stride) or moved_bytes <= _tuning().second_cache_bytes or not step_fits:
+            return None
+        # Short rows of the result are written whole, while they are in the first cache.
+        is_compact = out_stride < _LONGEST_COMPACT_ROW and not is_far
+        tile = (plane.tile[0], columns.size) if is_compact else _FAR_STRIP
+        return plane._replace(tile=tile, follows_source=True)
+    if is_far:
+        tile = _FAR_BAND[0] // size, _FAR_BAND[1]
+        fits = Method.BANDS in general_methods(size, _tuning()) and rows.size >= tile[0]
+        is_crowded = not _spreads(rows.out_stride)
+        return plane._replace(method=Method.BANDS, tile=tile) if fits and is_crowded else None
+    # A wide block's lines on either side must not outnumber the ways of their sets.
+    is_overfull = is_source_overfull or out_stride % PAGE_BYTES == 0
+    if is_overfull or not has_wide_lines(size, _tuning()) or rows.size * size < LONG_RUN_BYTES:
+        return None
+    height, width = (span // size for span in _NEAR_STRIP_BYTES)
+    # Strips share the lines at which unaligned rows meet, so wider ones fetch fewer twice.
+    is_aligned = rows.out_stride % CACHE_LINE == 0
+    return plane._replace(method=Method.WIDE_LINES, tile=(height, width * (1 if is_aligned else 2)))
+
+
 def _in_lines(plane: Plane, size: int, moved_bytes: int) -> Plane:
     """Choose a true transpose's direction, and a buffer where the caches need one."""
     rows, columns = plane.rows, plane.columns
@@ -210,6 +248,8 @@ def _in_lines(plane: Plane, size: int, moved_bytes: int) -> Plane:
         # In short rows, most prefetches would fall beyond the end.
         prefetches = _is_prefetched(moved_bytes) and rows.size * size > _SHORT_SOURCE_ROW
         return plane._replace(method=Method.WHOLE_LINES, tile=tile, prefetches=prefetches)
+    if in_crowded_strips := _in_crowded_strips(plane, size, moved_bytes):
+        return in_crowded_strips
     if _staging_pays(rows, columns, size, moved_bytes):
         lines = 8 if moved_bytes > 4 * _tuning().second_cache_bytes else 4
         tile = staged_row_bytes(size) // size, min(lines * CACHE_LINE // size, _WIDEST_STAGED_TILE)

@@ -77,6 +77,7 @@ class Tuning:
     #: Up to this many, it is not staged just because its result's rows compete for cache sets.
     unstaged_crowded_bytes: int = 4 * _MIB
     #: Whether a transpose's tiles are long strips of the source, which its prefetcher can follow.
+    #: They also serve most arrays whose rows compete for cache sets, with `Method.WIDE_LINES`.
     transposes_in_strips: bool = False
     #: Whether `Method.WHOLE_LINES` is used. It trades loads and stores for shuffles.
     transposes_whole_lines: bool = False
