@@ -207,10 +207,11 @@ def test_zen_4_chooses_between_line_methods(rng, shape, method):
         # Only the source's rows compete for cache sets.
         ((1, 197, 768), np.uint32, Method.LINES),
         ((2, 601, 256), np.uint64, Method.LINES),
-        ((1, 1101, 512), np.uint16, Method.LINES),
-        # The result's do, and then both.
+        # The result's do, and in the last two the source's too.
         ((1, 512, 577), np.uint32, Method.WIDE_LINES),
         ((1, 513, 1101), np.uint32, Method.WIDE_LINES),
+        ((1, 1024, 577), np.uint32, Method.WIDE_LINES),
+        ((1, 256, 768), np.uint32, Method.WIDE_LINES),
         ((1, 256, 1024), np.uint32, Method.STAGED),
         # These are far.
         ((1, 1536, 1501), np.uint32, Method.BANDS),
@@ -251,7 +252,7 @@ def test_half_lines(rng, shape):
         check_at_every_offset_from_a_cache_line(rng, x)
 
 
-@pytest.mark.parametrize("shape", [(2, 128, 33), (1, 511, 47)])
+@pytest.mark.parametrize("shape", [(2, 512, 33), (1, 511, 47)])
 def test_wide_lines(rng, shape):
     x = random_bits(rng, shape, np.uint32)
     with using_target(emulating(TARGETS["avx2"])):

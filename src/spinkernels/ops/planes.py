@@ -43,6 +43,8 @@ _WIDEST_STAGED_TILE = 128
 _LONGEST_COMPACT_ROW = 2048
 # At a multiple of this stride, a tile's 64 rows fill their cache sets.
 _CROWDED_STRIDE = 512
+# At a multiple of this one, 16 rows do.
+_FILLING_STRIDE = 2048
 # Threads get about equal work from this many tiles down a plane.
 _ROW_SHARES = 16
 # An inner loop below this length gives way to the longest axis.
@@ -197,39 +199,52 @@ def _as_caches_see(stride: int, size: int) -> int:
     return nearest if nearest and abs(stride - nearest) <= 2 * size else stride
 
 
+def _in_far_bands(plane: Plane, size: int) -> Plane | None:
+    """For a result whose rows compete for cache sets, where a miss may go to memory."""
+    tile = _FAR_BAND[0] // size, _FAR_BAND[1]
+    fits = Method.BANDS in general_methods(size, _tuning()) and plane.rows.size >= tile[0]
+    # The true stride here: over a whole band, rows that nearly compete drift into other sets.
+    pays = fits and not _spreads(plane.rows.out_stride)
+    return plane._replace(method=Method.BANDS, tile=tile) if pays else None
+
+
+def _in_wide_lines(plane: Plane, size: int, moved_bytes: int) -> Plane | None:
+    """For a nearer one, unless a buffer or the usual strip is as fast."""
+    out_stride = _as_caches_see(plane.rows.out_stride, size)
+    source_stride = _as_caches_see(plane.columns.source_stride, size)
+    is_aligned, shares_one_set = out_stride == plane.rows.out_stride, out_stride % PAGE_BYTES == 0
+    tile = plane.tile
+    if source_stride % CONFLICTING_STRIDE == 0:
+        pays = is_aligned and not shares_one_set and source_stride % _FILLING_STRIDE != 0
+        tile = _NEAR_STRIP_BYTES[0] // size, _NEAR_STRIP_BYTES[1] // size
+    elif shares_one_set:
+        pays = is_aligned and moved_bytes > _tuning().unstaged_crowded_bytes
+    else:
+        pays = out_stride % _FILLING_STRIDE == 0
+    if not (pays and has_wide_lines(size, _tuning()) and plane.rows.size * size >= LONG_RUN_BYTES):
+        return None
+    # Wide blocks take half as long again once other programs crowd the third-level cache.
+    if moved_bytes > _tuning().near_bytes // 2:
+        return _in_far_bands(plane, size)
+    return plane._replace(method=Method.WIDE_LINES, tile=tile)
+
+
 def _in_crowded_strips(plane: Plane, size: int, moved_bytes: int) -> Plane | None:
     """Where rows compete for cache sets, a way that beats the usual strips and the buffers."""
     rows, columns = plane.rows, plane.columns
-    if not _tuning().transposes_in_strips or columns.size < _FAR_STRIP[1]:
+    # A step of smaller elements takes more source rows than a cache set has ways.
+    if not _tuning().transposes_in_strips or size < 4 or columns.size < _FAR_STRIP[1]:
         return None
-    out_stride, source_stride = (
-        _as_caches_see(stride, size) for stride in (rows.out_stride, columns.source_stride)
-    )
     is_far = moved_bytes > _tuning().near_bytes
-    # Sixteen such rows fill every way of their cache sets.
-    is_source_overfull = source_stride % (PAGE_BYTES // 2) == 0
-    if _spreads(out_stride):
-        # Along the source, only a step's rows are in the cache at once. Small elements have more.
-        step_fits = size >= 4 or (size == 2 and not is_source_overfull)
-        if _spreads(source_stride) or moved_bytes <= _tuning().second_cache_bytes or not step_fits:
-            return None
-        # Short rows of the result are written whole, while they are in the first cache.
-        is_compact = out_stride < _LONGEST_COMPACT_ROW and not is_far
-        tile = (plane.tile[0], columns.size) if is_compact else _FAR_STRIP
-        return plane._replace(tile=tile, follows_source=True)
-    if is_far:
-        tile = _FAR_BAND[0] // size, _FAR_BAND[1]
-        fits = Method.BANDS in general_methods(size, _tuning()) and rows.size >= tile[0]
-        is_crowded = not _spreads(rows.out_stride)
-        return plane._replace(method=Method.BANDS, tile=tile) if fits and is_crowded else None
-    # A wide block's lines on either side must not outnumber the ways of their sets.
-    is_overfull = is_source_overfull or out_stride % PAGE_BYTES == 0
-    if is_overfull or not has_wide_lines(size, _tuning()) or rows.size * size < LONG_RUN_BYTES:
+    if not _spreads(_as_caches_see(rows.out_stride, size)):
+        return _in_far_bands(plane, size) if is_far else _in_wide_lines(plane, size, moved_bytes)
+    source_spreads = _spreads(_as_caches_see(columns.source_stride, size))
+    if source_spreads or moved_bytes <= _tuning().second_cache_bytes:
         return None
-    height, width = (span // size for span in _NEAR_STRIP_BYTES)
-    # Strips share the lines at which unaligned rows meet, so wider ones fetch fewer twice.
-    is_aligned = rows.out_stride % CACHE_LINE == 0
-    return plane._replace(method=Method.WIDE_LINES, tile=(height, width * (1 if is_aligned else 2)))
+    # Along the source, only a step's rows are in the cache at once.
+    is_compact = rows.out_stride < _LONGEST_COMPACT_ROW and not is_far
+    tile = (plane.tile[0], columns.size) if is_compact else _FAR_STRIP
+    return plane._replace(tile=tile, follows_source=True)
 
 
 def _in_lines(plane: Plane, size: int, moved_bytes: int) -> Plane:
