@@ -218,9 +218,7 @@ def training():
         ours, limit = speedups(name, shape, dtype)
         yield Figure(label, ours, 1, at_least=True)
         if ours < 1:
-            yield Figure(
-                "the same for its kernels alone, in a Python autograd function", limit, None
-            )
+            yield Figure("the same for its bare kernels in a Python function", limit, None)
 
 
 GROUPS = [

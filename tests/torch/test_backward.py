@@ -177,3 +177,10 @@ def test_compiled_autograd_traces_the_rule():
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
         loss.backward()
     torch.testing.assert_close([x.grad for x in inputs], [*expected, None])
+
+
+def test_anomaly_detection_ignores_a_frozen_inputs_gradient():
+    gate, up = torch.ones(4), torch.full((4,), torch.inf, requires_grad=True)
+    with torch.autograd.set_detect_anomaly(True):
+        (grad,) = torch.autograd.grad(sk.swiglu(gate, up), up, torch.zeros(4))
+    assert not grad.any()

@@ -57,7 +57,8 @@ def layer_norm(grads: Sequence[Tensor], needs: Sequence[bool], x: Tensor, *argum
     if learns_weight and learns_bias:
         return results[0], None, *_totals((weight, bias), *results[1:])
     (total,) = _totals((weight if learns_weight else bias,), results[1])
-    return (results[0], None, total) if learns_weight else (results[0], None, None, total)
+    # Only the one that is needed is read.
+    return results[0], None, total, total
 
 
 def rms_norm(

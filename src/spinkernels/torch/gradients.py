@@ -173,12 +173,12 @@ def autograd_function(name: str, rule: Rule, types: Sequence[str]) -> Any:
         return result()
 
     def differentiate(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        held = (*ctx.options, *ctx.saved_tensors, None)
+        held, needs = (*ctx.options, *ctx.saved_tensors, None), ctx.needs_input_grad[1:]
         # Compiled autograd traces this, and cannot follow a `picker`.
-        given = grads, ctx.needs_input_grad[1:], *[held[place] for place in places]
+        given = grads, needs, *[held[place] for place in places]
         leading = (kernel and kernel(*given)) or gradients(*given)
-        # Autograd itself drops a gradient that is not needed.
-        return None, *leading, *[None] * (len(types) - len(leading))
+        # Anomaly detection would report a NaN even in a gradient that is not needed.
+        return None, *[leading[i] if n and i < len(leading) else None for i, n in enumerate(needs)]
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
     return type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
