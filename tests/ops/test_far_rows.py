@@ -1,6 +1,7 @@
 """The code for arrays beyond the caches, run on small ones by shrinking the thresholds."""
 
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -100,7 +101,7 @@ def test_two_last_passes_together_change_no_bit(rng, dtype, length, options):
 def test_a_wider_strip_of_columns_changes_no_bit(rng, dtype, length):
     x = rng.standard_normal((length, 512 // dtype().itemsize + 3)).astype(dtype)
     expected = sk.hadamard(x.T.copy()).T
-    for streams, widened in [(False, 0), (False, 4 << 20), (True, 4 << 20)]:
+    for streams, widened in product((False, True), (0, 4 << 20)):
         with far(streams), tuned(widened_strip_bytes=widened):
             assert_same_bits(sk.hadamard(x, axis=0), expected)
 

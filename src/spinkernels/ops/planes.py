@@ -142,7 +142,7 @@ def _whole_lines_width(rows: Axis, columns: Axis, size: int, moved_bytes: int) -
         return None
     usual = _FAR_WHOLE_LINES if _is_prefetched(moved_bytes) else _NEAR_WHOLE_LINES
     if _spreads(out_stride):
-        is_source_crowded = source_stride % (PAGE_BYTES // 2) == 0
+        is_source_crowded = source_stride % _FILLING_STRIDE == 0
         return _CROWDED_SOURCE_ROWS * size // CACHE_LINE if is_source_crowded else usual
     # Where a block's lines on either side outnumber the ways of one set, staging is faster.
     if source_stride % PAGE_BYTES == 0 or (size == 4 and out_stride % PAGE_BYTES == 0):
