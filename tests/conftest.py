@@ -1,3 +1,4 @@
+import gc
 import os
 
 import numpy as np
@@ -63,6 +64,12 @@ def threads_for_any_job(monkeypatch):
     """A tiny job would otherwise never be worth a second thread."""
     for name in ("BYTES_PER_THREAD", "LARGE_JOB_BYTES", "_WORTH_WAKING_BYTES"):
         monkeypatch.setattr(f"spinkernels.runtime.threads.{name}", 1)
+
+
+def pytest_collection_finish():
+    """Every full collection would otherwise walk all that torch and transformers have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

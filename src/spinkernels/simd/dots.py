@@ -8,7 +8,7 @@ import operator
 from functools import reduce
 
 from .elements import I8, I16, I32, U8, Element
-from .program import call_declared, features, target
+from .program import builder, call_declared, features, program, target
 from .values import Value, clamp, concatenate, llvm_type, type_suffix
 
 _X86_FAMILIES = {16: "sse2", 32: "avx2", 64: "avx512"}
@@ -20,10 +20,19 @@ def _instruction(name: str, result: Element, *operands: Value) -> Value:
 
 
 def _sums_of_products(a: Value, b: Value, run: int) -> Value:
-    """In int32, over each `run` neighbouring lanes."""
-    products = a.to(I32) * b.to(I32)
-    parts = (products.shuffle(range(first, products.width, run)) for first in range(run))
-    return reduce(operator.add, parts)
+    """In int32, over each `run` neighbouring lanes.
+
+    It is a call, since LLVM takes seconds over a tile that holds hundreds of copies of it.
+    """
+    name, lanes = f"sums_of_{run}_{a.element.name}_{b.element.name}_{a.width}", a.width // run
+    function = program().declare(name, llvm_type(I32, lanes), [a.ir.type, b.ir.type])
+    if function.is_declaration:
+        with program().subroutine(function):
+            x, y = (Value(function.args[i], v.element, v.lanes) for i, v in enumerate((a, b)))
+            products = x.to(I32) * y.to(I32)
+            parts = (products.shuffle(range(first, products.width, run)) for first in range(run))
+            builder().ret(reduce(operator.add, parts).ir)
+    return Value(builder().call(function, [a.ir, b.ir]), I32, lanes)
 
 
 def vpdpbusd(totals: Value, unsigned: Value, signed: Value) -> Value:

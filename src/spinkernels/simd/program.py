@@ -49,6 +49,16 @@ class Program:
         if not self.builder.block.is_terminated:
             self.builder.unreachable() if result else self.builder.ret_void()
 
+    @contextmanager
+    def subroutine(self, function: ir.Function) -> Iterator[None]:
+        """Write the body of a declared function, and then go on with the open one."""
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        function.attributes.add("nounwind")
+        caller, self.builder = self.builder, ir.IRBuilder(function.append_basic_block("entry"))
+        yield
+        self.builder = caller
+
     def declare(self, name: str, result: ir.Type, parameters: Sequence[ir.Type]) -> ir.Function:
         """An intrinsic or an external function."""
         known = self.module.globals.get(name)
