@@ -1,7 +1,8 @@
 """Gradients by the backward kernels.
 
 Each function takes and gives what the rule of the same name in `gradients` does. It gives None
-where the pass is itself recorded or traced, or is not on ordinary CPU tensors.
+where the pass is itself recorded, or is not on ordinary CPU tensors. Call it only if not
+`is_observed()`.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ _TOTALS = Runner(backward.TOTALS)
 
 
 def _run(runner: Runner, options: tuple[Any, ...], *tensors: Tensor | None) -> Any:
-    if (results := runner.repeat(options, None, *tensors)) is None:
+    if (results := runner.repeat_unobserved(options, None, *tensors)) is None:
         if not are_plain([x for x in tensors if x is not None]):
             return None
         # Gradients are often expanded or transposed, and torch copies those faster than slabs do.

@@ -36,21 +36,19 @@ def run(name: str, *arguments: Any) -> Any:
         repeat = RUNNERS[name].repeat_unobserved
         if (result := repeat(*arguments)) is not None:
             return result
-        operator, (options, out, *inputs) = OPERATORS[name], arguments
+        operator = OPERATORS[name]
         # The repeat refuses a tensor that needs a gradient, which may be all that differs.
-        may_learn = out is None and operator.function and torch.is_grad_enabled()
+        may_learn = arguments[1] is None and operator.function and torch.is_grad_enabled()
         if may_learn and (result := without_gradient(repeat, arguments)) is not None:
-            return with_gradient(operator, result, _in_schema_order(name, options, inputs))
+            given = OP_SCHEMAS[name].in_order(arguments[0] + arguments[2:])
+            return with_gradient(operator, result, given)
     return run_afresh(name, *arguments)
 
 
 def run_afresh(name: str, options: Options, out: Any, *inputs: Any) -> Any:
-    return call(name, out, *_in_schema_order(name, options, inputs))
-
-
-def _in_schema_order(name: str, options: Options, inputs: Sequence[Any]) -> list[Any]:
     given = (*options, *inputs)
-    return [given[index] for index in OP_SCHEMAS[name].places]
+    # Dynamo traces this, and cannot follow `in_order`.
+    return call(name, out, *[given[index] for index in OP_SCHEMAS[name].places])
 
 
 def _runner_and_operands(pipeline: Pipeline, inputs: Sequence[Any]) -> tuple[Runner, Sequence[Any]]:

@@ -23,6 +23,7 @@ from .decompositions import (
     weight_integers,
     widened,
 )
+from .internals import is_observed
 from .schemas import NAMESPACE, picker
 
 Gradients: TypeAlias = Sequence[Tensor | None]
@@ -165,6 +166,8 @@ def autograd_function(name: str, rule: Rule, types: Sequence[str]) -> Any:
     # On a few rows these methods take longer than the kernels, so they search for nothing.
     options_of, saved_of, kept = picker(options), picker(saved), [*options, *saved]
     places = [kept.index(i) if i in kept else -1 for i in range(len(types))]
+    in_order, nothing = picker(places), (None,) * len(types)
+    all_tensors = tuple("Tensor" in kind for kind in types)
     gradients, _, kernel = rule
 
     def forward(ctx: Any, result: Callable[[], Any], *arguments: Any) -> Any:
@@ -174,9 +177,11 @@ def autograd_function(name: str, rule: Rule, types: Sequence[str]) -> Any:
 
     def differentiate(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         held, needs = (*ctx.options, *ctx.saved_tensors, None), ctx.needs_input_grad[1:]
+        leading = kernel and not is_observed() and kernel(grads, needs, *in_order(held))
         # Compiled autograd traces this, and cannot follow a `picker`.
-        given = grads, needs, *[held[place] for place in places]
-        leading = (kernel and kernel(*given)) or gradients(*given)
+        leading = leading or gradients(grads, needs, *[held[place] for place in places])
+        if needs == all_tensors:
+            return None, *leading, *nothing[len(leading) :]
         # Anomaly detection would report a NaN even in a gradient that is not needed.
         return None, *[leading[i] if n and i < len(leading) else None for i, n in enumerate(needs)]
 

@@ -56,19 +56,20 @@ class OpSchema(Schema):
         self._arrays_of = picker([names.index(name) for name in arrays])
         #: Where each argument is, among the options followed by the arrays.
         self.places = [(op.options + arrays).index(name) for name in names]
+        self.in_order = picker(self.places)
 
-    def split(self, arguments: Sequence[Any]) -> tuple[Options, tuple[Any, ...]]:
+    def split(self, arguments: tuple[Any, ...]) -> tuple[Options, tuple[Any, ...]]:
         for index in self._lists:
             if isinstance(arguments[index], list):
                 arguments = (*arguments[:index], tuple(arguments[index]), *arguments[index + 1 :])
         return self._options_of(arguments), self._arrays_of(arguments)
 
 
-def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+def picker(indices: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
     """`itemgetter`, which is several times as fast as a loop, but always giving a tuple."""
     if len(indices) > 1:
         return itemgetter(*indices)
-    return (lambda values: (values[indices[0]],)) if indices else lambda _: ()
+    return itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
 
 
 def _returns(types: list[str]) -> str:
