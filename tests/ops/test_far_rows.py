@@ -8,10 +8,12 @@ import pytest
 
 import spinkernels as sk
 from spinkernels import reference
+from spinkernels.kernels.gates import Gate, StreamedGate
+from spinkernels.ops.gates import SWIGLU
 from spinkernels.ops.hadamard import HADAMARD
 from spinkernels.runtime.plan import Spec
 from tests.safety.test_guard_pages import guarded
-from tests.support import Poisoned, assert_norm_close, assert_same_bits, tuned
+from tests.support import Poisoned, assert_norm_close, assert_same_bits, bfloat16, tuned, wide
 
 pytestmark = pytest.mark.usefixtures("every_width")
 
@@ -50,8 +52,8 @@ def test_norms(rng, dtype, centres):
         # Rows that take the other loop, or a second measurement, between ordinary ones.
         x[2, 5], x[4], x[5, 16:] = np.nan, x[4] * (np.finfo(dtype).max / 8), x[5, 16:] + 1e4
         expected = norm(x)
-        for streams in (False, True):
-            with far(streams):
+        for streams, aligned_from in product((False, True), (None, 1024)):
+            with far(streams), tuned(shortest_aligned_norm_bytes=aligned_from):
                 check_anywhere(norm, x, expected)
 
 
@@ -66,6 +68,34 @@ def test_gates_and_transforms(rng, function, length):
     for streams in (False, True):
         with far(streams):
             check_anywhere(function, x, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "options"),
+    [
+        ("glu", np.float32, {}),
+        ("glu", np.float64, {"dtype": "float16"}),
+        ("swiglu", bfloat16, {}),
+        ("geglu", np.float16, {}),
+    ],
+)
+def test_a_gate_that_streams_its_own_result_changes_no_bit(rng, name, dtype, options):
+    # Each row ends in a piece that is shorter than a cache line.
+    x = rng.standard_normal((2, 2, 4096 + 3)).astype(dtype)
+    x[0, 0, ::97] = np.nan
+
+    def gate(x, out=None):
+        inputs = [x.reshape(2, -1)] if name == "glu" else x
+        return getattr(sk, name)(*inputs, **options, out=out)
+
+    expected = gate(x)
+    inputs = [x.reshape(2, -1)] if name == "glu" else x
+    exact = getattr(reference, name)(*inputs)
+    np.testing.assert_allclose(wide(expected), exact, rtol=2**-7, atol=1e-6)
+    with far(streams=True), tuned(streams_as_it_computes=True):
+        check_anywhere(gate, x, expected)
+        if name != "glu":
+            assert_same_bits(gate(x, out=x[0]), expected)
 
 
 @pytest.mark.parametrize(("dtype", "length"), [(np.float32, 1 << 17), (np.float64, 1 << 16)])
@@ -104,6 +134,16 @@ def test_a_wider_strip_of_columns_changes_no_bit(rng, dtype, length):
     for streams, widened in product((False, True), (0, 4 << 20)):
         with far(streams), tuned(widened_strip_bytes=widened):
             assert_same_bits(sk.hadamard(x, axis=0), expected)
+
+
+def test_only_a_far_gate_has_a_kernel_of_its_own():
+    def stage(rows, dtype):
+        x = Spec((rows, 1024), np.dtype(dtype))
+        return type(SWIGLU.planner(x, x).kernel.stages[0])
+
+    with tuned(streams_as_it_computes=True, streaming_bytes=3 << 20, half_streaming_factor=2):
+        assert [stage(rows, np.float32) for rows in (256, 257)] == [Gate, StreamedGate]
+        assert [stage(rows, np.float16) for rows in (1024, 1025)] == [Gate, StreamedGate]
 
 
 def test_a_few_columns_are_not_widened_into_one_strip():

@@ -6,17 +6,19 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..simd import memory
-from ..simd.elements import Element
+from ..simd.elements import I64, Element
 from ..simd.functions import normal_cdf, one_over_sigmoid
 from ..simd.program import tuning
 from ..simd.rows import Row, Span, vectors
-from ..simd.streaming import prefetch_ahead
-from ..simd.values import Value, fma
+from ..simd.streaming import Prefetcher, prefetch_ahead
+from ..simd.values import Value, as_value, fma, maximum, where
 from .pipeline import Scope
+from .row_aligned import streamed_vectors
 
 Formula = Literal["glu", "swiglu", "geglu", "geglu_tanh"]
 #: GELU's approximation is x·sigmoid(TANH_SLOPE·(x + TANH_CUBE·x³)).
 TANH_SLOPE, TANH_CUBE = 2 * math.sqrt(2 / math.pi), 0.044715
+_SHORT_ROW_BYTES = 32 * 1024
 
 
 def _glu(values: Row, gates: Row, i: Span, precision: Element) -> Value:
@@ -53,18 +55,42 @@ class Gate:
 
     def emit(self, scope: Scope, inputs: Sequence[Row], out: Row) -> None:
         first, second = inputs
-        # GELU's two polynomials leave registers for only two vectors.
-        unroll = 2 if self.formula == "geglu" and not tuning().spills_cheaply else 4
-        # A shorter polynomial serves where everything is a half type.
-        precision = out.element if out.element == first.element else scope.compute
         # Half types and chains are bound by arithmetic, however far their inputs are.
         waits_for_memory = first.element == scope.compute and not scope.writes_scratch
         ahead = tuning().gates_ahead_bytes * waits_for_memory
-        upcoming = scope.in_order_prefetcher()
-        for i in vectors(first, second, out, unroll=unroll):
+        # Where `StreamedGate` takes the far calls, near ones need not test for them.
+        has_own = tuning().streams_as_it_computes
+        upcoming = Prefetcher([]) if has_own else scope.in_order_prefetcher()
+        for i in vectors(first, second, out, unroll=self._unroll()):
             upcoming.advance(i.width)
             if tuning().gate_results_ahead_bytes and not scope.writes_scratch:
                 prefetch_ahead(out, i.start, i.width, tuning().gate_results_ahead_bytes)
             for row in inputs if ahead else ():
                 prefetch_ahead(row, i.start, i.width, ahead)
-            out[i] = _FORMULAS[self.formula](first, second, i, precision)
+            self._write(first, second, out, i)
+
+    def _unroll(self) -> int:
+        # GELU's two polynomials leave registers for only two vectors.
+        return 2 if self.formula == "geglu" and not tuning().spills_cheaply else 4
+
+    def _write(self, first: Row, second: Row, out: Row, i: Span) -> None:
+        # A shorter polynomial serves where everything is a half type.
+        precision = out.element if out.element == first.element else out.compute
+        out[i] = _FORMULAS[self.formula](first, second, i, precision)
+
+
+@dataclass(frozen=True)
+class StreamedGate(Gate):
+    """It stores past the caches as it computes. By way of scratch, the two would take turns."""
+
+    def emit(self, scope: Scope, inputs: Sequence[Row], out: Row) -> None:
+        first, second = inputs
+        ahead = as_value(tuning().gates_ahead_bytes)
+        if self.formula == "glu":
+            # Just ahead of a short row's first half is its second, so fetch the next row instead.
+            pitch = 2 * (second.address.to(I64) - first.address.to(I64))
+            ahead = where(pitch <= _SHORT_ROW_BYTES, maximum(pitch, 2 * ahead), ahead)
+        for result, i in streamed_vectors(scope, first, second, unroll=self._unroll()):
+            for row in inputs:
+                prefetch_ahead(row, i.start, i.width, ahead)
+            self._write(first, second, result, i)

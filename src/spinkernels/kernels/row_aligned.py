@@ -1,18 +1,52 @@
-"""Writing a far result in aligned vectors, in a loop that walks along the next row.
+"""Writing a far result in whole cache lines, which can then bypass the caches without scratch.
 
-That loop's spans count from the row's start, so that its sums do not depend on any address. The
-stores are shifted to the result's first boundary, and can then bypass the caches without scratch.
+A line that took both kinds of store would be fetched and flushed again, at many times the cost. So
+the lines that a row shares with its neighbours take only ordinary stores.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from ..simd import memory
 from ..simd.control import loop, when
 from ..simd.elements import BOOL, I64
-from ..simd.program import features
-from ..simd.rows import UNROLL, Span, single_vectors, vectors
+from ..simd.rows import UNROLL, Row, Span, can_pair, single_vectors, vectors
+from ..simd.target import CACHE_LINE
 from ..simd.values import Value, as_value, constant, minimum, where
 from .pipeline import Scope
+
+
+def _take_delivery(scope: Scope) -> tuple[Row, Value, Value]:
+    """The result's own row, the elements before its first line, and whether it is streamed."""
+    assert scope.delivery is not None
+    out, is_delivered = scope.delivery
+    is_delivered.value = constant(True, BOOL)
+    address, size = out.address.to(I64), out.element.size
+    head = minimum((-address & CACHE_LINE - 1) // size, out.length)
+    # The line that this row shares with the next takes ordinary stores, which would wait for it.
+    memory.prefetch(out.at(out.length))
+    return out, head, scope.streams & (address % size == 0)
+
+
+def _ends(out: Row, head: Value, tail: Value, *inputs: Row, unroll: int) -> Iterator[Span]:
+    """Before `head` and from `tail`, in one copy of the code."""
+    for end in map(as_value, loop(0, 2)):
+        start, stop = where(end == 0, 0, tail), where(end == 0, head, out.length)
+        for i in vectors(out.part(0, stop - start), *inputs, unroll=unroll):
+            yield i.shifted(start)
+
+
+def streamed_vectors(scope: Scope, *inputs: Row, unroll: int) -> Iterator[tuple[Row, Span]]:
+    """`vectors` for a last stage whose elements are independent, with the row to store each in."""
+    out, head, bypasses = _take_delivery(scope)
+    width = unroll * out.lanes
+    step = max(width, CACHE_LINE // out.element.size)
+    head = where(bypasses, head, 0)
+    tail = where(bypasses, out.length - (out.length - head) % step, 0)
+    for start in loop(head, tail, width):
+        yield replace(out, bypasses_caches=True), Span(start, width, paired=can_pair(out, *inputs))
+    for i in _ends(out, head, tail, *inputs, unroll=unroll):
+        yield out, i
 
 
 def write_aligned(
@@ -20,23 +54,23 @@ def write_aligned(
     result: Callable[[Span], Value],
     walk: Callable[[Callable[[Span], None]], None],
 ) -> None:
-    """`walk` calls its argument for the spans of `vectors` over a row of the result's length."""
-    assert scope.delivery is not None
-    out, is_delivered = scope.delivery
-    address, size, length = out.address.to(I64), out.element.size, as_value(out.length)
-    head = minimum((-address & features().vector_bytes - 1) // size, length)
-    unrolled_stop, tail = (length - (length - head) % (n * out.lanes) for n in (UNROLL, 1))
-    bypasses = scope.streams & (address % size == 0)
+    """Write in a loop that walks along the next row.
+
+    `walk` calls its argument for the spans of `vectors` over a row of the result's length. They
+    count from the row's start, so that its sums do not depend on any address. Only the stores are
+    shifted to the result's first line.
+    """
+    out, head, bypasses = _take_delivery(scope)
+    length, line = as_value(out.length), CACHE_LINE // out.element.size
+    unrolled_stop, tail = (length - (length - head) % n for n in (UNROLL * out.lanes, line))
     upcoming = scope.input_prefetcher(None)
 
     def write(span: Span) -> None:
         results = [(i, result(i)) for i in single_vectors(span, out.lanes)]
-        with when(bypasses):
-            for i, vector in results:
-                memory.store_past_caches(out.at(i.start), vector)
-        with when(~bypasses):
-            for i, vector in results:
-                out[i] = vector
+        for chosen, row in (bypasses, replace(out, bypasses_caches=True)), (~bypasses, out):
+            with when(chosen):
+                for i, vector in results:
+                    row[i] = vector
 
     def meanwhile(span: Span) -> None:
         if span.width > out.lanes:
@@ -44,13 +78,8 @@ def write_aligned(
             with when(head + span.start < unrolled_stop, likely=True):
                 write(span.shifted(head))
 
-    # The line that this row shares with the next takes ordinary stores, which would wait for it.
-    memory.prefetch(out.at(length))
     walk(meanwhile)
     for start in loop(unrolled_stop, tail, out.lanes):
         write(Span(start, out.lanes))
-    for end in map(as_value, loop(0, 2)):
-        start, stop = where(end == 0, 0, tail), where(end == 0, head, length)
-        for i in vectors(out.part(0, stop - start), unroll=1):
-            out[i.shifted(start)] = result(i.shifted(start))
-    is_delivered.value = constant(True, BOOL)
+    for i in _ends(out, head, tail, unroll=1):
+        out[i] = result(i)

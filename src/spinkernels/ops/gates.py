@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy import ndarray
 
-from ..kernels.gates import Gate
+from ..kernels.gates import Formula, Gate, StreamedGate
 from ..runtime.plan import Problem, Spec
 from . import checks
 from .backends import backend_for
@@ -45,10 +45,14 @@ def geglu(gate: Any, up: Any, *, approximate: str = "none", out: Any = None) -> 
 def geglu_step(approximate: str) -> Step:
     if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
         raise ValueError(f'approximate must be "none" or "tanh", not {approximate!r}')
-    return Step(Gate("geglu" if approximate == "none" else "geglu_tanh"))
+    return _step("geglu" if approximate == "none" else "geglu_tanh")
 
 
-GLU_STEP, SWIGLU_STEP = Step(Gate("glu")), Step(Gate("swiglu"))
+def _step(formula: Formula) -> Step:
+    return Step(Gate(formula), streamed=StreamedGate(formula))
+
+
+GLU_STEP, SWIGLU_STEP = _step("glu"), _step("swiglu")
 
 
 def halved_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:

@@ -242,7 +242,7 @@ def _problem(step: Step, x: Spec, axis: int, element: Element) -> Problem:
         column_bytes = transform.length * transform.work_type(compute).size
         width = strip_width(column_bytes, element, inner * parts, tuning)
         columns = HadamardColumns(transform, element, compute, width)
-        is_large = 2 * x.nbytes > tuning.streaming_bytes
+        is_large = tuning.streams(2 * x.nbytes, element.size)
         streams = is_large and min(width, inner * parts) * element.size >= STREAMED_STRIP_BYTES
         counts = {
             "inner": inner * parts,

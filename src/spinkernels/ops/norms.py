@@ -20,8 +20,6 @@ from .plans import current_target
 from .rows import Step, rows_problem
 
 LAYER_NORM_EPS, RMS_NORM_EPS = 1e-5, 1e-6
-# In a shorter row, the two ends take as long as aligning the rest saves.
-_SHORTEST_ALIGNED_BYTES = 1024
 
 
 def layer_norm(
@@ -122,8 +120,8 @@ def _with_statistics(step: Step, x: Spec, normalized_axes: int) -> Step:
 
 def _norm_problem(step: Step, x: Spec, sizes: tuple[int, ...]) -> Problem:
     batch, length, tuning = x.shape[: -len(sizes)], math.prod(sizes), current_target().tuning
-    is_long = x.dtype.itemsize >= 4 and length * x.dtype.itemsize >= _SHORTEST_ALIGNED_BYTES
-    if tuning.aligns_far_norms and is_long and 2 * x.nbytes > tuning.near_bytes:
+    is_long = length * x.dtype.itemsize >= (tuning.shortest_aligned_norm_bytes or math.inf)
+    if is_long and x.dtype.itemsize >= 4 and 2 * x.nbytes > tuning.near_bytes:
         assert isinstance(step.stage, Norm)
         step = replace(step, stage=replace(step.stage, writes="aligned"))
     return rows_problem(

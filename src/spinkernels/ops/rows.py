@@ -24,6 +24,8 @@ class Step:
     arguments: Mapping[str, int | float] = field(default_factory=dict)
     parameters: Mapping[str, Spec | None] = field(default_factory=dict)
     side_outputs: Mapping[str, Spec] = field(default_factory=dict)
+    #: What takes the stage's place if it is the last, and the result is stored past the caches.
+    streamed: RowStage | None = None
 
 
 def rows_problem(
@@ -57,7 +59,7 @@ def rows_problem(
     row_bytes = length * out.dtype.itemsize
     moved = out.nbytes + sum(spec.nbytes for spec in inputs)
     streams = (
-        moved > tuning.streaming_bytes
+        tuning.streams(moved, inputs[0].dtype.itemsize)
         and 16 * CACHE_LINE <= row_bytes <= _LONGEST_STREAMED_ROW_BYTES
     )
     arguments["moved_bytes"] = moved
@@ -71,8 +73,11 @@ def rows_problem(
     elements = tuple(element_of(spec.dtype) for spec in inputs)
     # Signs are only ever ±1, so they cannot bring in a NaN.
     weights = [s for step in steps for n, s in step.parameters.items() if s and n != "signs"]
+    stages = [step.stage for step in steps]
+    if streams and tuning.streams_as_it_computes:
+        stages[-1] = steps[-1].streamed or stages[-1]
     kernel = RowLoop(
-        stages=tuple(step.stage for step in steps),
+        stages=tuple(stages),
         inputs=elements,
         output=element_of(out.dtype),
         compute=compute_type(*elements, element_of(out.dtype)),

@@ -55,8 +55,9 @@ def _store_first_lanes(address: Value, value: Value, count: Value) -> None:
 
 
 def store_past_caches(address: Value, value: Value) -> None:
-    """A non-temporal store. The address is aligned to the vector; `finish_streaming` follows."""
-    instruction = builder().store(value.ir, address.ir, align=value.width * value.element.size)
+    """A non-temporal store, aligned to its size or to a cache line. `finish_streaming` follows."""
+    alignment = min(value.width * value.element.size, CACHE_LINE)
+    instruction = builder().store(value.ir, address.ir, align=alignment)
     instruction.set_metadata("nontemporal", program().module.add_metadata([I32.llvm(1)]))
 
 

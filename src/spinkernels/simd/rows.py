@@ -51,6 +51,8 @@ class Row:
     compute: Element
     #: See `convert.join_pairs`.
     short_nans: bool = False
+    #: Whether spans are stored by `memory.store_past_caches`. They must be whole and aligned.
+    bypasses_caches: bool = False
 
     @property
     def lanes(self) -> int:
@@ -71,11 +73,20 @@ class Row:
     def __setitem__(self, place: Span | Index, value: Value) -> None:
         if not isinstance(place, Span):
             memory.store(self.at(place), convert(value, self.element))
-        elif place.paired:
-            joined = join_pairs(value, self.element, short_nans=self.short_nans)
-            memory.store(self.at(place.start), joined)
+            return
+        if place.paired:
+            stored = join_pairs(value, self.element, short_nans=self.short_nans)
         else:
-            memory.store(self.at(place.start), convert(value, self.element), place.mask)
+            stored = convert(value, self.element)
+        if self.bypasses_caches:
+            memory.store_past_caches(self.at(place.start), stored)
+        else:
+            memory.store(self.at(place.start), stored, place.mask)
+
+
+def can_pair(*rows: Row) -> bool:
+    """Whether an unrolled span of these rows may be `paired`."""
+    return all((row.element, row.compute) == (BF16, F32) for row in rows)
 
 
 def vectors(*rows: Row | None, unroll: int = UNROLL, in_order: bool = False) -> Iterator[Span]:
@@ -86,7 +97,7 @@ def vectors(*rows: Row | None, unroll: int = UNROLL, in_order: bool = False) -> 
     """
     present = [row for row in rows if row is not None]
     length, lanes = present[0].length, present[0].lanes
-    paired = not in_order and all((row.element, row.compute) == (BF16, F32) for row in present)
+    paired = not in_order and can_pair(*present)
     done: Index = 0
     for width in dict.fromkeys([unroll * lanes, lanes]):
         stop = length - length % width

@@ -76,7 +76,7 @@ def prefetch_stream_ends(destination: Value, size: Value) -> None:
                 memory.prefetch(end, cache_level=2)
 
 
-def prefetch_ahead(row: Row, start: Index, length: int, ahead: int, cache_level: int = 1) -> None:
+def prefetch_ahead(row: Row, start: Index, length: int, ahead: Index, cache_level: int = 1) -> None:
     """Fetch what lies `ahead` bytes beyond this part of the row."""
     for line in range(0, length * row.element.size, CACHE_LINE):
         memory.prefetch(row.at(start).advance(ahead + line), cache_level=cache_level)

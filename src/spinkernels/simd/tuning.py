@@ -20,6 +20,8 @@ class Tuning:
     streaming_bytes: int = 48 * _MIB
     #: The same for a transpose, which then needs a buffer of a third of a megabyte or more.
     streaming_transpose_bytes: int = 48 * _MIB
+    #: For half types, whose arithmetic hides ordinary stores, it multiplies `streaming_bytes`.
+    half_streaming_factor: float = 1
     #: The hardware prefetches about this many rows at once.
     streams_followed: int = 32
 
@@ -32,6 +34,8 @@ class Tuning:
     prefetches_in_order: bool = False
     #: Whether to prefetch the part-filled lines of a streamed piece, which later stores wait for.
     prefetches_stream_ends: bool = False
+    #: Whether a gate stores its result past the caches itself, and not by way of scratch.
+    streams_as_it_computes: bool = False
 
     #: A store that straddles cache lines costs two, and with wide vectors every other one does.
     aligns_stores: bool = False
@@ -100,8 +104,9 @@ class Tuning:
     #: From this length, a norm's rows push its weight and bias out of the first-level cache. So
     #: they are written in pairs.
     shortest_paired_norm: int | None = None
-    #: Whether, beyond `near_bytes`, a norm reads and writes in one loop, with aligned stores.
-    aligns_far_norms: bool = False
+    #: Beyond `near_bytes`, a norm reads and writes rows this long in one loop, with aligned stores.
+    #: In a shorter row, the two ends take as long as that saves.
+    shortest_aligned_norm_bytes: int | None = None
 
     #: Short blocks go through a Hadamard's first pass together, up to this many vectors. Alone,
     #: each is one chain of shuffles and multiply-adds that wait for each other.
@@ -166,9 +171,18 @@ class Tuning:
     #: far ahead and, unlike an instruction, holds none of the first cache's few buffers meanwhile.
     page_tail_bytes: int = 0
 
+    def streams(self, moved_bytes: int, item_bytes: int) -> bool:
+        """Whether a transform or a row op of this size stores its result past the caches."""
+        factor = self.half_streaming_factor if item_bytes == 2 else 1
+        return moved_bytes > factor * self.streaming_bytes
+
 
 AVX2_TUNING = Tuning(
     "AMD Zen 3",
+    streaming_bytes=30 * _MIB,
+    half_streaming_factor=1.6,
+    prefetches_in_order=True,
+    streams_as_it_computes=True,
     aligns_stores=True,
     swaps_halves_from_two=True,
     spreads_shuffles=True,
@@ -181,6 +195,7 @@ AVX2_TUNING = Tuning(
     transposes_in_bands=True,
     longest_norm_measured_early=768,
     shortest_paired_norm=2560,
+    shortest_aligned_norm_bytes=8 * _KIB,
     batched_transform_bytes=2 * _KIB,
     prefetches_next_block=True,
     widened_strip_bytes=4 * _MIB,
@@ -219,7 +234,7 @@ AVX512_TUNING = replace(
     unstaged_crowded_bytes=512 * _KIB,
     transposes_half_lines=True,
     overlaps_float16_norms=True,
-    aligns_far_norms=True,
+    shortest_aligned_norm_bytes=1 * _KIB,
     aligns_near_passes=True,
     unprefetched_row_bytes=(1 * _MIB, 8 * _MIB),
     widest_last_pass_bytes=8 * _MIB,
