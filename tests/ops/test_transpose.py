@@ -260,6 +260,14 @@ def test_wide_lines(rng, shape):
         check_at_every_offset_from_a_cache_line(rng, x)
 
 
+@pytest.mark.parametrize("shape", [(2, 37, 5, 33), (1, 5, 37, 33), (3, 300, 2, 64)])
+def test_long_runs_in_either_order(rng, shape):
+    x = random_bits(rng, shape, np.uint32)
+    for least_bytes in (0, None):
+        with tuned(runs_follow_source_bytes=least_bytes):
+            assert_same_bits(sk.transpose_copy(x, 1, 2), x.swapaxes(1, 2))
+
+
 @pytest.mark.usefixtures("every_width")
 def test_short_runs_stay_inside_their_arrays(rng):
     for length in range(1, 200):

@@ -120,6 +120,9 @@ class _Writer:
             return never
         is_possible = scope.has_next_row & ~is_nan(self.moments.variance)
         if writes == "aligned":
+            if tuning().streams_as_it_computes:
+                # In place, this loop takes a third longer than the one with the prefetcher.
+                is_possible &= scope.streams
             with when(is_possible):
                 write_aligned(scope, self._result, self._measure_next)
             return is_possible

@@ -121,7 +121,8 @@ def _with_statistics(step: Step, x: Spec, normalized_axes: int) -> Step:
 def _norm_problem(step: Step, x: Spec, sizes: tuple[int, ...]) -> Problem:
     batch, length, tuning = x.shape[: -len(sizes)], math.prod(sizes), current_target().tuning
     is_long = length * x.dtype.itemsize >= (tuning.shortest_aligned_norm_bytes or math.inf)
-    if is_long and x.dtype.itemsize >= 4 and 2 * x.nbytes > tuning.near_bytes:
+    far_bytes = tuning.streaming_bytes if tuning.streams_as_it_computes else tuning.near_bytes
+    if is_long and x.dtype.itemsize >= 4 and 2 * x.nbytes > far_bytes:
         assert isinstance(step.stage, Norm)
         step = replace(step, stage=replace(step.stage, writes="aligned"))
     return rows_problem(

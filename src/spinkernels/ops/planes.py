@@ -322,8 +322,9 @@ def choose_plane(axes: list[Axis], size: int, moved_bytes: int) -> Plane:
             return Plane(Method.CONTIGUOUS, _NO_AXIS, columns, tile, run_bytes=size)
         columns = axes.pop()
         rows = _take_nearest_in_source(axes)
-        may_follow_source = _tuning().runs_follow_source and run_bytes >= LONG_RUN_BYTES
-        if may_follow_source and 1 < rows.size <= columns.size:
+        least_bytes = _tuning().runs_follow_source_bytes
+        may_follow_source = least_bytes is not None and moved_bytes >= least_bytes
+        if may_follow_source and run_bytes >= LONG_RUN_BYTES and 1 < rows.size <= columns.size:
             # With the source in order, the result is written as fewer streams than would be read.
             rows, columns = columns, rows
         tile = _tile_of_runs(rows, columns, run_bytes)

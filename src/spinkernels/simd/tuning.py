@@ -34,7 +34,8 @@ class Tuning:
     prefetches_in_order: bool = False
     #: Whether to prefetch the part-filled lines of a streamed piece, which later stores wait for.
     prefetches_stream_ends: bool = False
-    #: Whether a gate stores its result past the caches itself, and not by way of scratch.
+    #: Whether a gate stores its result past the caches itself, and not by way of scratch. A norm
+    #: then keeps its aligned loop, which does the same, for streamed results.
     streams_as_it_computes: bool = False
 
     #: A store that straddles cache lines costs two, and with wide vectors every other one does.
@@ -90,8 +91,8 @@ class Tuning:
     #: On Zen 4, whose first-level cache has only 8 ways, whole and half lines take half as long
     #: again where the source's rows fall in one set.
     avoids_crowded_source: bool = False
-    #: Whether a permute of long runs may read in order, rather than write in order.
-    runs_follow_source: bool = False
+    #: From this many bytes moved, a permute of long runs may read in order, not write in order.
+    runs_follow_source_bytes: int | None = None
     #: Whether tall, narrow matrices use `Method.BANDS`.
     transposes_in_bands: bool = False
     #: Up to this length, a half type's norm measures the next row before it writes this one. Such
@@ -104,7 +105,7 @@ class Tuning:
     #: From this length, a norm's rows push its weight and bias out of the first-level cache. So
     #: they are written in pairs.
     shortest_paired_norm: int | None = None
-    #: Beyond `near_bytes`, a norm reads and writes rows this long in one loop, with aligned stores.
+    #: Far from the caches, a norm reads and writes rows this long in one loop, with aligned stores.
     #: In a shorter row, the two ends take as long as that saves.
     shortest_aligned_norm_bytes: int | None = None
 
@@ -192,6 +193,7 @@ AVX2_TUNING = Tuning(
     uses_avx2_integers=True,
     unprefetched_staging_bytes=12 * _MIB,
     transposes_in_strips=True,
+    runs_follow_source_bytes=12 * _MIB,
     transposes_in_bands=True,
     longest_norm_measured_early=768,
     shortest_paired_norm=2560,
@@ -250,7 +252,7 @@ _SHARED_BY_WIDE_ZENS = replace(
     adds_on_multipliers=True,
     looks_up_exp=True,
     transposes_whole_lines=True,
-    runs_follow_source=True,
+    runs_follow_source_bytes=0,
     shortest_paired_norm=2560,
     stacked_row_bytes=16 * _MIB,
     strip_rows_ahead=24,
