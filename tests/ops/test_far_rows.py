@@ -70,6 +70,17 @@ def test_gates_and_transforms(rng, function, length):
             check_anywhere(function, x, expected)
 
 
+@pytest.mark.parametrize("stages", [(), (sk.Hadamard(),)], ids=["alone", "after a transform"])
+def test_quantising(rng, stages):
+    x, quantize = rng.standard_normal((5, 2048), np.float32), sk.fuse(*stages, sk.Quantize())
+    expected = sk.quantize(sk.hadamard(x) if stages else x)
+    for streams, at_end in product((False, True), repeat=2):
+        with far(streams):
+            got = quantize(guarded(x, at_end))
+        assert_same_bits(got.values, expected.values)
+        assert_same_bits(got.scales, expected.scales)
+
+
 @pytest.mark.parametrize(
     ("name", "dtype", "options"),
     [

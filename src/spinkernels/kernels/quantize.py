@@ -38,11 +38,13 @@ class QuantizeRows:
             scales[group] = scale
             with when(~((scale > 1 / _ORDINARY_SCALES) & (scale < _ORDINARY_SCALES)), likely=False):
                 scales[group] = _extreme_scale(scale, largest, limit)
+        upcoming = scope.in_order_prefetcher()
         for group in loop(0, groups):
             values, scale = x.part(group * size, size), scales[group]
             is_ordinary = (scale > 1 / _ORDINARY_SCALES) & (scale < _ORDINARY_SCALES)
             with when(is_ordinary, likely=True):
                 for i in vectors(values, in_order=True):
+                    upcoming.advance(i.width)
                     self._store(out, i.shifted(group * size), _divide(values[i], scale), scale)
             with when(~is_ordinary):
                 for i in vectors(values, unroll=1):

@@ -183,6 +183,7 @@ AVX2_TUNING = Tuning(
     streaming_bytes=30 * _MIB,
     half_streaming_factor=1.6,
     prefetches_in_order=True,
+    prefetches_stream_ends=True,
     streams_as_it_computes=True,
     aligns_stores=True,
     swaps_halves_from_two=True,

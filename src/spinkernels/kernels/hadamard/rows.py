@@ -176,7 +176,7 @@ class _RowWriter:
         )
         if scope.writes_scratch:
             wanted = scope.has_next_row if wants_input is None else wants_input
-            return scope.input_prefetcher(wanted) if is_eager else idle, idle
+            return scope.input_prefetcher(wanted if is_eager else scope.is_far), idle
         if not is_eager:
             # The output is prefetched only where the first cache can hold it beside the scratch.
             has_room = self.size * self.work_type.size <= tuning().first_cache_bytes // 2
