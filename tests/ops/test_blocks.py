@@ -78,6 +78,34 @@ def test_several_results_and_a_strided_parameter(rng):
             assert_same_bits(got, expected)
 
 
+def test_a_repeat_is_not_checked_again(rng, monkeypatch):
+    first, second = rng.standard_normal((2, 3, 512), np.float32)
+    sk.swiglu(*np.split(first, 2, axis=1))
+    gate, up = np.split(second, 2, axis=1)
+    expected = sk.swiglu(gate.copy(), up.copy())
+    monkeypatch.delattr(Operation, "run_strided")
+    assert_same_bits(sk.swiglu(gate, up), expected)
+
+
+def test_a_repeat_takes_only_what_lies_the_same_way(rng):
+    both = rng.standard_normal((6, 512), np.float32)
+    gate, up = both[:3, :256], both[:3, 256:]
+    others = (
+        both[::2, 256:],
+        both[2::-1, 256:],
+        both[:3, ::2],
+        up.copy(),
+        (both * 9).astype(np.int32)[:3, 256:],
+        both.astype(">f4")[:3, 256:],
+        up.tolist(),
+    )
+    for other in (up, *others) * 2:
+        for pair in (gate, other), (other, gate):
+            np.testing.assert_allclose(sk.swiglu(*pair), reference.swiglu(*pair), 1e-5, 1e-7)
+    with pytest.raises(ValueError, match="they must be equal"):
+        sk.swiglu(gate, up[:2])
+
+
 def test_a_pipeline_is_freed_with_its_parameters(rng):
     stage = sk.RMSNorm(weight=rng.standard_normal(64))
     sk.fuse(stage)(rng.standard_normal((4, 128))[:, :64])

@@ -1,8 +1,8 @@
 """Running a planned kernel on NumPy arrays of any layout.
 
-A repeated call on contiguous arrays goes straight to the plan that it used before, and
-the launcher confirms that it fits. Anything else is checked here, and then run a contiguous block
-at a time. Where the blocks are too short, the arrays are staged through slabs of bounded size.
+Arrays that are not contiguous are run a contiguous block at a time. Where the blocks are too short,
+they are staged through slabs of bounded size. A repeated call goes straight to the plan that it
+used before, unless it needs slabs or has both strides and `out`.
 """
 
 import operator
@@ -77,10 +77,15 @@ class Operation:
         ]
         plan = self.plan([None if x is None else spec_of(x) for x in inputs], options)
         outputs = outputs_for(out, list(plan.problem.outputs.values()))
-        if not plan.run(*inputs, *outputs):
+        may_repeat = can_remember(options) and all(map(operator.is_, given, inputs))
+        if plan.run(*inputs, *outputs):
+            if may_repeat:
+                self._remember(plan, options, inputs[0], takes_out=out is not None)
+        else:
             self.run_strided(plan, options, inputs, outputs)
-        elif can_remember(options) and all(map(operator.is_, given, inputs)):
-            self._remember(plan, options, inputs[0], takes_out=out is not None)
+            # Only a new result is sure not to overlap a strided input.
+            if may_repeat and out is None:
+                self._remember_blocks(plan, options, inputs, outputs)
         if out is not None:
             return out
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -94,6 +99,16 @@ class Operation:
         self._repeats.remember(
             first.shape, CheckedCall(options, plan.run, readers, allocators, takes_out, plan)
         )
+
+    def _remember_blocks(
+        self, plan: Plan, options: Options, inputs: Sequence[Any], outputs: Sequence[Array]
+    ) -> None:
+        blocks = self.plan_as_they_lie(plan, options, [*inputs, *outputs])
+        if blocks and not self._repeats.rivals(inputs[0].shape, blocks, takes_out=False):
+            readers = (*map(_reader, inputs), *[None] * len(outputs))
+            allocators = tuple(map(_allocator, plan.problem.outputs.values()))
+            checked = CheckedCall(options, blocks.run_at, readers, allocators, False, blocks)
+            self._repeats.remember(inputs[0].shape, checked)
 
     def run_strided(
         self, plan: Plan, options: Options, inputs: Sequence[Array | None], outputs: Sequence[Array]
@@ -178,6 +193,20 @@ def _is_plain_value(option: object) -> bool:
 
 def _allocator(spec: Spec) -> Callable[[], Array]:
     return partial(np.empty, *spec) if is_small(spec) else partial(allocate, spec)
+
+
+def _reader(checked: Array | None) -> Callable[[Any], int | None] | None:
+    """A function that gives the address of an array that is laid out just like this one."""
+    if checked is None or checked.flags.c_contiguous:
+        # The launcher checks these itself.
+        return None
+    shape, strides, dtype = checked.shape, checked.strides, checked.dtype
+
+    def address(x: Any) -> int | None:
+        is_alike = type(x) is np.ndarray and x.dtype is dtype
+        return address_of(x) if is_alike and x.strides == strides and x.shape == shape else None
+
+    return address
 
 
 def outputs_for(out: Any, specs: Sequence[Spec]) -> list[Array]:
