@@ -70,6 +70,22 @@ def test_gates_and_transforms(rng, function, length):
             check_anywhere(function, x, expected)
 
 
+@pytest.mark.usefixtures("threads_for_any_job")
+@pytest.mark.parametrize(
+    ("dtype", "length", "options"),
+    [(np.float64, 128, {}), (np.complex64, 384, {"block": 128, "signs": np.resize([1, -1], 384)})],
+)
+def test_streaming_a_row_during_the_next_changes_no_bit(rng, set_threads, dtype, length, options):
+    x = rng.standard_normal((71, length)).astype(dtype)
+    transform = partial(sk.hadamard, **options)
+    expected = transform(x)
+    assert np.allclose(expected, reference.hadamard(x, **options), atol=1e-5)
+    for threads in (1, 3):
+        set_threads(threads)
+        with far(streams=True), tuned(streams_as_it_computes=True):
+            check_anywhere(transform, x, expected)
+
+
 @pytest.mark.parametrize("stages", [(), (sk.Hadamard(),)], ids=["alone", "after a transform"])
 def test_quantising(rng, stages):
     x, quantize = rng.standard_normal((5, 2048), np.float32), sk.fuse(*stages, sk.Quantize())

@@ -11,7 +11,7 @@ from ..simd.elements import BF16, BOOL, I64, Element
 from ..simd.kernel import Invocation
 from ..simd.program import features, tuning
 from ..simd.rows import Row
-from ..simd.streaming import Prefetcher, far_prefetcher, stream
+from ..simd.streaming import GradualStream, Prefetcher, far_prefetcher, stream
 from ..simd.target import CACHE_LINE
 from ..simd.values import Index, Value, as_value, constant, minimum, where
 
@@ -39,6 +39,8 @@ class Delivery(NamedTuple):
 
     out: Row
     is_done: Variable
+    #: The row before, which the stage may stream meanwhile.
+    pending: GradualStream | None
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,8 @@ class RowLoop:
     short_parameters: bool = True
     #: Whether a row's result is a record of "record_bytes", whatever the row's length.
     writes_records: bool = False
+    #: Whether a streamed result waits in one half of that scratch while the next fills the other.
+    streams_gradually: bool = False
 
     def emit(self, call: Invocation) -> None:
         longest = call.integer("length")
@@ -145,11 +149,15 @@ class RowLoop:
         streams = _streams(call, origins)
         if self.halves_input:
             origins *= 2
+        pending = GradualStream(self.output.size) if self.streams_gradually else None
         for item in loop(call.begin, call.end):
             row, inputs, out = self._locate(call, item)
             following = [x.part(x.length * (1 + self.halves_input), x.length) for x in inputs]
-            final = replace(out, address=where(streams, call.spare, out.address))
-            delivery = Delivery(out, Variable(constant(False, BOOL)))
+            spare = call.spare
+            if pending:
+                spare = spare.advance((item & 1) * (call.integer("spare_bytes") >> 1))
+            final = replace(out, address=where(streams, spare, out.address))
+            delivery = Delivery(out, Variable(constant(False, BOOL)), pending)
             for position, stage in enumerate(self.stages):
                 is_last = position == len(self.stages) - 1
                 result = final if is_last or between is None else between.part(0, out.length)
@@ -162,14 +170,19 @@ class RowLoop:
                 stage.emit(scope, inputs, result)
                 inputs = [result]
             with when(streams & ~delivery.is_done.value, likely=False):
-                # Memory can be read while it is written, so the next row is fetched meanwhile.
-                in_line = CACHE_LINE * self.packing // self.output.size
-                upcoming = Prefetcher(following if tuning().prefetches_while_streaming else [])
-                fetch = partial(upcoming.advance, in_line)
                 size = out.length * self.output.size // self.packing
-                stream(final.address, out.address, size, fetch)
+                move = pending.start if pending else partial(self._stream, following)
+                move(final.address, out.address, size)
         with when(streams):
+            if pending:
+                pending.finish()
             memory.finish_streaming()
+
+    def _stream(self, following: Sequence[Row], source: Value, out: Value, size: Index) -> None:
+        """Memory can be read while it is written, so the next row is fetched meanwhile."""
+        in_line = CACHE_LINE * self.packing // self.output.size
+        upcoming = Prefetcher(following if tuning().prefetches_while_streaming else [])
+        stream(source, out, size, partial(upcoming.advance, in_line))
 
     def _locate(self, call: Invocation, item: Index) -> tuple[Index, list[Row], Row]:
         length = row_length = call.integer("length")

@@ -19,7 +19,7 @@ from .pipeline import Scope
 def _take_delivery(scope: Scope) -> tuple[Row, Value, Value]:
     """The result's own row, the elements before its first line, and whether it is streamed."""
     assert scope.delivery is not None
-    out, is_delivered = scope.delivery
+    out, is_delivered, _ = scope.delivery
     is_delivered.value = constant(True, BOOL)
     address, size = out.address.to(I64), out.element.size
     head = minimum((-address & CACHE_LINE - 1) // size, out.length)

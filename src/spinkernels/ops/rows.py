@@ -39,10 +39,12 @@ def rows_problem(
     period: int | None = None,
     halves_input: bool = False,
     packing: int = 1,
+    streams_gradually: bool = False,
 ) -> Problem:
     """Run `steps` on each of `rows` rows, which have `length` elements as the stages see them.
 
-    `period` says that a row can be cut at any multiple of it.
+    `period` says that a row can be cut at any multiple of it. `streams_gradually` says that the
+    last stage can stream one result while it computes the next.
     """
     names = INPUT_NAMES[len(inputs)]
     operands: dict[str, Spec | None] = dict(zip(names, inputs, strict=True))
@@ -63,7 +65,9 @@ def rows_problem(
         and 16 * CACHE_LINE <= row_bytes <= _LONGEST_STREAMED_ROW_BYTES
     )
     arguments["moved_bytes"] = moved
-    arguments["spare_bytes"] = math.ceil(row_bytes / CACHE_LINE) * CACHE_LINE if streams else 0
+    overlaps = streams and tuning.streams_as_it_computes
+    spare_rows = 2 if overlaps and streams_gradually else int(streams)
+    arguments["spare_bytes"] = spare_rows * math.ceil(row_bytes / CACHE_LINE) * CACHE_LINE
 
     for position, step in enumerate(steps):
         arguments |= {scoped(position, name): value for name, value in step.arguments.items()}
@@ -74,7 +78,7 @@ def rows_problem(
     # Signs are only ever ±1, so they cannot bring in a NaN.
     weights = [s for step in steps for n, s in step.parameters.items() if s and n != "signs"]
     stages = [step.stage for step in steps]
-    if streams and tuning.streams_as_it_computes:
+    if overlaps:
         stages[-1] = steps[-1].streamed or stages[-1]
     kernel = RowLoop(
         stages=tuple(stages),
@@ -84,6 +88,7 @@ def rows_problem(
         halves_input=halves_input,
         cuts_rows=period is not None,
         packing=packing,
+        streams_gradually=spare_rows == 2,
         short_parameters=all(element_of(spec.dtype) == BF16 for spec in weights),
     )
     has_work = any(spec.size for spec in outputs.values())

@@ -6,11 +6,11 @@ from functools import partial
 
 from . import memory
 from .control import Variable, loop, when
-from .elements import I64, U8
+from .elements import I64, POINTER, U8
 from .program import features, tuning
 from .rows import Row
 from .target import CACHE_LINE, PAGE_BYTES
-from .values import Index, Value, minimum
+from .values import Index, Value, as_value, minimum
 
 
 def _move(source: Value, destination: Value, offset: Index, width: int) -> None:
@@ -55,17 +55,61 @@ def stream(
     source: Value, destination: Value, size: Index, with_each_line: Callable[[], None] | None = None
 ) -> None:
     """Like `copy`, but whole cache lines bypass the caches. `memory.finish_streaming` follows."""
-    head = minimum(-destination.to(I64) & (CACHE_LINE - 1), size)
-    tail = head + ((size - head) & -CACHE_LINE)
+    head, tail = _whole_lines(destination, size)
     memory.memcpy(source, destination, head)
-    width = features().vector_bytes
     for line in loop(head, tail, CACHE_LINE):
         if with_each_line:
             with_each_line()
-        for part in range(0, CACHE_LINE, width):
-            vector = memory.load(source.advance(line + part), U8, width)
-            memory.store_past_caches(destination.advance(line + part), vector)
+        _stream_line(source.advance(line), destination.advance(line))
     memory.memcpy(source.advance(tail), destination.advance(tail), size - tail)
+
+
+def _whole_lines(destination: Value, size: Index) -> tuple[Value, Value]:
+    """The offsets between which it has whole cache lines."""
+    head = minimum(-destination.to(I64) & (CACHE_LINE - 1), size)
+    return head, head + ((size - head) & -CACHE_LINE)
+
+
+def _copy_ends(source: Value, destination: Value, size: Value) -> None:
+    head, tail = _whole_lines(destination, size)
+    memory.memcpy(source, destination, head)
+    memory.memcpy(source.advance(tail), destination.advance(tail), size - tail)
+
+
+def _stream_line(source: Value, destination: Value) -> None:
+    width = features().vector_bytes
+    for part in range(0, CACHE_LINE, width):
+        vector = memory.load(source.advance(part), U8, width)
+        memory.store_past_caches(destination.advance(part), vector)
+
+
+class GradualStream:
+    """`stream`, a little at each step of a loop that computes something else."""
+
+    def __init__(self, item_bytes: int) -> None:
+        self._item_bytes = item_bytes
+        self._source, self._destination = (Variable(as_value(0).to(POINTER)) for _ in range(2))
+        self._size, self._done, self._tail = (Variable(as_value(0)) for _ in range(3))
+
+    def start(self, source: Value, destination: Value, size: Index) -> None:
+        """It first finishes the one before."""
+        self.finish()
+        self._source.value, self._destination.value = source, destination
+        self._size.value = as_value(size)
+        self._done.value, self._tail.value = _whole_lines(destination, size)
+        prefetch_stream_ends(destination, self._size.value)
+
+    def advance(self, elements: int) -> None:
+        self._stream_to(minimum(self._done.value + elements * self._item_bytes, self._tail.value))
+
+    def finish(self) -> None:
+        self._stream_to(self._tail.value)
+        _copy_ends(self._source.value, self._destination.value, self._size.value)
+
+    def _stream_to(self, stop: Value) -> None:
+        for line in loop(self._done.value, stop, CACHE_LINE):
+            _stream_line(self._source.value.advance(line), self._destination.value.advance(line))
+            self._done.value = as_value(line + CACHE_LINE)
 
 
 def prefetch_stream_ends(destination: Value, size: Value) -> None:

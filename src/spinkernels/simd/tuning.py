@@ -34,8 +34,8 @@ class Tuning:
     prefetches_in_order: bool = False
     #: Whether to prefetch the part-filled lines of a streamed piece, which later stores wait for.
     prefetches_stream_ends: bool = False
-    #: Whether a gate stores its result past the caches itself, and not by way of scratch. A norm
-    #: then keeps its aligned loop, which does the same, for streamed results.
+    #: Whether streaming overlaps arithmetic: a gate or a long norm stores past the caches itself,
+    #: and a Hadamard streams each row during the next. Otherwise the two take turns, row by row.
     streams_as_it_computes: bool = False
 
     #: A store that straddles cache lines costs two, and with wide vectors every other one does.

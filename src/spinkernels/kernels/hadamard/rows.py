@@ -14,7 +14,7 @@ from ...simd.control import Variable, loop, when
 from ...simd.elements import BF16, BOOL, I16, I64, POINTER
 from ...simd.program import tuning
 from ...simd.rows import Row, Span, vectors
-from ...simd.streaming import Prefetcher, far_prefetcher, prefetch_ahead
+from ...simd.streaming import GradualStream, Prefetcher, far_prefetcher, prefetch_ahead
 from ...simd.target import CACHE_LINE, CONFLICTING_STRIDE
 from ...simd.values import Index, Value, as_value, concatenate, constant, maximum, minimum, where
 from ..pipeline import Scope
@@ -162,14 +162,16 @@ class _RowWriter:
             return _Delayed(self.out, may_wait)
         return None
 
-    def _prefetchers(self) -> tuple[Prefetcher, Prefetcher]:
-        """For the inputs, and for the output."""
+    def _prefetchers(self) -> tuple[Prefetcher, Prefetcher | GradualStream]:
+        """For the inputs, and for the output. A streamed one is written instead of fetched."""
         scope, idle, is_eager = self.scope, Prefetcher([]), tuning().prefetches_next_row
         outputs = scope.upcoming_outputs
         if self.is_long or not scope.upcoming_inputs:
             return idle, idle
         if not self.passes:
             return scope.in_order_prefetcher(), idle
+        if scope.delivery and scope.delivery.pending:
+            return scope.input_prefetcher(None), scope.delivery.pending
         wants_input, wants_output = (
             scope.moves_more_than(size) if size else None
             for size in tuning().unprefetched_row_bytes
