@@ -8,7 +8,7 @@ import pytest
 
 import spinkernels as sk
 from spinkernels import reference
-from spinkernels.kernels.gates import Gate, StreamedGate
+from spinkernels.kernels.gates import Gate, FarGate
 from spinkernels.ops.gates import SWIGLU
 from spinkernels.ops.hadamard import HADAMARD
 from spinkernels.runtime.plan import Spec
@@ -164,13 +164,12 @@ def test_a_wider_strip_of_columns_changes_no_bit(rng, dtype, length):
 
 
 def test_only_a_far_gate_has_a_kernel_of_its_own():
-    def stage(rows, dtype):
-        x = Spec((rows, 1024), np.dtype(dtype))
+    def stage(rows):
+        x = Spec((rows, 1024), np.dtype(np.float32))
         return type(SWIGLU.planner(x, x).kernel.stages[0])
 
-    with tuned(streams_as_it_computes=True, streaming_bytes=3 << 20, half_streaming_factor=2):
-        assert [stage(rows, np.float32) for rows in (256, 257)] == [Gate, StreamedGate]
-        assert [stage(rows, np.float16) for rows in (1024, 1025)] == [Gate, StreamedGate]
+    with tuned(streams_as_it_computes=True, near_bytes=3 << 20):
+        assert [stage(rows) for rows in (256, 257)] == [Gate, FarGate]
 
 
 def test_a_few_columns_are_not_widened_into_one_strip():

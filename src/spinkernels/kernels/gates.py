@@ -58,7 +58,7 @@ class Gate:
         # Half types and chains are bound by arithmetic, however far their inputs are.
         waits_for_memory = first.element == scope.compute and not scope.writes_scratch
         ahead = tuning().gates_ahead_bytes * waits_for_memory
-        # Where `StreamedGate` takes the far calls, near ones need not test for them.
+        # Where `FarGate` takes the far calls, near ones need not test for them.
         has_own = tuning().streams_as_it_computes
         upcoming = Prefetcher([]) if has_own else scope.in_order_prefetcher()
         for i in vectors(first, second, out, unroll=self._unroll()):
@@ -80,8 +80,8 @@ class Gate:
 
 
 @dataclass(frozen=True)
-class StreamedGate(Gate):
-    """It stores past the caches as it computes. By way of scratch, the two would take turns."""
+class FarGate(Gate):
+    """It prefetches every type, and stores a streamed result past the caches itself."""
 
     def emit(self, scope: Scope, inputs: Sequence[Row], out: Row) -> None:
         first, second = inputs

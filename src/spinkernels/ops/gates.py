@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy import ndarray
 
-from ..kernels.gates import Formula, Gate, StreamedGate
+from ..kernels.gates import Formula, Gate, FarGate
 from ..runtime.plan import Problem, Spec
 from . import checks
 from .backends import backend_for
@@ -49,7 +49,7 @@ def geglu_step(approximate: str) -> Step:
 
 
 def _step(formula: Formula) -> Step:
-    return Step(Gate(formula), streamed=StreamedGate(formula))
+    return Step(Gate(formula), far=FarGate(formula))
 
 
 GLU_STEP, SWIGLU_STEP = _step("glu"), _step("swiglu")

@@ -14,6 +14,8 @@ from .plans import current_target
 # Independent elements are shared out in pieces of about this many.
 _PIECE = 4096
 _LONGEST_STREAMED_ROW_BYTES = 256 * 1024
+# In a shorter row, a stage for far arrays spends more on the row's ends than it saves.
+_SHORTEST_FAR_ROW = 256
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,8 @@ class Step:
     arguments: Mapping[str, int | float] = field(default_factory=dict)
     parameters: Mapping[str, Spec | None] = field(default_factory=dict)
     side_outputs: Mapping[str, Spec] = field(default_factory=dict)
-    #: What takes the stage's place if it is the last, and the result is stored past the caches.
-    streamed: RowStage | None = None
+    #: What takes the stage's place if it is the last, and the arrays are far from the caches.
+    far: RowStage | None = None
 
 
 def rows_problem(
@@ -65,8 +67,8 @@ def rows_problem(
         and 16 * CACHE_LINE <= row_bytes <= _LONGEST_STREAMED_ROW_BYTES
     )
     arguments["moved_bytes"] = moved
-    overlaps = streams and tuning.streams_as_it_computes
-    spare_rows = 2 if overlaps and streams_gradually else int(streams)
+    is_gradual = streams and streams_gradually and tuning.streams_as_it_computes
+    spare_rows = streams + is_gradual
     arguments["spare_bytes"] = spare_rows * math.ceil(row_bytes / CACHE_LINE) * CACHE_LINE
 
     for position, step in enumerate(steps):
@@ -78,8 +80,8 @@ def rows_problem(
     # Signs are only ever ±1, so they cannot bring in a NaN.
     weights = [s for step in steps for n, s in step.parameters.items() if s and n != "signs"]
     stages = [step.stage for step in steps]
-    if overlaps:
-        stages[-1] = steps[-1].streamed or stages[-1]
+    if moved > tuning.near_bytes and length >= _SHORTEST_FAR_ROW and tuning.streams_as_it_computes:
+        stages[-1] = steps[-1].far or stages[-1]
     kernel = RowLoop(
         stages=tuple(stages),
         inputs=elements,
@@ -88,7 +90,7 @@ def rows_problem(
         halves_input=halves_input,
         cuts_rows=period is not None,
         packing=packing,
-        streams_gradually=spare_rows == 2,
+        streams_gradually=is_gradual,
         short_parameters=all(element_of(spec.dtype) == BF16 for spec in weights),
     )
     has_work = any(spec.size for spec in outputs.values())
