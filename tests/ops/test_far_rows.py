@@ -8,7 +8,7 @@ import pytest
 
 import spinkernels as sk
 from spinkernels import reference
-from spinkernels.kernels.gates import Gate, FarGate
+from spinkernels.kernels.gates import FarGate, Gate
 from spinkernels.ops.gates import SWIGLU
 from spinkernels.ops.hadamard import HADAMARD
 from spinkernels.runtime.plan import Spec

@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy import ndarray
 
-from ..kernels.gates import Formula, Gate, FarGate
+from ..kernels.gates import FarGate, Formula, Gate
 from ..runtime.plan import Problem, Spec
 from . import checks
 from .backends import backend_for
