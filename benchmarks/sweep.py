@@ -25,6 +25,13 @@ def _contests():
     # Tokens by a model's width, where the rows of one array or of both compete for cache sets.
     for shape in itertools.product([197, 512, 1000, 1536], [576, 768, 1536, 4096]):
         yield cases.transpose, shape, f32, plain
+    # Beyond the caches, where other kernels and other stores take over.
+    for build, dtype in itertools.product([cases.glu, cases.layer_norm], [f32, bf16]):
+        for shape in [(8192, 1536), (1024, 11008)]:
+            yield build, shape, dtype, plain
+    yield cases.hadamard, (2048, 4096), f32, {}
+    yield cases.transpose, (3001, 3003), f32, plain
+    yield cases.transpose, (2048, 32, 128), f32, {"axes": (1, 0, 2), **plain}
     for shape, axes in itertools.product(
         [(5000, 3, 3), (500, 20, 8), (16, 300, 64)], [(0, 2, 1), (1, 0, 2), (2, 1, 0), (2, 0, 1)]
     ):

@@ -213,7 +213,9 @@ def test_zen_4_chooses_between_line_methods(rng, shape, method):
         ((1, 1024, 577), np.uint32, Method.WIDE_LINES),
         ((1, 256, 768), np.uint32, Method.WIDE_LINES),
         ((1, 256, 1024), np.uint32, Method.STAGED),
-        # These are far.
+        # These are far, or may be.
+        ((1, 1024, 1101), np.uint32, Method.BANDS),
+        ((1, 10240, 201), np.uint32, Method.STAGED),
         ((1, 1536, 1501), np.uint32, Method.BANDS),
         ((1, 1024, 1101), np.uint64, Method.BANDS),
     ],

@@ -78,7 +78,7 @@ class Scope:
 
     @property
     def streams(self) -> Value:
-        """Whether the result goes to scratch, and from there past the caches."""
+        """Whether the result goes past the caches: from scratch, unless the stage delivers it."""
         return _streams(self.call, self.input_origins)
 
     def input_prefetcher(self, enabled: Value | None) -> Prefetcher:
@@ -121,8 +121,8 @@ class RowLoop:
     An item is a row of "length" elements. With `cuts_rows` it is a piece of that length, one of
     the "pieces" in a row of "row_length", so that threads can share a single long row.
 
-    Where "spare_bytes" is not 0, each result goes to that scratch, and from there past the caches,
-    unless the call is in place.
+    Where "spare_bytes" is not 0, results go past the caches, unless the call is in place. They go
+    by way of that scratch, unless the last stage takes over their `Delivery`.
     """
 
     stages: tuple[RowStage, ...]

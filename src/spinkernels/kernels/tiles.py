@@ -34,7 +34,8 @@ class Method(IntEnum):
     #: A true transpose, a square at a time, or in blocks that use whole cache lines of the source.
     SQUARES = auto()
     LINES = auto()
-    #: Where the source's rows are shorter than a cache line: squares that fill lines of the result.
+    #: Squares that fill lines of the result, along a few source rows. It suits rows shorter than a
+    #: cache line, and far results whose rows compete for cache sets.
     BANDS = auto()
     #: A transpose with too few channels to fill a square, as between NCHW and NHWC images. They
     #: are the columns, dense in the result, or else the rows, dense in the source.

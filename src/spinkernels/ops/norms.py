@@ -17,7 +17,7 @@ from .backends import backend_for
 from .declarations import Op, Shape
 from .operation import Operation
 from .plans import current_target
-from .rows import Step, rows_problem
+from .rows import Step, is_streamed, rows_problem
 
 LAYER_NORM_EPS, RMS_NORM_EPS = 1e-5, 1e-6
 
@@ -120,9 +120,12 @@ def _with_statistics(step: Step, x: Spec, normalized_axes: int) -> Step:
 
 def _norm_problem(step: Step, x: Spec, sizes: tuple[int, ...]) -> Problem:
     batch, length, tuning = x.shape[: -len(sizes)], math.prod(sizes), current_target().tuning
-    is_long = length * x.dtype.itemsize >= (tuning.shortest_aligned_norm_bytes or math.inf)
-    far_bytes = tuning.streaming_bytes if tuning.streams_as_it_computes else tuning.near_bytes
-    if is_long and x.dtype.itemsize >= 4 and 2 * x.nbytes > far_bytes:
+    size, moved = x.dtype.itemsize, 2 * x.nbytes
+    is_long = size >= 4 and length * size >= (tuning.shortest_aligned_norm_bytes or math.inf)
+    is_far = moved > tuning.near_bytes
+    if tuning.streams_as_it_computes:
+        is_far = is_streamed(moved, length * size, size)
+    if is_long and is_far:
         assert isinstance(step.stage, Norm)
         step = replace(step, stage=replace(step.stage, writes="aligned"))
     return rows_problem(

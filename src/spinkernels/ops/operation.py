@@ -83,7 +83,7 @@ class Operation:
                 self._remember(plan, options, inputs[0], takes_out=out is not None)
         else:
             self.run_strided(plan, options, inputs, outputs)
-            # Only a new result is sure not to overlap a strided input.
+            # A repeat needs results that are contiguous and apart from the inputs: new ones.
             if may_repeat and out is None:
                 self._remember_blocks(plan, options, inputs, outputs)
         if out is not None:

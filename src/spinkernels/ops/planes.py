@@ -200,7 +200,10 @@ def _as_caches_see(stride: int, size: int) -> int:
 
 
 def _in_far_bands(plane: Plane, size: int) -> Plane | None:
-    """For a result whose rows compete for cache sets, where a miss may go to memory."""
+    """For a result whose rows compete for cache sets, where a miss may go to memory.
+
+    Half-written lines are then fetched twice, but that costs less than reading more rows at once.
+    """
     tile = _FAR_BAND[0] // size, _FAR_BAND[1]
     fits = Method.BANDS in general_methods(size, _tuning()) and plane.rows.size >= tile[0]
     # The true stride here: over a whole band, rows that nearly compete drift into other sets.
@@ -209,7 +212,7 @@ def _in_far_bands(plane: Plane, size: int) -> Plane | None:
 
 
 def _in_wide_lines(plane: Plane, size: int, moved_bytes: int) -> Plane | None:
-    """For a nearer one, unless a buffer or the usual strip is as fast."""
+    """For a crowded result within `near_bytes`, unless a buffer or the usual strip is as fast."""
     out_stride = _as_caches_see(plane.rows.out_stride, size)
     source_stride = _as_caches_see(plane.columns.source_stride, size)
     is_aligned, shares_one_set = out_stride == plane.rows.out_stride, out_stride % PAGE_BYTES == 0

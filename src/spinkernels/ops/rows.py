@@ -30,6 +30,12 @@ class Step:
     far: RowStage | None = None
 
 
+def is_streamed(moved_bytes: int, row_bytes: int, item_bytes: int) -> bool:
+    """Whether result rows of this size are stored past the caches, unless the call is in place."""
+    fits = 16 * CACHE_LINE <= row_bytes <= _LONGEST_STREAMED_ROW_BYTES
+    return fits and current_target().tuning.streams(moved_bytes, item_bytes)
+
+
 def rows_problem(
     steps: Sequence[Step],
     inputs: Sequence[Spec],
@@ -62,10 +68,7 @@ def rows_problem(
     tuning = current_target().tuning
     row_bytes = length * out.dtype.itemsize
     moved = out.nbytes + sum(spec.nbytes for spec in inputs)
-    streams = (
-        tuning.streams(moved, inputs[0].dtype.itemsize)
-        and 16 * CACHE_LINE <= row_bytes <= _LONGEST_STREAMED_ROW_BYTES
-    )
+    streams = is_streamed(moved, row_bytes, inputs[0].dtype.itemsize)
     arguments["moved_bytes"] = moved
     is_gradual = streams and streams_gradually and tuning.streams_as_it_computes
     spare_rows = streams + is_gradual

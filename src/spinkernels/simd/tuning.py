@@ -30,7 +30,7 @@ class Tuning:
     #: Whether the next row is prefetched while a result is stored past the caches. On Intel cores
     #: the two compete for the same few buffers, so that is left to the stage's arithmetic.
     prefetches_while_streaming: bool = True
-    #: Whether a stage that reads in order, such as a gate, prefetches a far input as it computes.
+    #: Whether a stage that reads in order, as a quantiser does, prefetches a far input meanwhile.
     prefetches_in_order: bool = False
     #: Whether to prefetch the part-filled lines of a streamed piece, which later stores wait for.
     prefetches_stream_ends: bool = False
@@ -93,7 +93,7 @@ class Tuning:
     avoids_crowded_source: bool = False
     #: From this many bytes moved, a permute of long runs may read in order, not write in order.
     runs_follow_source_bytes: int | None = None
-    #: Whether tall, narrow matrices use `Method.BANDS`.
+    #: Whether `Method.BANDS` is used.
     transposes_in_bands: bool = False
     #: Up to this length, a half type's norm measures the next row before it writes this one. Such
     #: a row is too short to hide the wait for its own sums, square root and division.

@@ -28,7 +28,10 @@ def _run(runner: Runner, options: tuple[Any, ...], *tensors: Tensor | None) -> A
 
 
 def _totals(parameters: Sequence[Tensor], first: Tensor, second: Tensor | None = None) -> Any:
-    """The parameters' gradients, from the terms that a norm's kernel gave for each."""
+    """The parameters' gradients, from the terms that a norm's kernel gave for each.
+
+    A single term is left in the compute type, for autograd to round.
+    """
     if first.ndim == parameters[0].ndim:
         return (first, second)[: len(parameters)]
     return _run(_TOTALS, tuple(parameter.dtype for parameter in parameters), first, second)
