@@ -56,10 +56,10 @@ class Gate:
 
     def emit(self, scope: Scope, inputs: Sequence[Row], out: Row) -> None:
         first, second = inputs
-        # Half types and chains are bound by arithmetic, however far their inputs are.
+        # Half types and chains are bound by arithmetic, while any cache holds their inputs.
         waits_for_memory = first.element == scope.compute and not scope.writes_scratch
         ahead = tuning().gates_ahead_bytes * waits_for_memory
-        # The test costs a near call 4%. It can go where `FarGate`, or a later stage, prefetches.
+        # Asking whether to prefetch costs a near call 4%, so tunings with `FarGate` do not.
         has_own = tuning().streams_as_it_computes
         upcoming = Prefetcher([]) if has_own else scope.in_order_prefetcher()
         for i in vectors(first, second, out, unroll=self._unroll()):

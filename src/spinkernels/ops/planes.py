@@ -202,7 +202,7 @@ def _as_caches_see(stride: int, size: int) -> int:
 def _in_far_bands(plane: Plane, size: int) -> Plane | None:
     """For a result whose rows compete for cache sets, where a miss may go to memory.
 
-    Half-written lines are then fetched twice, but that costs less than reading more rows at once.
+    Its tiles meet at cache lines, so unlike a narrow matrix's bands they leave few half written.
     """
     tile = _FAR_BAND[0] // size, _FAR_BAND[1]
     fits = Method.BANDS in general_methods(size, _tuning()) and plane.rows.size >= tile[0]
