@@ -172,6 +172,16 @@ def test_only_a_far_gate_has_a_kernel_of_its_own():
         assert [stage(rows) for rows in (256, 257)] == [Gate, FarGate]
 
 
+def test_half_types_are_streamed_later():
+    def is_streamed(rows, dtype):
+        x = Spec((rows, 1024), np.dtype(dtype))
+        return SWIGLU.planner(x, x).integer("spare_bytes") > 0
+
+    with tuned(streaming_bytes=3 << 20, half_streaming_factor=2):
+        assert [is_streamed(rows, np.float32) for rows in (256, 257)] == [False, True]
+        assert [is_streamed(rows, np.float16) for rows in (1024, 1025)] == [False, True]
+
+
 def test_a_few_columns_are_not_widened_into_one_strip():
     with tuned(widened_strip_bytes=4 << 20):
         x = Spec((8192, 64), np.dtype(np.float32))

@@ -76,39 +76,39 @@ class Operation:
             for name, value in zip(self.input_names, given, strict=True)
         ]
         plan = self.plan([None if x is None else spec_of(x) for x in inputs], options)
-        outputs = outputs_for(out, list(plan.problem.outputs.values()))
+        results = list(plan.problem.outputs.values())
+        outputs = outputs_for(out, results)
         may_repeat = can_remember(options) and all(map(operator.is_, given, inputs))
-        if plan.run(*inputs, *outputs):
-            if may_repeat:
-                self._remember(plan, options, inputs[0], takes_out=out is not None)
-        else:
+        repeated: Plan | None = plan
+        if not plan.run(*inputs, *outputs):
             self.run_strided(plan, options, inputs, outputs)
+            repeated = None
             # A repeat needs results that are contiguous and apart from the inputs: new ones.
             if may_repeat and out is None:
-                self._remember_blocks(plan, options, inputs, outputs)
+                repeated = self.plan_as_they_lie(plan, options, [*inputs, *outputs])
+        if may_repeat and repeated:
+            self._remember(repeated, results, options, inputs, takes_out=out is not None)
         if out is not None:
             return out
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def _remember(self, plan: Plan, options: Options, first: Any, *, takes_out: bool) -> None:
-        if self._repeats.rivals(first.shape, plan, takes_out=takes_out):
-            return
-        problem = plan.problem
-        readers = (None,) * (len(problem.inputs) + len(problem.outputs))
-        allocators = tuple(map(_allocator, problem.outputs.values()))
-        self._repeats.remember(
-            first.shape, CheckedCall(options, plan.run, readers, allocators, takes_out, plan)
-        )
-
-    def _remember_blocks(
-        self, plan: Plan, options: Options, inputs: Sequence[Any], outputs: Sequence[Array]
+    def _remember(
+        self,
+        plan: Plan,
+        results: Sequence[Spec],
+        options: Options,
+        inputs: Sequence[Any],
+        *,
+        takes_out: bool,
     ) -> None:
-        blocks = self.plan_as_they_lie(plan, options, [*inputs, *outputs])
-        if blocks and not self._repeats.rivals(inputs[0].shape, blocks, takes_out=False):
-            readers = (*map(_reader, inputs), *[None] * len(outputs))
-            allocators = tuple(map(_allocator, plan.problem.outputs.values()))
-            checked = CheckedCall(options, blocks.run_at, readers, allocators, False, blocks)
-            self._repeats.remember(inputs[0].shape, checked)
+        shape = inputs[0].shape
+        if self._repeats.rivals(shape, plan, takes_out=takes_out):
+            return
+        readers = (*map(_reader, inputs), *[None] * len(results))
+        allocators = tuple(map(_allocator, results))
+        self._repeats.remember(
+            shape, CheckedCall(options, plan.run_at, readers, allocators, takes_out, plan)
+        )
 
     def run_strided(
         self, plan: Plan, options: Options, inputs: Sequence[Array | None], outputs: Sequence[Array]

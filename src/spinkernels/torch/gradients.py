@@ -180,6 +180,7 @@ def autograd_function(name: str, rule: Rule, types: Sequence[str]) -> Any:
         leading = kernel and not is_observed() and kernel(grads, needs, *in_order(held))
         # Compiled autograd traces this, and cannot follow a `picker`.
         leading = leading or gradients(grads, needs, *[held[place] for place in places])
+        # The usual case, in which there is nothing to leave out.
         if needs == all_tensors:
             return None, *leading, *nothing[len(leading) :]
         # Anomaly detection would report a NaN even in a gradient that is not needed.
