@@ -310,6 +310,9 @@ class _Tile:
         for row in loop(0, self.rows):
             self._soften(strand, row, block, scales)
         self._multiply(strand.totals, self.weights, values, filled, fetch_ahead, decayed)
+        # A part-filled page has had too few steps to prefetch the whole of the next.
+        for _ in loop(filled, BLOCK):
+            fetch_ahead(page.width * page.element.size)
 
     def _multiply(
         self,
