@@ -8,6 +8,7 @@ import numpy as np
 
 from spinkernels.kernels.linear.layout import GROUP, LINE, PANEL
 from spinkernels.kernels.linear.methods import method_for
+from spinkernels.kernels.linear.microkernel import Microkernel
 from spinkernels.kernels.pipeline import RowLoop
 from spinkernels.ops.arrays import allocate, spec_of
 from spinkernels.ops.fuse import plan_stages
@@ -19,7 +20,7 @@ from spinkernels.simd import memory
 from spinkernels.simd.control import Variable, loop
 from spinkernels.simd.elements import I32, U16
 from spinkernels.simd.program import Effort, features, program, target, tuning
-from spinkernels.simd.rows import vectors_aligned_to
+from spinkernels.simd.rows import Span, vectors_aligned_to
 from spinkernels.simd.streaming import copy_lines
 from spinkernels.simd.values import constant, fma
 
@@ -71,22 +72,20 @@ class _Dots:
         panels, tokens = tuning().staged_tile
         method, lanes = method_for(features(), self.bits, tokens, staged=True), target().lanes(I32)
         count, x = panels * PANEL // lanes, call.address("x")
-        totals = [[Variable(constant(0, I32, lanes)) for _ in range(count)] for _ in range(tokens)]
+        sums = call.scratch(I32, tokens * panels * PANEL)
 
-        def operands(step):
-            places = (x.advance(4 * lanes * (step * count + i)) for i in range(count))
-            return [memory.load(place, U16, 2 * lanes) for place in places]
-
-        for _ in loop(call.begin, call.end):
+        def operands(_group):
             memory.forget_loads()
-            before = [[total.value for total in row] for row in totals]
-            places = [x.advance(LINE * token) for token in range(tokens)]
-            for row, values in zip(
-                totals, method.accumulate(before, operands, places), strict=True
-            ):
-                for total, value in zip(row, values, strict=True):
-                    total.value = value
-        memory.store(call.address("out"), sum(total.value for row in totals for total in row))
+            return lambda step: [
+                memory.load(x.advance(4 * lanes * (step * count + i)), U16, 2 * lanes)
+                for i in range(count)
+            ]
+
+        places = [x.advance(LINE * token) for token in range(tokens)]
+        microkernel = Microkernel(method, panels * PANEL, tokens, operands, lambda _: places)
+        microkernel.add_run(sums, 0, call.end - call.begin)
+        parts = (sums[Span(at, lanes)] for at in range(0, sums.length, lanes))
+        memory.store(call.address("out"), sum(parts))
 
 
 def peak_dots(products, bits):

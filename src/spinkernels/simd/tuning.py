@@ -204,6 +204,7 @@ AVX2_TUNING = Tuning(
     widened_strip_bytes=4 * _MIB,
     staged_tile=(1, 4),
     most_direct_tokens=8,
+    staged_weight_bytes=24 * _KIB,
     weight_streams=2,
     spreads_weight_prefetches=True,
     page_tail_bytes=1536,

@@ -54,7 +54,7 @@ class Method:
         return 0
 
     def fits_registers(self, totals: int) -> bool:
-        """Whether this many totals can stay in registers while a group is unpacked."""
+        """Whether this many totals can stay in registers from one group to the next."""
         return True
 
     def operands(self, group: PackedGroup) -> Operands:
@@ -201,19 +201,6 @@ class NibblePairs(Method):
 
 
 @dataclass(frozen=True)
-class NibblePairsByTwos(NibblePairs):
-    """For 16 registers. Loading staged weights for every two tokens costs less than spilling."""
-
-    def accumulate(self, totals: Totals, operands: Operands, tokens: Sequence[Value]) -> Totals:
-        after = []
-        for first in range(0, len(tokens), 2):
-            memory.forget_loads()
-            rows = super().accumulate(totals[first:][:2], operands, tokens[first:][:2])
-            after += [[memory.pinned(total) for total in row] for row in rows]
-        return after
-
-
-@dataclass(frozen=True)
 class ScaledDots(Method):
     """VNNI for one token, where scaling a group's sum is far less work than scaling its codes."""
 
@@ -293,8 +280,7 @@ def method_for(cpu: Features, bits: int, tokens: int, *, staged: bool) -> Method
         # On the same condition, the product's loops supply `SafeTokens`.
         return ByteDots(bits, saturating_dot, is_unsigned=True)
     if has_corrections(cpu) and not cpu.vnni:
-        by_twos = staged and cpu.registers == 16
-        return NibblePairsByTwos(bits) if by_twos else NibblePairs(bits)
+        return NibblePairs(bits)
     if cpu.vnni and tokens == 1 and bits != 8:
         return ScaledDots(bits)
     if cpu.family == "x86":

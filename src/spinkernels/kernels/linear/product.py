@@ -1,17 +1,16 @@
 """The loops of the product, which every method shares."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 
 from ...simd import memory
 from ...simd.control import Variable, loop, when
 from ...simd.elements import F32, I32, U16, Element, compute_type
 from ...simd.kernel import Invocation
-from ...simd.program import Effort, features, program, target, tuning
+from ...simd.program import Effort, features, program, tuning
 from ...simd.rows import Row, Span, vectors
-from ...simd.values import Index, Value, as_value, constant, fma, minimum, where
+from ...simd.values import Index, Value, as_value, fma, minimum, where
 from .layout import (
     LINE,
     PANEL,
@@ -23,6 +22,7 @@ from .layout import (
     token_group_bytes,
 )
 from .methods import Operands, method_for
+from .microkernel import Microkernel
 from .saturation import SafeTokens, could_saturate
 
 #: A staged item has at most this many tokens, whose partial sums wait in scratch.
@@ -42,7 +42,7 @@ class Product:
     bits: int
     output: Element
     bias: Element | None
-    #: The tile whose totals stay in registers.
+    #: The microkernel's tile.
     panels: int
     tokens: int
     #: Whether weights are unpacked once into scratch for a block's tiles, or by each in registers.
@@ -63,7 +63,7 @@ class _Writer:
     def __init__(self, kernel: Product, call: Invocation) -> None:
         self.kernel, self.call = kernel, call
         self.method = method_for(features(), kernel.bits, kernel.tokens, staged=kernel.staged)
-        self.lanes, self.tile_rows = target().lanes(I32), kernel.panels * PANEL
+        self.tile_rows = kernel.panels * PANEL
         self.tiles = (call.integer("rows") + (self.tile_rows - 1)) // self.tile_rows
         self.groups = call.integer("groups")
         self.panel_bytes = self.groups * (kernel.bits * LINE)
@@ -131,7 +131,7 @@ class _Writer:
         prefetches = self.kernel.tokens > 1 or tuning().prefetches_for_one_token
         operands = partial(self._unpack_and_prefetch if prefetches else self._unpack, panels)
         for token in loop(first, stop, self.kernel.tokens):
-            self._multiply_into_sums(operands, token)
+            self._microkernel(operands, token).add_run(self.sums, 0, self.groups)
             self._add_remainders(self.sums, panels, token, stop)
             for member in loop(0, self.kernel.panels):
                 sums = self.sums.part(member * PANEL, PANEL)
@@ -167,13 +167,7 @@ class _Writer:
                 wanted = [codes.advance(following + share * LINE) for codes, _ in panels]
                 operands = partial(self._staged_operands, staging, start, wanted)
                 sums = self.sums.part((token - first) * self.tile_rows, self.tile_rows)
-                totals = list(self._multiply(operands, token, start, end))
-                with when(as_value(start) == 0):
-                    for span, total in totals:
-                        sums[span] = total
-                with when(as_value(start) != 0):
-                    for span, total in totals:
-                        sums[span] += total
+                self._microkernel(operands, token).add_run(sums, start, end)
                 with when(end == self.groups):
                     self._add_remainders(sums, panels, token, stop)
                     self._finish(sums, tile * self.tile_rows, token, stop)
@@ -200,40 +194,9 @@ class _Writer:
         tokens = [address(minimum(first + i, last)) for i in range(self.kernel.tokens)]
         return lambda group: [t.advance(group * group_bytes).advance(TOKEN_GROUPS) for t in tokens]
 
-    def _multiply_into_sums(self, operands: Callable[[Index], Operands], token: Index) -> None:
-        spans = list(_spans(self.sums.part(0, self.kernel.tokens * self.tile_rows)))
-        if self.method.fits_registers(len(spans)):
-            for span, total in self._multiply(operands, token, 0, self.groups):
-                self.sums[span] = total
-            return
-        # Adding each group to scratch is a tenth faster than the spills that LLVM would choose.
-        zero, places = constant(0, I32, self.lanes), self._tile_tokens(token)
-        zeros = [[zero] * (self.tile_rows // self.lanes)] * self.kernel.tokens
-        for span in spans:
-            self.sums[span] = zero
-        for group in loop(0, self.groups):
-            totals = self.method.accumulate(zeros, operands(group), places(group))
-            for span, total in zip(spans, chain.from_iterable(totals), strict=True):
-                self.sums[span] += total
-
-    def _multiply(
-        self, operands: Callable[[Index], Operands], token: Index, start: Index, end: Index
-    ) -> Iterator[tuple[Span, Value]]:
-        """The microkernel: a tile's totals over a run of groups, and their places in the sums."""
-        places, starts = self._tile_tokens(token), range(0, self.tile_rows, self.lanes)
-        zero = constant(0, I32, self.lanes)
-        totals = [[Variable(zero) for _ in starts] for _ in range(self.kernel.tokens)]
-        for group in loop(start, end):
-            before = [[total.value for total in row] for row in totals]
-            after = self.method.accumulate(before, operands(group), places(group))
-            for row, values in zip(totals, after, strict=True):
-                for total, value in zip(row, values, strict=True):
-                    total.value = value
-        for index, values in enumerate(
-            self.method.in_order([[t.value for t in r] for r in totals])
-        ):
-            for first_row, value in zip(starts, values, strict=True):
-                yield Span(index * self.tile_rows + first_row, self.lanes), value
+    def _microkernel(self, operands: Callable[[Index], Operands], token: Index) -> Microkernel:
+        places = self._tile_tokens(token)
+        return Microkernel(self.method, self.tile_rows, self.kernel.tokens, operands, places)
 
     def _add_remainders(
         self, sums: Row, panels: list[tuple[Value, Value]], first: Index, stop: Value
