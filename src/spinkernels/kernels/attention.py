@@ -17,10 +17,10 @@ from typing import NamedTuple
 from ..simd import memory
 from ..simd.control import Variable, loop, when
 from ..simd.elements import F16, F32, I8, I32, I64, Element
-from ..simd.functions import exp, rounding_constant
+from ..simd.functions import exp_of_negated, rounding_constant
 from ..simd.kernel import Invocation
 from ..simd.program import Effort, features, program, target, tuning
-from ..simd.rows import Row, Span, vectors
+from ..simd.rows import UNROLL, Row, Span, vectors
 from ..simd.target import CACHE_LINE, PAGE_BYTES
 from ..simd.values import (
     Index,
@@ -94,24 +94,34 @@ def _add_outer_product(
         total.value = fma(vectors[column], factors[row], total.value)
 
 
-def _fetcher(address: Value, nbytes: int) -> Callable[[int], None]:
-    """A function that is told of each few bytes read from one page, and prefetches another."""
-    # The hardware needs some lines to pick a stream up, and must not have to stop within its tail.
-    length = nbytes // _TAILED_STREAMS
-    has_tails = length >= PAGE_BYTES and length % (PAGE_BYTES // 2) == 0
-    tail = tuning().page_tail_bytes * has_tails
-    streams = _TAILED_STREAMS if tail else tuning().weight_streams
-    fetched = Variable(as_value(0))
+class _Fetcher:
+    """It is told of each few bytes read from one page, and prefetches as much of another."""
 
-    def fetch_ahead(bytes_read: int) -> None:
-        size = bytes_read * (nbytes - streams * tail) // nbytes
+    def __init__(self, address: Value, nbytes: int, *, is_far: bool) -> None:
+        # The hardware needs some lines to pick a stream up, and must not have to stop in its tail.
+        length = nbytes // _TAILED_STREAMS
+        has_tails = is_far and length >= PAGE_BYTES and length % (PAGE_BYTES // 2) == 0
+        tail = tuning().page_tail_bytes * has_tails
+        self._streams = _TAILED_STREAMS if tail else tuning().weight_streams if is_far else 1
+        self._address, self._nbytes, self._wanted = address, nbytes, nbytes - self._streams * tail
+        self._fetched = Variable(as_value(0))
+
+    def advance(self, bytes_read: int) -> None:
+        size = bytes_read * self._wanted // self._nbytes
         for start in range(0, size, CACHE_LINE):
-            line = (fetched.value + start) // CACHE_LINE
-            place = line % streams * (nbytes // streams) + line // streams * CACHE_LINE
-            memory.prefetch(address.advance(place), cache_level=tuning().page_cache_level)
-        fetched.value += size
+            self._prefetch(self._fetched.value + start)
+        self._fetched.value += size
 
-    return fetch_ahead
+    def finish(self) -> None:
+        """What is left if less than a whole page has been read."""
+        for offset in loop(self._fetched.value, self._wanted, CACHE_LINE):
+            self._prefetch(offset)
+
+    def _prefetch(self, offset: Index) -> None:
+        if (streams := self._streams) > 1:
+            line = offset // CACHE_LINE
+            offset = line % streams * (self._nbytes // streams) + line // streams * CACHE_LINE
+        memory.prefetch(self._address.advance(offset), cache_level=tuning().page_cache_level)
 
 
 @dataclass(frozen=True)
@@ -223,6 +233,7 @@ class _Tile:
         queries = call.integer("count") * call.integer("sharing")
         tiles = (queries + (rows - 1)) // rows
         head, first_query = tile // tiles, tile % tiles * rows
+        next_tiles_head = head + (first_query + rows >= queries).to(I64)
         for row in loop(0, rows):
             # A short last tile repeats its last query.
             self._start_row(row, head, minimum(first_query + row, queries - 1))
@@ -237,7 +248,7 @@ class _Tile:
             afterwards = where(has_next_strand, first + 1, first_block)
             for block in loop(first, blocks, STRANDS):
                 goes_on = blocks > block + STRANDS
-                next_head = head + (~(goes_on | has_next_strand)).to(I64)
+                next_head = where(goes_on | has_next_strand, head, next_tiles_head)
                 following = where(goes_on, block + STRANDS, afterwards), next_head
                 self._add_block(strand, block, head, stop, following)
 
@@ -270,7 +281,7 @@ class _Tile:
         strands = [self._strand(state, number) for number in range(STRANDS)]
         for row in loop(0, self.rows):
             largest = concatenate([strand.largest[Span(row, 1)] for strand in strands])
-            shares = exp(largest - reduce(largest, maximum))
+            shares = exp_of_negated(reduce(largest, maximum) - largest)
 
             def merged(parts: list[Value], shares: Value = shares) -> Value:
                 total = constant(0, F32, parts[0].width)
@@ -299,20 +310,18 @@ class _Tile:
         keys, values, scales = page.parts(self.call, block, head)
         zero = constant(0, F32, self.lanes)
         next_page = page.parts(self.call, *following)[0].address
-        fetch_ahead = _fetcher(next_page, page.nbytes) if self.kernel.is_alone else lambda _: None
+        ahead = _Fetcher(next_page, page.nbytes, is_far=self.kernel.is_alone)
 
         def decayed(row: int, span: Span) -> Value:
             return strand.totals[span] * self.decays[row]
 
-        self._multiply(
-            self.weights, self.queries, keys, page.head_size, fetch_ahead, lambda *_: zero
-        )
-        for row in loop(0, self.rows):
-            self._soften(strand, row, block, scales)
-        self._multiply(strand.totals, self.weights, values, filled, fetch_ahead, decayed)
-        # A part-filled page has had too few steps to prefetch the whole of the next.
-        for _ in loop(filled, BLOCK):
-            fetch_ahead(page.width * page.element.size)
+        size = page.head_size
+        self._multiply(self.weights, self.queries, keys, size, filled, ahead, lambda *_: zero)
+        self._finish_scores(strand, block, scales)
+        self._soften(strand, scales)
+        self._multiply(strand.totals, self.weights, values, filled, page.width, ahead, decayed)
+        if self.kernel.is_alone:
+            ahead.finish()
 
     def _multiply(
         self,
@@ -320,10 +329,11 @@ class _Tile:
         left: Row,
         right: Row,
         depth: Index,
-        fetch_ahead: Callable[[int], None],
+        wanted_columns: Index,
+        ahead: _Fetcher,
         initial: Callable[[int, Span], Value],
     ) -> None:
-        """out = initial + left·right."""
+        """out = initial + left·right. Columns that are not wanted may be left as they were."""
         assert isinstance(out.length, int)
         assert isinstance(left.length, int)
         columns, pitch, lanes = out.length // self.rows, left.length // self.rows, self.lanes
@@ -331,12 +341,12 @@ class _Tile:
         needed = {n: n * self.rows + min(n, self.rows) + 1 for n in range(1, 9)}
         fitting = (n for n in needed if needed[n] <= features().registers)
         count = max(n for n in fitting if columns % (n * lanes) == 0)
-        for start in loop(0, columns, count * lanes):
+        for start in loop(0, wanted_columns, count * lanes):
             spans = [Span(start + n * lanes, lanes) for n in range(count)]
             places = [[span.shifted(row * columns) for span in spans] for row in range(self.rows)]
             totals = [[Variable(initial(row, s)) for s in each] for row, each in enumerate(places)]
             for step in loop(0, depth):
-                fetch_ahead(count * lanes * right.element.size)
+                ahead.advance(count * lanes * right.element.size)
                 part = right.part(step * columns + start, count * lanes)
                 loaded = [part[Span(n * lanes, lanes)] for n in range(count)]
                 factors = [left[row * pitch + step] for row in range(self.rows)]
@@ -345,23 +355,34 @@ class _Tile:
                 for total, place in zip(each, its_places, strict=True):
                     out[place] = total.value
 
-    def _soften(self, strand: _Strand, row: Index, block: Index, scales: Row) -> None:
-        """Turn a row's scores into weights, relative to its largest score so far."""
-        whole, is_int8 = Span(0, BLOCK), self.page.element == I8
-        weights = self.weights.part(row * BLOCK, BLOCK)
-        scores = Variable(weights[whole] * scales[whole] if is_int8 else weights[whole])
-        newest = self.positions[row] - block * BLOCK
-        expired = newest - self.call.integer("window")
-        with when((newest < BLOCK - 1) | (expired >= 0)):
-            slots = constant(range(BLOCK), I32)
-            high, low = (clamp(as_value(end), -1, BLOCK).to(I32) for end in (newest, expired))
-            scores.value = where((slots <= high) & (slots > low), scores.value, float("-inf"))
-        before = strand.largest[row]
-        largest = strand.largest[row] = maximum(reduce(scores.value, maximum), before)
-        decay = self.decays[row] = exp(before - largest)
-        unscaled, sums = exp(scores.value - largest), Span(row * self.lanes, self.lanes)
-        total = strand.sums[sums] * decay
-        for part in unscaled.split(self.lanes):
-            total += part
-        strand.sums[sums] = total
-        weights[whole] = unscaled * scales[whole.shifted(BLOCK)] if is_int8 else unscaled
+    def _finish_scores(self, strand: _Strand, block: Index, scales: Row) -> None:
+        """Scale and mask them, and find each row's largest score so far and its decay."""
+        whole, each_row = Span(0, BLOCK), Span(0, self.rows)
+        for row in loop(0, self.rows):
+            scores = self.weights.part(row * BLOCK, BLOCK)
+            if self.page.element == I8:
+                scores[whole] *= scales[whole]
+            newest = self.positions[row] - block * BLOCK
+            expired = newest - self.call.integer("window")
+            with when((newest < BLOCK - 1) | (expired >= 0)):
+                slots = constant(range(BLOCK), I32)
+                high, low = (clamp(as_value(end), -1, BLOCK).to(I32) for end in (newest, expired))
+                scores[whole] = where((slots <= high) & (slots > low), scores[whole], float("-inf"))
+            before = strand.largest[row]
+            largest = strand.largest[row] = maximum(reduce(scores[whole], maximum), before)
+            self.decays[row] = largest - before
+        self.decays[each_row] = exp_of_negated(self.decays[each_row])
+
+    def _soften(self, strand: _Strand, scales: Row) -> None:
+        """Turn the scores into weights, relative to each row's largest."""
+        lanes = self.lanes
+        for row in loop(0, self.rows):
+            weights, sums = self.weights.part(row * BLOCK, BLOCK), Span(row * lanes, lanes)
+            largest, total = strand.largest[row], strand.sums[sums] * self.decays[row]
+            # More vectors at once would spill.
+            for i in (Span(at, UNROLL * lanes) for at in range(0, BLOCK, UNROLL * lanes)):
+                unscaled = exp_of_negated(largest - weights[i])
+                total = sum(unscaled.split(lanes), total)
+                is_scaled = self.page.element == I8
+                weights[i] = unscaled * scales[i.shifted(BLOCK)] if is_scaled else unscaled
+            strand.sums[sums] = total

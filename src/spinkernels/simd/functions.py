@@ -94,7 +94,7 @@ def rounding_constant(element: Element) -> float:
     return 1.5 * 2.0 ** _MANTISSA_BITS[element]
 
 
-def _exp_of_negated(x: Value, precision: Element) -> tuple[Value, Value]:
+def _exp_in_parts(x: Value, precision: Element) -> tuple[Value, Value]:
     """exp(-x) as a factor near 1 and a power of two, which is 0 or infinity out of range."""
     bias = _EXPONENT_BIAS[x.element]
     x = side_by_side(clamp(x, -(bias + 1) * _LN2, bias * _LN2))
@@ -113,9 +113,9 @@ def _exp_of_negated(x: Value, precision: Element) -> tuple[Value, Value]:
     return polynomial(remainder, alternating, rough), power
 
 
-def exp(x: Value) -> Value:
-    """It is exactly 1 at 0, and exactly 0 far enough below."""
-    factor, power = _exp_of_negated(-x, x.element)
+def exp_of_negated(x: Value) -> Value:
+    """exp(-x). It is exactly 1 at 0, and exactly 0 far enough above."""
+    factor, power = _exp_in_parts(x, x.element)
     return factor * power
 
 
@@ -129,12 +129,12 @@ def one_over_sigmoid(x: Value, precision: Element) -> Value:
         exponent = minimum(x, _SATURATED_GATE) * (-1 / _LN2)
         factor = polynomial(avx512.fraction(exponent), _POWER_OF_TWO[precision])
         return avx512.scaled(factor, exponent) + 1.0
-    factor, power = _exp_of_negated(x, precision)
+    factor, power = _exp_in_parts(x, precision)
     return fma(factor, power, 1.0)
 
 
 def _one_over_sigmoid_by_table(x: Value) -> Value:
-    """As `_exp_of_negated`, but the exponent goes in sixteenths, whose powers are looked up."""
+    """As `_exp_in_parts`, but the exponent goes in sixteenths, whose powers are looked up."""
     steps, bias, unit = 1 << _STEP_BITS, _EXPONENT_BIAS[F32], _LN2_EXCESS
     x = minimum(x, _SATURATED_GATE)
     shift = (rounding_constant(F32) / steps + bias) * unit
@@ -159,19 +159,19 @@ def _one_over_sigmoid_by_table(x: Value) -> Value:
 def normal_cdf(x: Value, precision: Element) -> Value:
     """Φ(x). It keeps its relative accuracy far into the lower tail, unlike 1 + erf."""
     t = 4.0 / (abs(x) + 4.0)
-    factor, power = _exp_of_negated(x * x * 0.5, precision)
+    factor, power = _exp_in_parts(x * x * 0.5, precision)
     tail = polynomial(fma(t, 2.0, -1.0), _NORMAL_TAIL[x.element]) * t * factor * power
     return where(x < 0, tail, 1.0 - tail)
 
 
 def normal_density(x: Value) -> Value:
-    factor, power = _exp_of_negated(x * x * 0.5, x.element)
+    factor, power = _exp_in_parts(x * x * 0.5, x.element)
     return factor * (1 / math.sqrt(2 * math.pi)) * power
 
 
 def sigmoid_and_slope(x: Value) -> tuple[Value, Value]:
     """Both keep their relative accuracy in both tails, which s·(1 - s) would not."""
-    factor, power = _exp_of_negated(abs(x), x.element)
+    factor, power = _exp_in_parts(abs(x), x.element)
     upper = 1.0 / fma(factor, power, 1.0)
     lower = factor * power * upper
     return where(x < 0, lower, upper), lower * upper

@@ -166,10 +166,10 @@ class Tuning:
     spreads_weight_prefetches: bool = False
     #: One token does so little else that AMD's own prefetcher is faster when it is left alone.
     prefetches_for_one_token: bool = True
-    #: The cache level into which one token's attention prefetches its next page.
+    #: The cache level into which attention prefetches its next page.
     page_cache_level: int = 1
-    #: It leaves this much at the end of each stream to the hardware prefetcher, which runs about as
-    #: far ahead and, unlike an instruction, holds none of the first cache's few buffers meanwhile.
+    #: One token leaves this much of each stream's end to the hardware prefetcher. That runs about
+    #: as far ahead and, unlike an instruction, holds none of the first cache's few buffers.
     page_tail_bytes: int = 0
 
     def streams(self, moved_bytes: int, item_bytes: int) -> bool:
