@@ -1,6 +1,7 @@
 """The plain decoder against transformers, and the native sequence against the plain decoder."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,11 @@ import torch
 import transformers
 
 from spinkernels import llm
+from spinkernels.llm.native import skippable
+from spinkernels.ops.linear import product_problem
+from spinkernels.ops.plans import current_target, using_target
+from spinkernels.simd import tuning as tunings
+from spinkernels.simd.tuning import Tuning
 from tests.llm.folders import CONTEXT, VOCABULARY, edit_json, save_model
 from tests.support import assert_same_bits
 
@@ -65,6 +71,20 @@ def test_the_native_sequence_has_the_plain_decoders_bits(variant, set_threads, k
         pieces = [model.logits(piece, cache) for piece in np.split(IDS, [1, 63, 64, 65, 129])]
         assert_same_bits(np.vstack(pieces), expected)
         assert len(cache) == len(IDS)
+        # Most tokens then skip the end of the last layer, but later ones still attend to them.
+        for first in (24, 25, 129):
+            cache = model.new_cache()
+            lasts = [model.logits(ids, cache, last_only=True) for ids in np.split(IDS, [first])]
+            assert_same_bits(np.vstack(lasts), expected[[first - 1, -1]])
+
+
+@pytest.mark.parametrize("tuning", [t for t in vars(tunings).values() if isinstance(t, Tuning)])
+def test_skipping_tokens_needs_no_further_product_kernel(tuning):
+    with using_target(replace(current_target(), tuning=tuning)):
+        for bits in (4, 8):
+            counts = 128, 128 - skippable(128)
+            whole, kept = (product_problem((n,), 64, 64, bits, np.dtype("f4")) for n in counts)
+            assert whole.kernel == kept.kernel
 
 
 def test_a_mistral_whose_layers_do_not_all_slide(tmp_path):

@@ -15,7 +15,7 @@ from ..runtime.threads import get_num_threads
 from .cache import Cache
 from .config import TABLE
 from .decoder import Decoder
-from .native import NativeLayers, fused_head
+from .native import NativeLayers, fused_head, skippable
 from .sampling import MAX_TOKENS, TEMPERATURE, TOP_K, TOP_P, Sampler
 from .source import Folder, Source, find_folder, open_checkpoint
 from .storage import map_compressed
@@ -57,7 +57,7 @@ class Model:
         # A float32 model is for checking others against, so by default nothing in it is rounded.
         unrounded = "float16" if is_quantized else "float32"
         self._element = "int8" if kv_bits == 8 else unrounded
-        self._idle_layers: dict[tuple[int, int], NativeLayers] = {}
+        self._idle_layers: dict[tuple[int, int, int], NativeLayers] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The native sequences hold addresses, so a copy builds its own."""
@@ -101,8 +101,9 @@ class Model:
         try:
             for at in range(0, len(ids), _CHUNK):
                 chunk = ids[None, at : at + _CHUNK]
-                with self._layers_for(chunk.size, cache) as layers:
-                    hidden = layers.forward(chunk, cache, start + at).reshape(chunk.size, -1)
+                with self._layers_for(chunk.size, cache, last_only) as layers:
+                    hidden = layers.forward(chunk, cache, start + at)
+                    hidden = hidden.reshape(-1, self._config.width)
                     if not last_only:
                         logits[at : at + _CHUNK] = layers.logits(hidden)
                     elif at + _CHUNK >= len(ids):
@@ -196,12 +197,14 @@ class Model:
         return ids.astype(np.intp)
 
     @contextmanager
-    def _layers_for(self, tokens: int, cache: Cache) -> Iterator[Decoder | NativeLayers]:
+    def _layers_for(
+        self, tokens: int, cache: Cache, last_only: bool
+    ) -> Iterator[Decoder | NativeLayers]:
         """A sequence has its own buffers, so it is out of the table while it is in use."""
         if self._head is None:
             yield self._decoder
             return
-        key = tokens, get_num_threads()
+        key = tokens, get_num_threads(), skippable(tokens) if last_only else 0
         idle = self._idle_layers.pop(key, None)
         layers = idle or NativeLayers(self._decoder, self._head, cache, *key)
         yield layers

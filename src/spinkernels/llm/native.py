@@ -26,6 +26,9 @@ from .cache import Cache
 from .config import DOWN, FINAL_NORM, GATE_UP, OUTPUT, QKV, TABLE, in_layer
 from .decoder import Decoder
 
+# With fewer tokens than this a product can be another kernel, which would have to be compiled.
+_FEWEST_KEPT = 24
+
 
 def fused_head(decoder: Decoder) -> Pipeline:
     """`Decoder.logits`, for all of a model's `NativeLayers` to share."""
@@ -34,21 +37,37 @@ def fused_head(decoder: Decoder) -> Pipeline:
     return fuse(norm, Linear(weight=weights[config.head_name]))
 
 
+def skippable(tokens: int) -> int:
+    """`NativeLayers`'s `skipped`, if only the last of these tokens' results is wanted."""
+    return max(tokens - _FEWEST_KEPT, 0)
+
+
 class NativeLayers:
-    """For a fixed number of tokens, and caches of one kind. It serves one caller at a time."""
+    """For a fixed number of tokens, and caches of one kind. It serves one caller at a time.
+
+    The first `skipped` tokens get no result: they stop once the last layer has cached them.
+    """
 
     def __init__(
-        self, decoder: Decoder, head: Pipeline, cache: Cache, tokens: int, threads: int
+        self,
+        decoder: Decoder,
+        head: Pipeline,
+        cache: Cache,
+        tokens: int,
+        threads: int,
+        skipped: int = 0,
     ) -> None:
         self._decoder, self._tokens, config = decoder, tokens, decoder.config
-        self._threads = threads
+        self._threads, self._skipped = threads, skipped
+        #: The first token that the steps being added are for.
+        self._first = 0
         self._buffers: dict[object, Array] = {}
         self._problems: dict[object, Problem] = {}
         self._groups: list[list[Task]] = []
         self._hidden = self._buffer("hidden", config.width)
         self._cos, self._sin = (self._buffer(n, config.head_size // 2) for n in ("cos", "sin"))
         self._ids = np.zeros(tokens, np.int64)
-        self._position = np.zeros(1, np.int64)
+        self._position, self._kept_position = np.zeros((2, 1), np.int64)
         # These stand in for each run's own pages.
         pages = cache.new_pages(config.layers, 1)
         table, self._head = decoder.weights[TABLE], head
@@ -64,11 +83,11 @@ class NativeLayers:
         self._page_slots = self._sequence.slots_of(pages)
 
     def forward(self, ids: Array, cache: Cache, position: int) -> Array:
-        """As `Decoder.forward` for one sequence. The next call overwrites the result."""
+        """As `Decoder.forward` for one sequence, less the skipped. The next call overwrites it."""
         cache.reserve(position + self._tokens)
         self._ids[:] = ids[0]
         self._cos[...], self._sin[...] = self._decoder.angles(position, self._tokens)
-        self._position[0] = position
+        self._position[0], self._kept_position[0] = position, position + self._skipped
         self._sequence.run(self._page_slots, cache.addresses)
         return self._hidden
 
@@ -77,7 +96,7 @@ class NativeLayers:
         return self._logits.copy() if self._tokens == 1 else self._head(hidden)
 
     def _add_layer(self, index: int, cache: Cache, pages: Array) -> None:
-        config, weights, hidden = self._decoder.config, self._decoder.weights, self._hidden
+        config, weights, position = self._decoder.config, self._decoder.weights, self._position
 
         def norm_weight(name: str) -> Any:
             return weights[in_layer(index, f"{name}.weight")]
@@ -87,9 +106,8 @@ class NativeLayers:
             return self._add_products(named, inputs, first, adds=names in (OUTPUT, DOWN))
 
         norm = RMSNorm(weight=norm_weight("input_layernorm"), eps=config.eps)
-        q, k, v = (
-            x.reshape(1, self._tokens, -1, config.head_size) for x in project(QKV, [hidden], norm)
-        )
+        projected = project(QKV, [self._hidden], norm)
+        q, k, v = (x.reshape(1, self._tokens, -1, config.head_size) for x in projected)
         if config.norms_heads:
             pairs = (q, norm_weight("self_attn.q_norm")), (k, norm_weight("self_attn.k_norm"))
             self._add(*(self._task(RMS_NORM.planner, [x, w], [x], config.eps) for x, w in pairs))
@@ -97,13 +115,16 @@ class NativeLayers:
         if cache.rotation:
             options = -1, "default", False, None, cache.rotation, None
             self._add(*(self._task(HADAMARD.planner, [x, None], [x], *options) for x in (q, k)))
-        self._add(self._task(plan_append, [k, v, self._position], [pages], 1, cache.element))
+        self._add(self._task(plan_append, [k, v, position], [pages], 1, cache.element))
+        if index == config.layers - 1:
+            self._first, position = self._skipped, self._kept_position
+            self._hidden, q = self._hidden[self._first :], q[:, self._first :]
         attended = self._buffer("attended", config.heads * config.head_size)
-        self._add_attention([q, pages, self._position], attended, cache, config.windows[index])
+        self._add_attention([q, pages, position], attended, cache, config.windows[index])
         project(OUTPUT, [attended])
 
         norm = RMSNorm(weight=norm_weight("post_attention_layernorm"), eps=config.eps)
-        project(DOWN, project(GATE_UP, [hidden], norm), SwiGLU())
+        project(DOWN, project(GATE_UP, [self._hidden], norm), SwiGLU())
 
     def _add_attention(self, inputs: list[Array], out: Array, cache: Cache, window: int) -> None:
         task = self._task(plan_attend, inputs, [out], cache.element, window)
@@ -124,14 +145,14 @@ class NativeLayers:
         matrices = [weights[f"{name}.weight"] for name in names.values()]
         stages = [*first, Linear(weight=matrices[0])]
         operands = [*inputs, *(array for s in stages for array in parameters_of(s).values())]
-        key = (*names, matrices[0].basis)
+        key = (*names, matrices[0].basis, self._first)
         problem = self._problem(key, plan_stages, stages, *map(_spec, operands))
         records = self._buffer("records", problem.outputs["out"].shape[-1], np.dtype(np.uint8))
         self._add(Task(problem, [*operands, records]))
         for (kind, name), w in zip(names.items(), matrices, strict=True):
             bias = weights.get(f"{name}.bias")
             results.append(self._hidden if adds else self._buffer(kind, len(w)))
-            options = (self._tokens,), len(w), w.basis.columns, w.bits, FLOAT32, _spec(bias), adds
+            options = (len(records),), len(w), w.basis.columns, w.bits, FLOAT32, _spec(bias), adds
             problem = self._problem(options, product_problem, *options)
             kernel, task = problem.kernel, Task(problem, [records, *w.packed, bias, results[-1]])
             assert isinstance(kernel, Product)
@@ -162,7 +183,7 @@ class NativeLayers:
     def _buffer(self, name: str, width: int, dtype: np.dtype[Any] = FLOAT32) -> Array:
         if (name, width) not in self._buffers:
             self._buffers[name, width] = allocate(Spec((self._tokens, width), dtype), aligned=True)
-        return self._buffers[name, width]
+        return self._buffers[name, width][self._first :]
 
 
 def _spec(array: Array | None) -> Spec | None:
