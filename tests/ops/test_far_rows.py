@@ -39,7 +39,7 @@ def check_anywhere(function, x, expected):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("centres", [False, True])
 def test_norms(rng, dtype, centres):
-    for length in (256, 333, 4096 + 77):
+    for length in (256, 333, 4096, 4096 + 77):
         x = rng.standard_normal((9, length)).astype(dtype)
         weight, bias = rng.standard_normal((2, length)).astype(dtype)
         name, given = ("layer_norm", (weight, bias)) if centres else ("rms_norm", (weight,))
@@ -53,7 +53,8 @@ def test_norms(rng, dtype, centres):
         x[2, 5], x[4], x[5, 16:] = np.nan, x[4] * (np.finfo(dtype).max / 8), x[5, 16:] + 1e4
         expected = norm(x)
         for streams, aligned_from in product((False, True), (None, 1024)):
-            with far(streams), tuned(shortest_aligned_norm_bytes=aligned_from):
+            choices = {"shortest_overlapped_far_norm": 333, "shortest_paired_norm": 4096}
+            with far(streams), tuned(shortest_aligned_norm_bytes=aligned_from, **choices):
                 check_anywhere(norm, x, expected)
 
 

@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias
 
 from ..simd import memory
 from ..simd.control import when
-from ..simd.elements import BOOL, F16, F64, Element
+from ..simd.elements import BOOL, F16, F64, I64, Element
 from ..simd.program import tuning
 from ..simd.rows import Row, Span, single_vectors, vectors, vectors_aligned_to
 from ..simd.values import (
@@ -127,6 +127,10 @@ class _Writer:
                 write_aligned(scope, self._result, self._measure_next)
             return is_possible
         pays = is_possible & (~scope.is_far | (is_short & (x.element != x.compute)))
+        shortest = tuning().shortest_overlapped_far_norm
+        if shortest and x.element == x.compute and not scope.writes_scratch:
+            is_in_place = x.address.to(I64) == self.out.address.to(I64)
+            pays |= is_possible & (as_value(x.length) >= shortest) & ~is_in_place
         if writes == "in pairs" and scope.may_finish_late is not None:
             return self._write_in_pairs(pays & scope.may_finish_late & (self.moments.unit == 1))
         with when(pays):

@@ -105,6 +105,9 @@ class Tuning:
     #: From this length, a norm's rows push its weight and bias out of the first-level cache. So
     #: they are written in pairs.
     shortest_paired_norm: int | None = None
+    #: From this length, a row is written while the next is measured even beyond `near_bytes`. The
+    #: prefetcher is faster for shorter rows, in place, and before another stage.
+    shortest_overlapped_far_norm: int | None = None
     #: Far from the caches, a norm reads and writes rows this long in one loop, with aligned stores.
     #: In a shorter row, the two ends take as long as that saves.
     shortest_aligned_norm_bytes: int | None = None
@@ -198,6 +201,7 @@ AVX2_TUNING = Tuning(
     transposes_in_bands=True,
     longest_norm_measured_early=768,
     shortest_paired_norm=2560,
+    shortest_overlapped_far_norm=4096,
     shortest_aligned_norm_bytes=8 * _KIB,
     batched_transform_bytes=2 * _KIB,
     prefetches_next_block=True,
