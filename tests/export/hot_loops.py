@@ -11,13 +11,18 @@ from spinkernels.export.bundle import emit_functions, plan_functions
 from spinkernels.export.product import most_tokens
 from spinkernels.export.targets import export_target
 from spinkernels.kernels.linear.layout import GROUP, PANEL
+from spinkernels.ops.attention import NO_WINDOW, page_of, plan_attend
 from spinkernels.ops.plans import planning_for
 from spinkernels.runtime import compiler
+from spinkernels.runtime.plan import Spec
+from spinkernels.simd.kernel import emit_kernel
+from spinkernels.simd.program import Program
 
 _VECTOR = re.compile(r"\bq\d+\b|\bv\d+\.(16b|8b|8h|4h|4s|2s|2d)")
 _VECTOR_ON_STACK = re.compile(r"(ld|st)(r|ur|p)\s+[qds]\d+,.*\[sp")
 _SCALAR_FLOAT = re.compile(r"(f(?!mov)\w+|[su]cvtf)\s+\w*[hsdwx]\d+,")
 _DOT = re.compile(r"sdot|smmla|smull\s+v")
+_WIDENING = re.compile(r"fcvtl")
 _LANE_MOVE = re.compile(
     r"([su]?mov|fmov)\s+[wx]\d+, [vsd]\d|(mov|ins)\s+v\d+\.[bhsd]\[\d+\], [wx]|(ld|st)1\s.*\}\[\d"
 )
@@ -104,6 +109,16 @@ def product_loop(cpu, bits, tokens):
     alone = replace(function, products=replace(function.products, forms=(form,)))
     (loop,) = (loop for loop in _loops_of(alone, target) if loop.matching(_DOT))
     return loop, form.kernel.panels * PANEL * GROUP * form.kernel.tokens
+
+
+def attention_loops(tokens, sharing, size):
+    """Its two matrix products, for scores and for values."""
+    target = export_target("aarch64-linux-gnu", "cortex-a76")
+    q = Spec((1, tokens, sharing, size), np.dtype(np.float32))
+    cache = Spec((1, 1, page_of(size, "float16").nbytes), np.dtype(np.uint8))
+    problem = plan_attend(q, cache, Spec((1,), np.dtype(np.int64)), "float16", NO_WINDOW)
+    emit_kernel(program := Program(target), "kernel", problem.kernel, problem.signature)
+    return [loop for loop in inner_loops(compiler.assembly(program)) if loop.matching(_WIDENING)]
 
 
 def _loops_of(function, target):

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import neon_estimates
 from tests.export import native
-from tests.export.hot_loops import KERNELS, hot_loops, inner_loops, product_loop
+from tests.export.hot_loops import KERNELS, attention_loops, hot_loops, inner_loops, product_loop
 
 # GELU's two polynomials have more constants than there are registers left, so a few are reloaded.
 MOST_RELOADS = {"geglu": 8}
@@ -28,6 +28,12 @@ def test_the_product_does_little_but_multiply(cpu, tokens, fewest_products):
     loop, products = product_loop(cpu, 4, tokens)
     assert loop.spills == loop.scalar_fallbacks == []
     assert products / len(loop.instructions) >= fewest_products
+
+
+@pytest.mark.parametrize(("tokens", "sharing", "size"), [(128, 1, 64), (1, 3, 64), (1, 4, 128)])
+def test_attention_multiplies_in_registers(tokens, sharing, size):
+    scores, values = attention_loops(tokens, sharing, size)
+    assert scores.spills == values.spills == []
 
 
 def test_spills_are_noticed_when_kernels_assume_too_many_registers():

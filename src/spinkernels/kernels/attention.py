@@ -11,6 +11,7 @@ Flash-Decoding (Dao et al., 2023). So threads can share one head, and their numb
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 from typing import NamedTuple
 
@@ -83,15 +84,16 @@ def _row_of_token(call: Invocation, head: Index, token: Index) -> Value:
 
 
 def _add_outer_product(
-    totals: list[list[Variable]], factors: list[Value], vectors: list[Value]
+    totals: list[list[Variable]], factor: Callable[[int], Value], vector: Callable[[int], Value]
 ) -> None:
-    """LLVM keeps this order, so the shorter of the two lists is the one that stays in registers."""
-    cells = list(product(range(len(factors)), range(len(vectors))))
-    if len(factors) < len(vectors):
+    """The factors or the vectors stay in registers, whichever are fewer. The others take turns."""
+    rows, columns, factor, vector = len(totals), len(totals[0]), cache(factor), cache(vector)
+    cells = list(product(range(rows), range(columns)))
+    if rows < columns:
         cells.sort(key=lambda cell: cell[1])
     for row, column in cells:
         total = totals[row][column]
-        total.value = fma(vectors[column], factors[row], total.value)
+        total.value = memory.in_order(fma(vector(column), factor(row), total.value))
 
 
 class _Fetcher:
@@ -348,9 +350,11 @@ class _Tile:
             for step in loop(0, depth):
                 ahead.advance(count * lanes * right.element.size)
                 part = right.part(step * columns + start, count * lanes)
-                loaded = [part[Span(n * lanes, lanes)] for n in range(count)]
-                factors = [left[row * pitch + step] for row in range(self.rows)]
-                _add_outer_product(totals, factors, loaded)
+                _add_outer_product(
+                    totals,
+                    lambda row, step=step: left[row * pitch + step],
+                    lambda n, part=part: part[Span(n * lanes, lanes)],
+                )
             for each, its_places in zip(totals, places, strict=True):
                 for total, place in zip(each, its_places, strict=True):
                     out[place] = total.value
@@ -382,7 +386,7 @@ class _Tile:
             # More vectors at once would spill.
             for i in (Span(at, UNROLL * lanes) for at in range(0, BLOCK, UNROLL * lanes)):
                 unscaled = exp_of_negated(largest - weights[i])
-                total = sum(unscaled.split(lanes), total)
+                total = memory.in_order(sum(unscaled.split(lanes), total))
                 is_scaled = self.page.element == I8
                 weights[i] = unscaled * scales[i.shifted(BLOCK)] if is_scaled else unscaled
             strand.sums[sums] = total
