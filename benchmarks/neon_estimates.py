@@ -68,7 +68,7 @@ def print_products(mca):
     """Multiply-adds for each cycle of the innermost loop, and in brackets its spills."""
     print(f"| `--cpu` | Bits | Model | Tokens: {' | '.join(map(str, PRODUCT_TOKENS))} |")
     print("|---|--:|---|" + "--:|" * len(PRODUCT_TOKENS))
-    for (cpu, core), bits in itertools.product(PRODUCT_MODELS.items(), (4, 8)):
+    for (cpu, core), bits in itertools.product(PRODUCT_MODELS.items(), (4, 5, 8)):
         cells = []
         for tokens in PRODUCT_TOKENS:
             loop, products = product_loop(cpu, bits, tokens)

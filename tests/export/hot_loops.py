@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-import spinkernels as sk
 from spinkernels.export.bundle import emit_functions, plan_functions
 from spinkernels.export.product import most_tokens
 from spinkernels.export.targets import export_target
@@ -17,6 +16,7 @@ from spinkernels.runtime import compiler
 from spinkernels.runtime.plan import Spec
 from spinkernels.simd.kernel import emit_kernel
 from spinkernels.simd.program import Program
+from tests.products import exact_case
 
 _VECTOR = re.compile(r"\bq\d+\b|\bv\d+\.(16b|8b|8h|4h|4s|2s|2d)")
 _VECTOR_ON_STACK = re.compile(r"(ld|st)(r|ur|p)\s+[qds]\d+,.*\[sp")
@@ -102,7 +102,8 @@ def hot_loops(kernel, **features):
 def product_loop(cpu, bits, tokens):
     """The microkernel that so many tokens get, and the multiply-adds in one turn of it."""
     target = export_target("aarch64-linux-gnu", cpu)
-    options = {"weight": sk.quantize_weight(np.ones((256, 4096)), bits, rotate=False)}
+    _, weight, _ = exact_case(None, 1, 256, 4096, bits, extreme=True)
+    options = {"weight": weight}
     function = Kernel("linear", 4096, "float32", options | _PASSED).function(target)
     forms = function.products.forms
     form = next((form for form in forms if most_tokens(form) >= tokens), forms[-1])

@@ -21,11 +21,19 @@ def test_hot_loops_are_vector_code_that_stays_in_registers(kernel):
 
 
 @pytest.mark.parametrize(
-    ("cpu", "tokens", "fewest_products"),
-    [("neon", 1, 2.75), ("dotprod", 1, 4), ("dotprod", 128, 11), ("i8mm", 128, 16)],
+    ("cpu", "bits", "tokens", "fewest_products"),
+    [
+        ("neon", 4, 1, 2.75),
+        ("neon", 4, 128, 4.25),
+        ("dotprod", 4, 1, 4.25),
+        ("dotprod", 5, 1, 2.9),
+        ("dotprod", 4, 4, 7),
+        ("dotprod", 4, 128, 11),
+        ("i8mm", 4, 128, 16),
+    ],
 )
-def test_the_product_does_little_but_multiply(cpu, tokens, fewest_products):
-    loop, products = product_loop(cpu, 4, tokens)
+def test_the_product_does_little_but_multiply(cpu, bits, tokens, fewest_products):
+    loop, products = product_loop(cpu, bits, tokens)
     assert loop.spills == loop.scalar_fallbacks == []
     assert products / len(loop.instructions) >= fewest_products
 

@@ -83,11 +83,14 @@ def _row_of_token(call: Invocation, head: Index, token: Index) -> Value:
     return (head // each * call.integer("count") + token) * each + head % each
 
 
-def _add_outer_product(
-    totals: list[list[Variable]], factor: Callable[[int], Value], vector: Callable[[int], Value]
-) -> None:
-    """The factors or the vectors stay in registers, whichever are fewer. The others take turns."""
-    rows, columns, factor, vector = len(totals), len(totals[0]), cache(factor), cache(vector)
+def _add_outer_product(totals: list[list[Variable]], left: Row, pitch: int, right: Row) -> None:
+    """Of every `pitch`-th element of `left`, and the vectors of `right`.
+
+    Whichever are fewer stay in registers. The others are loaded as their turns come.
+    """
+    rows, columns, lanes = len(totals), len(totals[0]), right.lanes
+    factor = cache(lambda row: left[row * pitch])
+    vector = cache(lambda column: right[Span(column * lanes, lanes)])
     cells = list(product(range(rows), range(columns)))
     if rows < columns:
         cells.sort(key=lambda cell: cell[1])
@@ -350,11 +353,7 @@ class _Tile:
             for step in loop(0, depth):
                 ahead.advance(count * lanes * right.element.size)
                 part = right.part(step * columns + start, count * lanes)
-                _add_outer_product(
-                    totals,
-                    lambda row, step=step: left[row * pitch + step],
-                    lambda n, part=part: part[Span(n * lanes, lanes)],
-                )
+                _add_outer_product(totals, left.part(step, left.length), pitch, part)
             for each, its_places in zip(totals, places, strict=True):
                 for total, place in zip(each, its_places, strict=True):
                     out[place] = total.value

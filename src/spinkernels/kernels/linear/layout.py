@@ -106,7 +106,10 @@ class PackedGroup:
         pair = self._scales.advance(self._group // 2 * PANEL)
         if features().family == "arm":
             both = memory.load(pair, U8, PANEL) >> as_value(self._group % 2 * 4).to(U8).splat(PANEL)
-            return ((both & LARGEST_SCALE[self.bits] - 1) + 1).to(I32).split(lanes)
+            # Unpinned, LLVM widens first, and then needs a mask for each register.
+            scales = memory.pinned((both & LARGEST_SCALE[self.bits] - 1) + 1)
+            halves = map(memory.pinned, scales.to(U16).split(2 * lanes))
+            return [part for half in halves for part in half.to(I32).split(lanes)]
         shift = as_value(self._group % 2 * 4).to(I32).splat(lanes)
         stored = (memory.load(pair.advance(at), U8, lanes).to(I32) for at in range(0, PANEL, lanes))
         return [(both >> shift & LARGEST_SCALE[self.bits] - 1) + 1 for both in stored]

@@ -15,7 +15,7 @@ from ...simd import dots, memory
 from ...simd.elements import I8, I16, I32, I64, U8, U16
 from ...simd.program import features, target
 from ...simd.target import Features
-from ...simd.values import Value
+from ...simd.values import Value, constant
 from .layout import BOTH_BYTES, CORRECTIONS, QUAD, QUADS, PackedGroup, code_offset, has_corrections
 from .saturation import could_saturate, saturating_dot
 
@@ -231,47 +231,89 @@ class ScaledDots(Method):
 
 @dataclass(frozen=True)
 class CodeDots(Method):
-    """On Arm, multiply the unsigned codes themselves, and scale each group's sum.
+    """On Arm, multiply the codes themselves, and scale each group's sum.
 
     Scaling the codes takes a slow multiplication for each `sdot`. And in plain NEON, a whole
     group's products of codes can be added up in int16.
     """
 
+    #: Whether the codes' offset comes off as they are unpacked. That pays if many tokens share it.
+    is_signed: bool
+
     @property
     def steps(self) -> int:
         return QUADS + 1
 
+    def fits_registers(self, totals: int) -> bool:
+        # Each total has its group's sum beside it, which in int16 takes two registers.
+        return totals * (2 if features().dotprod else 3) <= features().registers // 2
+
     def operands(self, group: PackedGroup) -> Operands:
-        return lambda step: group.codes(step) if step < QUADS else group.scales()
+        offset = code_offset(self.bits) * self.is_signed
+
+        def codes(quad: int) -> list[Value]:
+            return [(register.view(U8) - offset).view(U16) for register in group.codes(quad)]
+
+        return lambda step: codes(step) if step < QUADS else group.scales()
 
     def accumulate(self, totals: Totals, operands: Operands, tokens: Sequence[Value]) -> Totals:
-        weights = [operands(quad) for quad in range(QUADS)]
-        quads = [[_quad_of(token, quad) for quad in range(QUADS)] for token in tokens]
-        starts = [self._correction(token) for token in tokens]
-        totals = [list(row) for row in totals]
-        for column, scale in enumerate(operands(QUADS)):
-            codes = [registers[column] for registers in weights]
-            for row, start, x in zip(totals, starts, quads, strict=True):
-                row[column] += _group_sums(start, codes, x) * scale.view(I32)
-        return totals
+        count = len(totals[0])
+        if features().dotprod:
+            starts = [[self._correction(token)] * count for token in tokens]
+            sums = _group_sums(starts, operands, tokens, _add_dots)
+        else:
+            # Eight products of a code and an int8 fit int16.
+            zeros = [[constant(0, I16, 8)] * (2 * count)] * len(tokens)
+            narrow = _group_sums(zeros, operands, tokens, _add_in_int16)
+            corrections = [[self._correction(token)] * count for token in tokens]
+            sums = _added(corrections, [_widened(row) for row in narrow])
+        scales = [scale.view(I32) for scale in operands(QUADS)]
+        return _added(totals, [list(map(operator.mul, row, scales)) for row in sums])
 
     def _correction(self, token: Value) -> Value:
         """What the codes' offset adds to the group's products, negated, in every lane."""
-        halves = (memory.load(token.advance(start), I8, 16) for start in (0, 16))
-        eights = (part.to(I16) for half in halves for part in half.split(8))
-        parts = dots.saddlp(reduce(operator.add, eights))
+        zero, factor = constant(0, I32, 4), -code_offset(self.bits)
+        if self.is_signed:
+            return zero
+        halves = [memory.load(token.advance(start), I8, 16) for start in (0, 16)]
+        if features().dotprod:
+            factors = constant(factor, I8, 16)
+            parts = reduce(lambda total, half: dots.sdot(total, half, factors), halves, zero)
+        else:
+            eights = (part.to(I16) for half in halves for part in half.split(8))
+            parts = dots.saddlp(reduce(operator.add, eights)) * factor
         pairs = dots.addp(parts, parts)
-        return dots.addp(pairs, pairs) * -code_offset(self.bits)
+        return dots.addp(pairs, pairs)
 
 
-def _group_sums(start: Value, codes: Sequence[Value], quads: Sequence[Value]) -> Value:
-    """`start` and an `sdot` of each pair. Eight products of a code and an int8 fit int16."""
-    if features().dotprod:
-        for pair in zip(codes, quads, strict=True):
-            start = dots.sdot(start, *pair)
-        return start
-    halves = zip(*map(dots.smull, codes, quads), strict=True)
-    return start + dots.addp(*(dots.saddlp(reduce(operator.add, half)) for half in halves))
+def _group_sums(
+    sums: Totals,
+    operands: Operands,
+    tokens: Sequence[Value],
+    add: Callable[[list[Value], list[Value], Value], list[Value]],
+) -> Totals:
+    """Two quads at a time. Left alone, LLVM would load the whole group first, and spill it."""
+    for first in range(0, QUADS, 2):
+        for quad in (first, first + 1):
+            codes, quads = operands(quad), (_quad_of(token, quad) for token in tokens)
+            sums = [add(row, codes, x) for row, x in zip(sums, quads, strict=True)]
+        sums = [list(map(memory.in_order, row)) for row in sums]
+    return sums
+
+
+def _add_dots(sums: list[Value], codes: list[Value], x: Value) -> list[Value]:
+    return [dots.sdot(total, register, x) for total, register in zip(sums, codes, strict=True)]
+
+
+def _add_in_int16(sums: list[Value], codes: list[Value], x: Value) -> list[Value]:
+    products = (half for register in codes for half in dots.smull(register, x))
+    return list(map(operator.add, sums, products))
+
+
+def _widened(sums: list[Value]) -> list[Value]:
+    """From `_add_in_int16`'s four lanes for each row, to one int32."""
+    pairs = list(map(dots.saddlp, sums))
+    return list(map(dots.addp, pairs[::2], pairs[1::2]))
 
 
 def method_for(cpu: Features, bits: int, tokens: int, *, staged: bool) -> Method:
@@ -286,7 +328,7 @@ def method_for(cpu: Features, bits: int, tokens: int, *, staged: bool) -> Method
     if cpu.family == "x86":
         return ByteDots(bits, dots.vpdpbusd if cpu.vnni else _dot_in_int16, is_unsigned=True)
     if bits != 8 and not (staged and cpu.dotprod):
-        return CodeDots(bits)
+        return CodeDots(bits, is_signed=staged)
     # Interleaving the rows for `smmla` costs as much as it saves, unless many tokens share that.
     if cpu.i8mm and staged and tokens % 2 == 0:
         return MatrixDots(bits, dots.smmla, is_unsigned=False)
