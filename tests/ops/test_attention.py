@@ -68,6 +68,19 @@ def test_threads_that_share_a_head_change_no_bit(rng, set_threads, sharing, wind
         assert_same_bits(out[:, 0], whole[:, at])
 
 
+@pytest.mark.parametrize("element", ["float16", "int8"])
+def test_what_an_earlier_call_left_in_scratch_changes_no_bit(every_width, rng, element):
+    size, sharing, window = (64, 3, NO_WINDOW) if element == "float16" else (48, 1, 5)
+    q = rng.standard_normal((1, 64, sharing, size), np.float32)
+    k, v = rng.standard_normal((2, 1, 64, 1, size), np.float32)
+    whole = in_pieces(q, k, v, [], element, window)
+    for count in (1, 5):
+        # This fills a whole block of scores, of which the next call computes only the first few.
+        assert np.isnan(in_pieces(q * np.nan, k, v, [64 - count], element, window)).all()
+        first = in_pieces(q[:, :count], k[:, :count], v[:, :count], [], element, window)
+        assert_same_bits(first, whole[:, :count])
+
+
 def test_huge_scores_and_keys_beyond_float16_stay_finite(rng):
     q, k, v = rng.standard_normal((3, 1, 80, 1, 64), np.float32)
     assert np.isfinite(in_pieces(q * 1e4, k * 1e6, v, [], "float16", NO_WINDOW)).all()

@@ -102,12 +102,12 @@ def _add_outer_product(totals: list[list[Variable]], left: Row, pitch: int, righ
 class _Fetcher:
     """It is told of each few bytes read from one page, and prefetches as much of another."""
 
-    def __init__(self, address: Value, nbytes: int, *, is_far: bool) -> None:
+    def __init__(self, address: Value, nbytes: int, *, from_memory: bool) -> None:
         # The hardware needs some lines to pick a stream up, and must not have to stop in its tail.
         length = nbytes // _TAILED_STREAMS
-        has_tails = is_far and length >= PAGE_BYTES and length % (PAGE_BYTES // 2) == 0
+        has_tails = from_memory and length >= PAGE_BYTES and length % (PAGE_BYTES // 2) == 0
         tail = tuning().page_tail_bytes * has_tails
-        self._streams = _TAILED_STREAMS if tail else tuning().weight_streams if is_far else 1
+        self._streams = _TAILED_STREAMS if tail else tuning().weight_streams if from_memory else 1
         self._address, self._nbytes, self._wanted = address, nbytes, nbytes - self._streams * tail
         self._fetched = Variable(as_value(0))
 
@@ -315,12 +315,13 @@ class _Tile:
         keys, values, scales = page.parts(self.call, block, head)
         zero = constant(0, F32, self.lanes)
         next_page = page.parts(self.call, *following)[0].address
-        ahead = _Fetcher(next_page, page.nbytes, is_far=self.kernel.is_alone)
+        ahead = _Fetcher(next_page, page.nbytes, from_memory=self.kernel.is_alone)
 
         def decayed(row: int, span: Span) -> Value:
             return strand.totals[span] * self.decays[row]
 
         size = page.head_size
+        # Scores beyond `filled` keep whatever the scratch held, until the mask replaces them.
         self._multiply(self.weights, self.queries, keys, size, filled, ahead, lambda *_: zero)
         self._finish_scores(strand, block, scales)
         self._soften(strand, scales)
@@ -353,7 +354,7 @@ class _Tile:
             for step in loop(0, depth):
                 ahead.advance(count * lanes * right.element.size)
                 part = right.part(step * columns + start, count * lanes)
-                _add_outer_product(totals, left.part(step, left.length), pitch, part)
+                _add_outer_product(totals, left.part(step, left.length - step), pitch, part)
             for each, its_places in zip(totals, places, strict=True):
                 for total, place in zip(each, its_places, strict=True):
                     out[place] = total.value

@@ -26,7 +26,8 @@ from .cache import Cache
 from .config import DOWN, FINAL_NORM, GATE_UP, OUTPUT, QKV, TABLE, in_layer
 from .decoder import Decoder
 
-# With fewer tokens than this a product can be another kernel, which would have to be compiled.
+# The fewest whole tiles of 8 tokens that every tuning stages. Fewer would need other kernels, which
+# take longer to compile than they save.
 _FEWEST_KEPT = 24
 
 
@@ -59,7 +60,7 @@ class NativeLayers:
     ) -> None:
         self._decoder, self._tokens, config = decoder, tokens, decoder.config
         self._threads, self._skipped = threads, skipped
-        #: The first token that the steps being added are for.
+        #: New steps and buffers are for the tokens from this one on. The last layer moves it.
         self._first = 0
         self._buffers: dict[object, Array] = {}
         self._problems: dict[object, Problem] = {}
@@ -83,7 +84,7 @@ class NativeLayers:
         self._page_slots = self._sequence.slots_of(pages)
 
     def forward(self, ids: Array, cache: Cache, position: int) -> Array:
-        """As `Decoder.forward` for one sequence, less the skipped. The next call overwrites it."""
+        """As `Decoder.forward` for one sequence, without skipped tokens, in a reused buffer."""
         cache.reserve(position + self._tokens)
         self._ids[:] = ids[0]
         self._cos[...], self._sin[...] = self._decoder.angles(position, self._tokens)

@@ -153,7 +153,7 @@ class Tuning:
     #: A few spill, which costs less than storing the totals more often. With 0, all are loaded.
     groups_in_registers: int = 0
 
-    #: The product's tile for many tokens, as panels and tokens. Its totals fill the registers.
+    #: The product's tile for many tokens, as panels and tokens. Its sums fill the registers.
     staged_tile: tuple[int, int] = (1, 2)
     #: Up to this many tokens, weights are unpacked in registers and not into scratch.
     most_direct_tokens: int = 4
