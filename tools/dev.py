@@ -2,6 +2,7 @@
 
 python3 tools/dev.py chat [ARGS]    downloads a small model and talks to it; ARGS go to the command
 python3 tools/dev.py demo           needs only the core dependencies
+python3 tools/dev.py install        what test and lint need; they do it themselves otherwise
 python3 tools/dev.py test [ARGS]    ARGS go to pytest
 python3 tools/dev.py test-oldest    the kernels on the oldest NumPy and llvmlite that we accept
 python3 tools/dev.py lint
@@ -61,6 +62,8 @@ def main(task="", *arguments):
         run(program, "chat", CHAT_MODEL, *arguments)
     elif task == "demo":
         run(environment(".venv", "--editable", ".") / "spinkernels", "demo")
+    elif task == "install":
+        development()
     elif task == "test":
         # Every core has a worker, so threads that spin while they wait only take another's time.
         os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
