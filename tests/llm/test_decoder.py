@@ -1,7 +1,6 @@
 """The plain decoder against transformers, and the native sequence against the plain decoder."""
 
 import copy
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,9 +10,6 @@ import transformers
 from spinkernels import llm
 from spinkernels.llm.native import skippable
 from spinkernels.ops.linear import product_problem
-from spinkernels.ops.plans import current_target, using_target
-from spinkernels.simd import tuning as tunings
-from spinkernels.simd.tuning import Tuning
 from tests.llm.folders import CONTEXT, VOCABULARY, edit_json, save_model
 from tests.support import assert_same_bits
 
@@ -78,13 +74,11 @@ def test_the_native_sequence_has_the_plain_decoders_bits(variant, set_threads, k
             assert_same_bits(np.vstack(lasts), expected[[first - 1, -1]])
 
 
-@pytest.mark.parametrize("tuning", [t for t in vars(tunings).values() if isinstance(t, Tuning)])
-def test_skipping_tokens_needs_no_further_product_kernel(tuning):
-    with using_target(replace(current_target(), tuning=tuning)):
-        for bits in (4, 8):
-            counts = 128, 128 - skippable(128)
-            whole, kept = (product_problem((n,), 64, 64, bits, np.dtype("f4")) for n in counts)
-            assert whole.kernel == kept.kernel
+def test_skipping_tokens_needs_no_further_product_kernel(every_target):
+    for bits in (4, 8):
+        counts = 128, 128 - skippable(128)
+        whole, kept = (product_problem((n,), 64, 64, bits, np.dtype("f4")) for n in counts)
+        assert whole.kernel == kept.kernel
 
 
 def test_a_mistral_whose_layers_do_not_all_slide(tmp_path):

@@ -68,9 +68,12 @@ def test_threads_that_share_a_head_change_no_bit(rng, set_threads, sharing, wind
         assert_same_bits(out[:, 0], whole[:, at])
 
 
-@pytest.mark.parametrize("element", ["float16", "int8"])
-def test_what_an_earlier_call_left_in_scratch_changes_no_bit(every_width, rng, element):
-    size, sharing, window = (64, 3, NO_WINDOW) if element == "float16" else (48, 1, 5)
+@pytest.mark.parametrize(
+    ("element", "size", "sharing", "window"), [("float16", 64, 3, NO_WINDOW), ("int8", 48, 1, 5)]
+)
+def test_what_an_earlier_call_left_in_scratch_changes_no_bit(
+    every_width, rng, element, size, sharing, window
+):
     q = rng.standard_normal((1, 64, sharing, size), np.float32)
     k, v = rng.standard_normal((2, 1, 64, 1, size), np.float32)
     whole = in_pieces(q, k, v, [], element, window)
