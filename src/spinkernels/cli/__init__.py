@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -38,6 +39,8 @@ _EXAMPLES = {
     "export": ["swiglu+hadamard --size 1024 --target aarch64-linux-android --name step -o build"],
 }
 _USAGE_ERROR = 2
+# What a shell reports for a program that SIGPIPE ended.
+_READER_LEFT = 141
 
 
 def _showing(examples: Sequence[str]) -> dict[str, Any]:
@@ -71,10 +74,16 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. A user's mistake is one line on standard error, and exit status 2."""
     argv = sys.argv[1:] if argv is None else argv
+    # A stream that was closed, as by `2>&-`, is None.
+    sys.stdout, sys.stderr = (s or open(os.devnull, "w") for s in (sys.stdout, sys.stderr))  # noqa: SIM115
     arguments = _parser(argv[0] if argv else None).parse_args(argv)
     try:
         startup.finish()
-        return int(arguments.run(arguments) or 0)
+        status = int(arguments.run(arguments) or 0)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        return _READER_LEFT
     except (ValueError, TypeError, OSError, MemoryError, ImportError) as error:
         message = " ".join(str(error).split()) or type(error).__name__
         print(f"spinkernels {arguments.command}: {message}", file=sys.stderr)
@@ -82,3 +91,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(f"spinkernels {arguments.command}: interrupted", file=sys.stderr)
         return startup.INTERRUPTED
+    finally:
+        _drop_unread_output()
+
+
+def _drop_unread_output() -> None:
+    """As after `| head`. Python flushes once more as it leaves, and would complain."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())

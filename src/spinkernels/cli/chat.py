@@ -2,7 +2,6 @@
 
 import argparse
 import io
-import os
 import sys
 import time
 from contextlib import suppress
@@ -12,8 +11,6 @@ from .language import add_loading_options, add_model, keep_logs_clean
 
 _SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "seed")
 _START_OVER = "/new"
-# What a shell reports for a program that SIGPIPE ended.
-_READER_LEFT = 141
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_loading_options(parser)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     keep_logs_clean()
     from .. import llm
     from ..llm.sampling import Sampler
@@ -50,17 +47,13 @@ def run(arguments: argparse.Namespace) -> int:
     model = llm.load(arguments.model, bits=arguments.bits, kv_bits=arguments.kv_bits)
     opening = [] if arguments.system is None else [_message("system", arguments.system)]
     options["cache"] = model.new_cache()
-    try:
-        if prompt is None:
-            _converse(model, opening, options)
-        else:
-            _answer(model, [*opening, _message("user", prompt)], options, [])
-    except BrokenPipeError:
-        # As after `| head`. Python flushes once more as it leaves, and would complain.
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), sys.stdout.fileno())
-        return _READER_LEFT
-    return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # An answer can hold any character, and the system's encoding for a file may not.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
+    if prompt is None:
+        _converse(model, opening, options)
+    else:
+        _answer(model, [*opening, _message("user", prompt)], options, [])
 
 
 def _piped_text() -> str:

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import suppress
 
 from tqdm import tqdm
 
@@ -25,7 +26,9 @@ class Progress:
         if self._logs and int(before * _LINES_IN_A_LOG) < int(self._done * _LINES_IN_A_LOG):
             elapsed = time.monotonic() - self._start
             line = tqdm.format_meter(self._done, 1, elapsed, prefix=phase, bar_format=_LINE)
-            print(line, file=sys.stderr, flush=True)
+            # A reader that has left, or a full log, is no reason to lose the work.
+            with suppress(OSError):
+                print(line, file=sys.stderr, flush=True)
 
     def close(self) -> None:
         self._bar.close()
