@@ -4,6 +4,8 @@ import io
 import json
 import os
 import re
+import sys
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -11,7 +13,10 @@ import torch
 
 from spinkernels import llm
 from spinkernels.cli import main
-from tests.llm.folders import copied, fallback_tokenizer
+from spinkernels.llm.calibration import windows_of
+from spinkernels.llm.evaluation import first_ids
+from spinkernels.llm.tokenizer import Tokenizer
+from tests.llm.folders import VOCABULARY, copied, fallback_tokenizer
 from tests.support import ROOT
 
 GREEDY = ["--temperature", "0", "--max-tokens", "8"]
@@ -69,12 +74,56 @@ def test_a_pipe_is_read_as_a_file_is(compressed, model, capsys, monkeypatch):
     assert "prompt is empty" in piping(None)[2]
 
 
-def test_a_reader_that_leaves_is_no_error(compressed, capsys, monkeypatch):
+@contextmanager
+def unread(stream):
     reader, writer = os.pipe()
     os.close(reader)
-    with open(writer, "w") as pipe, monkeypatch.context() as patch:
-        patch.setattr("sys.stdout", pipe)
-        assert run(capsys, "chat", compressed, "--prompt", "a", *GREEDY) == (141, "", "")
+    with open(writer, "w") as pipe, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stream, pipe)
+        yield
+
+
+def test_a_reader_that_leaves_is_no_error(compressed, capsys):
+    for words in (
+        ["chat", compressed, "--prompt", "a", *GREEDY],
+        ["evaluate", compressed, "--text", compressed / "LICENSE"],
+        ["info"],
+    ):
+        with unread("sys.stdout"):
+            assert run(capsys, *words) == (141, "", "")
+
+
+def test_a_compression_outlives_the_reader_of_its_progress(checkpoint, tmp_path, capsys):
+    with unread("sys.stderr"):
+        assert run(capsys, "compress", checkpoint, tmp_path / "out", "--bits", 8)[0] == 0
+    assert llm.load(tmp_path / "out").nbytes
+
+
+def test_answers_reach_a_file_in_utf8_with_standard_error_closed(compressed, monkeypatch):
+    monkeypatch.setattr(llm.Model, "chat", lambda *_, **__: iter(["こんにちは"]))
+    monkeypatch.setattr("sys.stdout", file := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    monkeypatch.setattr("sys.stderr", None)
+    assert main(["chat", str(compressed), "--prompt", "a"]) == 0
+    assert file.buffer.getvalue().decode().strip() == "こんにちは"
+    sys.stderr.close()
+
+
+def test_a_long_text_is_not_tokenised_whole(checkpoint, model, tmp_path, capsys, monkeypatch):
+    text, encode, lengths = "".join(map(str, range(500_000))), Tokenizer.encode, []
+    assert first_ids(model, text, 3000) == model.encode(text[:3000], special_tokens=False)
+    (path := tmp_path / "long.txt").write_text(text)
+
+    def counting(self, text, **options):
+        lengths.append(len(text))
+        return encode(self, text, **options)
+
+    monkeypatch.setattr(Tokenizer, "encode", counting)
+    assert run(capsys, "evaluate", checkpoint, "--text", path, "--tokens", 16)[0] == 0
+    assert max(lengths) < 2000
+    windows = windows_of(text, model._tokenizer, 100, VOCABULARY)
+    assert max(lengths) < len(text) / 2
+    ends = [model.encode(end, special_tokens=False) for end in (text[:100], text[-100:])]
+    assert (windows.shape, windows[[0, -1]].tolist()) == ((64, 100), ends)
 
 
 def test_a_conversation_survives_ctrl_c_and_a_full_context(compressed, model, capsys, monkeypatch):

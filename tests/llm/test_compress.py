@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 
 import huggingface_hub
 import numpy as np
@@ -13,7 +14,7 @@ from spinkernels import llm
 from spinkernels.llm.config import read_config
 from spinkernels.llm.evaluation import divergences
 from spinkernels.llm.widths import choose_widths
-from tests.llm.folders import VOCABULARY, copied, edit_json
+from tests.llm.folders import VOCABULARY, copied, edit_json, save_model
 from tests.mutations import mutated, with_odd_value
 from tests.support import assert_same_bits
 
@@ -47,6 +48,23 @@ def test_the_summary_a_text_and_a_seed(checkpoint, tmp_path):
     assert (tmp_path / "a" / WEIGHTS).read_bytes() == (tmp_path / "b" / WEIGHTS).read_bytes()
     with pytest.raises(ValueError, match="text has 5 tokens"):
         llm.compress(checkpoint, tmp_path / "c", text="short")
+
+
+def test_a_template_that_insists_on_a_system_message(checkpoint, tmp_path):
+    folder = copied(checkpoint, tmp_path)
+    (folder / "chat_template.jinja").write_text("{{ raise_exception('begin with system') }}")
+    assert llm.compress(folder, tmp_path / "out", bits=8).kl < 0.01
+
+
+def test_a_folder_that_was_saved_twice(checkpoint, tmp_path):
+    folder, expected = tmp_path / "twice", llm.load(checkpoint).logits([1, 2])
+    save_model(folder, shard_size="100KB")
+    shutil.copy(checkpoint / "model.safetensors", folder)
+    with pytest.raises(ValueError, match=r"both model\.safetensors and shards"):
+        llm.load(folder)
+    for shard in folder.glob("model-*.safetensors"):
+        shard.unlink()
+    assert_same_bits(llm.load(folder).logits([1, 2]), expected)
 
 
 def test_four_bits_stay_within_the_bytes_of_q4_0():

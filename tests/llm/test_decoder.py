@@ -81,9 +81,17 @@ def test_skipping_tokens_needs_no_further_product_kernel(every_target):
         assert whole.kernel == kept.kernel
 
 
-def test_a_mistral_whose_layers_do_not_all_slide(tmp_path):
-    save_model(tmp_path, "Mistral", sliding_window=7)
-    edit_json(tmp_path / "config.json", layer_types=["full_attention", "sliding_attention"])
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("Mistral", {"layer_types": ["full_attention", "sliding_attention"]}),
+        ("Llama", {"original_max_position_embeddings": 16}),
+        ("Llama", {"is_causal": None}),
+    ],
+)
+def test_an_edited_config_means_what_it_does_to_transformers(tmp_path, family, changes):
+    save_model(tmp_path, family, **VARIANTS[family])
+    edit_json(tmp_path / "config.json", **changes)
     with torch.no_grad():
         theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
         expected = theirs(torch.tensor(IDS[None])).logits[0].numpy()

@@ -1,6 +1,7 @@
 """Tokenising, templates, sampling and streaming."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -61,6 +62,48 @@ def test_chat_ids_equal_those_of_transformers(checkpoint, model):
     assert model.encode("Hi") == theirs("Hi")["input_ids"]
     answer = greedy_ids(model, expected, 12)
     assert "".join(model.chat(MESSAGES, **GREEDY)) == theirs.decode(answer, True)
+
+
+NEW_TOKENS = {"260": {"content": "[user]", "special": True}, "259": {"content": "brief"}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "older"),
+    [
+        ({"eot_token": "<end>"}, {}),
+        ({"extra_special_tokens": {"eot_token": "<end>"}}, {}),
+        ({"pad_token": "Hi"}, {}),
+        ({}, {"eos_token": {"content": "<end>"}}),
+        ({"added_tokens_decoder": {}}, {"eos_token": "<end>", "pad_token": "<end>"}),
+        ({"added_tokens_decoder": NEW_TOKENS}, {}),
+    ],
+)
+def test_tokens_are_named_and_added_as_in_transformers(compressed, tmp_path, settings, older):
+    folder, template = copied(compressed, tmp_path), "{{ eot_token }}{{ pad_token }}"
+    edit_json(
+        folder / "tokenizer_config.json", chat_template=template + folders.TEMPLATE, **settings
+    )
+    (folder / "special_tokens_map.json").write_text(json.dumps(older))
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    expected = theirs.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+    assert llm.load(folder).encode(MESSAGES) == expected
+    assert Tokenizer(find_folder(folder)).end_ids == ({1, 2} if older else {1})
+
+
+def test_a_loaded_model_no_longer_needs_its_folder(checkpoint, model, tmp_path):
+    folder = copied(checkpoint, tmp_path)
+    (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    loaded = llm.load(folder)
+    shutil.rmtree(folder)
+    assert loaded.encode(MESSAGES) == model.encode("Hi", special_tokens=False)
+
+
+def test_files_as_windows_saves_them(compressed, model, tmp_path):
+    folder = copied(compressed, tmp_path)
+    (folder / "chat_template.jinja").write_text(folders.TEMPLATE)
+    for path in (*folder.glob("*.json"), folder / "chat_template.jinja"):
+        path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    assert llm.load(folder).encode(MESSAGES) == model.encode(MESSAGES)
 
 
 @pytest.mark.parametrize(
@@ -128,8 +171,9 @@ def test_a_list_of_templates_and_none(compressed, model, tmp_path):
         {"name": "tool_use", "template": "x"},
         {"name": "default", "template": folders.TEMPLATE},
     ]
-    edit_json(path, chat_template=named)
-    assert llm.load(path.parent).encode(MESSAGES) == model.encode(MESSAGES)
+    for templates in (named, {entry["name"]: entry["template"] for entry in named}):
+        edit_json(path, chat_template=templates)
+        assert llm.load(path.parent).encode(MESSAGES) == model.encode(MESSAGES)
     path.write_text(json.dumps({}))
     with pytest.raises(ValueError, match="no chat template"):
         llm.load(path.parent).chat(MESSAGES)
@@ -143,7 +187,7 @@ def test_a_list_of_templates_and_none(compressed, model, tmp_path):
         ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
         ({"top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
         ({"top_p": 1e-9}, [0, 1, 0, 0]),
-        ({"temperature": 1e-30}, [0, 1, 0, 0]),
+        ({"temperature": 1e-320}, [0, 1, 0, 0]),
     ],
 )
 def test_sampling_follows_the_distribution(options, expected):
@@ -186,5 +230,7 @@ def test_a_seed_repeats_and_bad_options_are_refused_at_once(model):
     for messages in ("Hi", [{"role": "user"}], ["Hi"]):
         with pytest.raises(TypeError, match="messages"):
             model.chat(messages)
+    with pytest.raises(TypeError, match="special_tokens must be"):
+        model.encode("Hi", special_tokens=None)
     with pytest.raises(ValueError, match="not valid Unicode"):
         model.generate("\udc80")

@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ..llm import evaluation
 
     model = llm.load(arguments.model, bits=arguments.bits, kv_bits=arguments.kv_bits)
-    ids = model.encode(text, special_tokens=False)[:most]
+    ids = evaluation.first_ids(model, text, most)
     if len(ids) < 2:
         raise ValueError(f"{arguments.text} gives {len(ids)} tokens, and at least 2 are needed")
     # Timed first, while no other library's threads are spinning.
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
     other = None if arguments.against is None else llm.load(arguments.against, bits=None)
     # Without a tokenizer of its own, the other model is taken to share this one's.
     with suppress(FileNotFoundError):
-        if other and other.encode(text, special_tokens=False)[:most] != ids:
+        if other and evaluation.first_ids(other, text, most) != ids:
             raise ValueError("the models' tokenizers differ, so their logits cannot be compared")
     contexts = (each.context for each in (model, other) if each)
     runs = evaluation.runs_of(ids, min(evaluation.RUN, *contexts))

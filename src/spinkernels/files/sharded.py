@@ -16,7 +16,7 @@ from .contents import Contents, Draft, Workshop, blaming, is_text_map, json_obje
 INDEX_SUFFIX = ".safetensors.index.json"
 # A variant's name goes on either side of "index": model.safetensors.index.fp16.json.
 _INDEX_NAME = re.compile(r"(.*)\.safetensors(\.[\w-]+)?\.index(\.[\w-]+)?\.json", re.DOTALL)
-_USUAL_FILE = "model.safetensors"
+USUAL_FILE = "model.safetensors"
 Index = dict[str, Any]
 
 
@@ -32,9 +32,12 @@ def _stem(index_path: Path) -> str:
 def find_weights(folder: Path) -> Path:
     """The folder's index, or else its one file of tensors. Variants come second, as in loaders."""
     names = sorted(path.name for path in folder.iterdir())
+    if USUAL_FILE in names:
+        # Saving one file over shards, transformers deletes them but leaves their index.
+        names = [name for name in names if not _has_lost_its_shards(folder / name)]
     found = (
         [name for name in names if name.endswith(INDEX_SUFFIX)]
-        or [name for name in names if name == _USUAL_FILE]
+        or [name for name in names if name == USUAL_FILE]
         or [name for name in names if _INDEX_NAME.fullmatch(name)]
         or [name for name in names if name.endswith(".safetensors")]
     )
@@ -44,6 +47,11 @@ def find_weights(folder: Path) -> Path:
     if re.search(r"-\d+-of-0*([2-9]|[1-9]\d+)\b", found[0]):
         raise ValueError(f"the folder holds the shard {found[0]}, but no index or other shard")
     return folder / found[0]
+
+
+def _has_lost_its_shards(path: Path) -> bool:
+    shards = _indexed(path) if path.name == f"{USUAL_FILE}.index.json" else []
+    return bool(shards) and not any(path.with_name(shard).exists() for shard in shards)
 
 
 def parse_index(text: bytes) -> Index:

@@ -13,6 +13,8 @@ from .tokenizer import Tokenizer
 SEQUENCES, LENGTH = 64, 256
 # One sample in this many begins as a conversation does.
 _CHAT_EVERY = 4
+# Tokenising takes about 150 bytes for each character, so a long text gives excerpts of this many.
+_EXCERPT = 16_000
 _PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
 
 
@@ -22,12 +24,19 @@ def openings(
     """How each sample begins: with a random token, or with a chat up to the user's first word."""
     begin = tokenizer.encode("", special_tokens=True)[:1] if tokenizer else []
     starts = [[*begin, int(token)] for token in rng.integers(vocabulary, size=count)]
-    if tokenizer and tokenizer.template:
-        chat = tokenizer.render([{"role": "user", "content": _PLACEHOLDER}])
-        if ids := tokenizer.encode(chat.partition(_PLACEHOLDER)[0], special_tokens=False):
-            starts[::_CHAT_EVERY] = [ids] * len(starts[::_CHAT_EVERY])
+    if tokenizer and (ids := _chat_opening(tokenizer)):
+        starts[::_CHAT_EVERY] = [ids] * len(starts[::_CHAT_EVERY])
     check_ids([token for start in starts for token in start], vocabulary)
     return starts
+
+
+def _chat_opening(tokenizer: Tokenizer) -> list[int]:
+    """Empty without a template, or with one that wants more than a user's message."""
+    try:
+        chat = tokenizer.render([{"role": "user", "content": _PLACEHOLDER}])
+    except ValueError:
+        return []
+    return tokenizer.encode(chat.partition(_PLACEHOLDER)[0], special_tokens=False)
 
 
 def check_ids(ids: list[int], vocabulary: int) -> None:
@@ -62,6 +71,9 @@ def sample(
 
 def windows_of(text: str, tokenizer: Tokenizer, length: int, vocabulary: int) -> Array:
     """Up to `SEQUENCES` runs of tokens, spread evenly over the text."""
+    if len(text) > SEQUENCES * _EXCERPT:
+        firsts = np.linspace(0, len(text) - _EXCERPT, SEQUENCES, dtype=np.intp)
+        text = "".join(text[first : first + _EXCERPT] for first in firsts)
     ids = tokenizer.encode(text, special_tokens=False)
     if len(ids) < length:
         raise ValueError(f"the text has {len(ids)} tokens; calibration needs at least {length}")

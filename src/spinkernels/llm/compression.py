@@ -93,7 +93,7 @@ def _tokens(
 ) -> tuple[Array, Array]:
     """Those to calibrate on, and those to measure on. At 8 bits only a text asks for GPTQ."""
     config, length = folder.config, min(calibration.LENGTH, folder.config.context)
-    has_tokenizer = text is not None or (folder.path / "tokenizer.json").exists()
+    has_tokenizer = text is not None or "tokenizer.json" in folder.text_files
     tokenizer = Tokenizer(folder) if has_tokenizer else None
     given = None
     if tokenizer and text is not None:

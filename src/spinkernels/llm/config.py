@@ -115,7 +115,7 @@ def _refuse_unsupported(settings: dict[str, Any]) -> None:
         raise ValueError(f"{classes!r:.80} is not supported; {_ARCHITECTURES[kind][0]} is")
     if settings.get("auto_map"):
         raise ValueError("the model has code of its own (auto_map), which is never run")
-    if not settings.get("is_causal", True):
+    if settings.get("is_causal") not in (None, True):
         raise ValueError("attention in both directions (is_causal is off) is not supported")
     if (scheme := settings.get("quantization_config") or settings.get("quantization")) is not None:
         method = scheme.get("quant_method", scheme) if isinstance(scheme, dict) else scheme
@@ -141,7 +141,9 @@ def _frequencies(settings: dict[str, Any], head_size: int) -> NDArray[np.float32
         # Slow pairs are stretched by the factor, fast ones are not, and those between are blended.
         low, high = (_positive(rope, f"{end}_freq_factor") for end in ("low", "high"))
         key, context = "original_max_position_embeddings", rope["max_position_embeddings"]
-        turns = frequencies * (_count(rope, key, _MOST_POSITIONS, context) / (2 * math.pi))
+        # For this key alone, transformers prefers the one outside the rope's settings.
+        trained = _count(settings if settings.get(key) else given, key, _MOST_POSITIONS, context)
+        turns = frequencies * (trained / (2 * math.pi))
         kept = np.clip((turns - low) / max(high - low, 1e-30), 0, 1)
         frequencies *= kept + (1 - kept) / _positive(rope, "factor")
     elif kind != "default":

@@ -12,6 +12,18 @@ from .model import Model
 #: The text is taken as separate runs of this many tokens.
 RUN = 512
 _TIMED_PROMPT, _TIMED_TOKENS, _TIMED_ROUNDS = 256, 32, 3
+# Cutting a text changes only its last few tokens.
+_TOKENS_BEFORE_A_CUT = 256
+
+
+def first_ids(model: Model, text: str, count: int) -> list[int]:
+    """Only the start is tokenised, since that takes about 150 bytes for each character."""
+    wanted = characters = count + _TOKENS_BEFORE_A_CUT
+    while True:
+        characters *= 4
+        ids = model.encode(text[:characters], special_tokens=False)
+        if len(ids) >= wanted or characters >= len(text):
+            return ids[:count]
 
 
 def _log_softmax(logits: Array) -> Array:

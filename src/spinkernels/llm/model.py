@@ -79,6 +79,7 @@ class Model:
 
     def encode(self, text: str | Messages, *, special_tokens: bool = True) -> list[int]:
         """The ids that `generate` gives the model for a text, or that `chat` does for messages."""
+        special_tokens = checks.flag(special_tokens, "special_tokens")
         if isinstance(text, str):
             return self._tokenizer.encode(text, special_tokens=special_tokens)
         # The template has already spelled out every special token.

@@ -83,7 +83,8 @@ class Sampler:
         if self._temperature == 0:
             return best
         ids = _likeliest(logits, self._top_k) if self._top_k else np.arange(len(logits))
-        scaled = (logits[ids].astype(np.float64) - logits[best]) / self._temperature
+        # Any lower would change no choice, and could overflow.
+        scaled = (logits[ids].astype(np.float64) - logits[best]) / max(self._temperature, 1e-200)
         if self._top_p < 1:
             kept = _nucleus(scaled, self._top_p)
             ids, scaled = ids[kept], scaled[kept]

@@ -11,6 +11,7 @@ import numpy as np
 from ..files import companions
 from ..files.contents import blaming, json_object, listed
 from ..files.formats import open_source
+from ..files.sharded import USUAL_FILE
 from ..files.stored import Stored
 from ..ops.arrays import Array
 from ..ops.checks import FLOAT_DTYPES
@@ -22,6 +23,13 @@ Source: TypeAlias = str | os.PathLike[str]
 RECORD_KEY, COMPRESSED_WEIGHTS = "spinkernels_compression", "spinkernels.safetensors"
 
 _WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+_TEXT_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+]
 # Old checkpoints stored this buffer, which follows from the config.
 _IGNORED_SUFFIX = "rotary_emb.inv_freq"
 
@@ -31,15 +39,12 @@ class Folder(NamedTuple):
     #: config.json, as it is stored and as the decoder needs it.
     settings: dict[str, Any]
     config: Config
+    #: Those that it has. They are parsed only for text, when the folder may have changed or gone.
+    text_files: dict[str, bytes]
 
     @property
     def is_compressed(self) -> bool:
         return RECORD_KEY in self.settings
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    with blaming(path):
-        return json_object(path.read_bytes(), "it")
 
 
 def local_path(name: Source) -> Path:
@@ -80,9 +85,10 @@ def _download(name: str, patterns: list[str]) -> Path:
 def _read_folder(path: Path) -> Folder:
     if not (path / "config.json").is_file():
         raise FileNotFoundError(f"{path} has no config.json, so it is not a model's folder")
-    settings = read_json(path / "config.json")
+    texts = {name: (path / name).read_bytes() for name in _TEXT_FILES if (path / name).is_file()}
     with blaming(path / "config.json"):
-        return Folder(path, settings, read_config(settings))
+        settings = json_object((path / "config.json").read_bytes(), "it")
+        return Folder(path, settings, read_config(settings), texts)
 
 
 def check_tensors(config: Config, shapes: Mapping[str, tuple[int, ...]]) -> None:
@@ -129,9 +135,14 @@ def open_checkpoint(folder: Folder) -> Iterator[Checkpoint]:
         cause = f"; {pickled[0]} is pickled, which could run code" if pickled else ""
         raise FileNotFoundError(f"{folder.path} has no weights in .safetensors files{cause}")
     with ExitStack() as files:
+        shards = open_source(folder.path, files).shards
+        if USUAL_FILE not in shards and (folder.path / USUAL_FILE).exists():
+            raise ValueError(
+                f"{folder.path} holds both {USUAL_FILE} and shards; remove whichever is out of date"
+            )
         tensors = {
             name: tensor
-            for shard in open_source(folder.path, files).shards.values()
+            for shard in shards.values()
             for name, tensor in shard.tensors.items()
             if not name.endswith(_IGNORED_SUFFIX)
         }

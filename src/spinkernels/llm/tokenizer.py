@@ -6,47 +6,72 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from itertools import islice
-from pathlib import Path
 from typing import Any, NoReturn
 
 import tokenizers
 from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ..files.contents import blaming
-from .source import Folder, read_json
+from ..files.contents import blaming, json_object
+from .source import Folder
 
 Messages = Sequence[Mapping[str, Any]]
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
-_SPECIAL_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def _optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
+def _settings_in(folder: Folder, name: str) -> dict[str, Any]:
+    with blaming(folder.path / name):
+        return json_object(folder.text_files.get(name, "{}"), "it")
+
+
+def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    """What a template knows as bos_token, eos_token and so on."""
+    named = {name: token for name, token in settings.items() if name.endswith("_token")}
+    for key in ("model_specific_special_tokens", "extra_special_tokens"):
+        named |= settings[key] if isinstance(settings.get(key), dict) else {}
+    spelled = {name: t.get("content") if isinstance(t, dict) else t for name, t in named.items()}
+    return {name: text for name, text in spelled.items() if isinstance(text, str)}
 
 
 class Tokenizer:
     def __init__(self, folder: Folder) -> None:
-        self._folder, path = folder, folder.path / "tokenizer.json"
-        if not path.is_file():
+        self._folder = folder
+        if (definition := folder.text_files.get("tokenizer.json")) is None:
             raise FileNotFoundError(f"{folder.path} has no tokenizer.json, which text needs")
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+            self._tokenizer = tokenizers.Tokenizer.from_str(definition.decode("utf-8-sig"))
         except Exception as error:  # The library raises the bare class.
-            raise ValueError(f"{path} is damaged: {error}") from None
+            raise ValueError(f"{folder.path / 'tokenizer.json'} is damaged: {error}") from None
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        self._settings = _optional_json(folder.path / "tokenizer_config.json")
-        older = _optional_json(folder.path / "special_tokens_map.json")
-        named = ((name, self._settings.get(name) or older.get(name)) for name in _SPECIAL_NAMES)
-        spelled = {name: t.get("content") if isinstance(t, dict) else t for name, t in named}
-        self._special = {name: text for name, text in spelled.items() if isinstance(text, str)}
-        self.end_ids = self._read_end_ids()
+        self._settings = own = _settings_in(folder, "tokenizer_config.json")
+        older = _settings_in(folder, "special_tokens_map.json")
+        # As in transformers, the older file decides unless the config is of the newer kind.
+        self._special = _named_tokens(own if "added_tokens_decoder" in own else own | older)
+        self._add_missing_tokens(own.get("added_tokens_decoder") or {})
+        self.end_ids = self._read_end_ids(own, older)
 
-    def _read_end_ids(self) -> set[int]:
-        generation = _optional_json(self._folder.path / "generation_config.json")
-        ends = [self._tokenizer.token_to_id(self._special.get("eos_token", ""))]
+    def _add_missing_tokens(self, added: Any) -> None:
+        """A fine-tuned model may list its new tokens in the config alone."""
+        known = {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
+        try:
+            listed = [added[index] for index in sorted(added, key=int)]
+            named = [{"content": text, "special": True} for text in self._special.values()]
+            for token in listed + named:
+                if token["content"] not in known:
+                    known.add(token["content"])
+                    options = {name: token[name] for name in _TOKEN_OPTIONS if name in token}
+                    self._tokenizer.add_tokens([tokenizers.AddedToken(token["content"], **options)])
+        except (LookupError, TypeError, ValueError):
+            path = self._folder.path / "tokenizer_config.json"
+            raise ValueError(f"{path}: added_tokens_decoder must map ids to tokens") from None
+
+    def _read_end_ids(self, *token_settings: dict[str, Any]) -> set[int]:
+        generation = _settings_in(self._folder, "generation_config.json")
+        names = (_named_tokens(settings).get("eos_token", "") for settings in token_settings)
+        ends = list(map(self._tokenizer.token_to_id, names))
         for settings in (generation, self._folder.settings):
             given = settings.get("eos_token_id")
             ends += given if isinstance(given, list) else [given]
@@ -93,11 +118,13 @@ class Tokenizer:
 
     @cached_property
     def template(self) -> str | None:
-        if (path := self._folder.path / "chat_template.jinja").is_file():
-            with blaming(path):
-                return path.read_text(encoding="utf-8")
+        if (stored := self._folder.text_files.get("chat_template.jinja")) is not None:
+            with blaming(self._folder.path / "chat_template.jinja"):
+                return stored.decode("utf-8-sig")
         template = self._settings.get("chat_template")
-        if isinstance(template, list):
+        if isinstance(template, dict):
+            template = template.get("default")
+        elif isinstance(template, list):
             named = (entry for entry in template if isinstance(entry, dict))
             template = next((t.get("template") for t in named if t.get("name") == "default"), None)
         return template if isinstance(template, str) else None
