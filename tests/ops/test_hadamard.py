@@ -86,18 +86,19 @@ def test_a_delayed_result_reaches_its_own_row(rng, set_threads, block, inverse):
         assert_same_bits(sk.hadamard(x, out=x, **options), singly)
 
 
+@pytest.mark.parametrize("target", ["baseline", "avx2", "avx512"])
 @pytest.mark.parametrize("order", [68, 76, 92])
-def test_base_matrices_with_and_without_cycles(rng, order):
+def test_base_matrices_with_and_without_cycles(rng, order, target):
     """Paley's two constructions and Williamson's. Shuffled rows take the table instead."""
     cyclic = sk.hadamard_matrix(order)
     shuffled = rng.permutation(cyclic)
     assert find_cycles(cyclic)
     assert not find_cycles(shuffled)
-    x = rng.standard_normal((3, order * 8), np.float32)
-    with using_target(emulating(TARGETS["avx512"])):
+    x = rng.standard_normal((3, order * 16), np.float32)
+    with using_target(emulating(TARGETS[target])):
         check(x, order=order, base=shuffled)
         check(x, order=order)
-        check(x, order=order, inverse=True)
+        check(x[:, :order], order=order, inverse=True)
 
 
 def test_one_very_long_row(rng):

@@ -152,6 +152,8 @@ class Tuning:
     #: The groups whose sums are held at once while each output of a base matrix takes its terms.
     #: A few spill, which costs less than storing the totals more often. With 0, all are loaded.
     groups_in_registers: int = 0
+    #: Where they are loaded, whether every other output of a tile adds them on the multipliers.
+    multiplies_totals: bool = False
 
     #: The product's tile for many tokens, as panels and tokens. Its sums fill the registers.
     staged_tile: tuple[int, int] = (1, 2)
@@ -206,6 +208,7 @@ AVX2_TUNING = Tuning(
     batched_transform_bytes=2 * _KIB,
     prefetches_next_block=True,
     widened_strip_bytes=4 * _MIB,
+    multiplies_totals=True,
     staged_tile=(1, 4),
     most_direct_tokens=8,
     staged_weight_bytes=24 * _KIB,

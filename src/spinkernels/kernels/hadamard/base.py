@@ -5,61 +5,29 @@ quarter of the additions: 252 for order 28, not 756.
 """
 
 import operator
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import partial, reduce
-from typing import TypeAlias
+from collections.abc import Callable
+from functools import reduce
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...simd import memory
-from ...simd.control import Variable, loop
+from ...simd.control import loop
 from ...simd.elements import I64, U16, Element
 from ...simd.kernel import Invocation
 from ...simd.program import Effort, features, program, target, tuning
 from ...simd.rows import Row, Span
-from ...simd.values import Index, Value, as_value, constant, minimum, where
-from .cycles import Cycles, find_cycles
-
-Load: TypeAlias = Callable[[Index], Value]
-Store: TypeAlias = Callable[[Index, Value], None]
+from ...simd.values import Index, Value
+from .along_cycles import Batches, Tiles
+from .cycles import find_cycles
+from .sums import Load, Store, choices_of, each_sum, signed_sum
 
 # The sums of this many groups stay in the first-level cache while every output reads them.
 _MOST_GROUPS_AT_ONCE = 19
-# A loop over cycles spells out every output once, so a larger order would compile too slowly.
+# A loop over cycles spells out whole rows or columns, so a larger order would compile too slowly.
 _LARGEST_CYCLIC = 180
 # A larger order that is spelled out would take over 300 ms to compile at full effort.
 _LARGEST_FULLY_OPTIMISED = 60
-
-
-def _each_sum(load: Load, group: Index) -> Iterator[tuple[int, Value]]:
-    """a ± b ± c ± d, with its index, in which bits 0, 1 and 2 negate b, c and d."""
-    a, b, c, d = (load(group * 4 + member) for member in range(4))
-    front, back = (a + b, a - b), (c + d, c - d)
-    for b_negated in (0, 1):
-        for differ in (0, 1):
-            plus, minus = front[b_negated] + back[differ], front[b_negated] - back[differ]
-            yield b_negated | differ << 2, plus
-            yield b_negated | 2 | (1 - differ) << 2, minus
-
-
-def _signed_sum(
-    so_far: tuple[Value, bool] | None, term: Value, negated: bool
-) -> tuple[Value, bool]:
-    if so_far is None:
-        return term, negated
-    total, total_negated = so_far
-    if total_negated == negated:
-        return total + term, negated
-    return (total - term if negated else term - total), False
-
-
-def _choices(matrix: NDArray[np.int8]) -> NDArray[np.uint8]:
-    """For each output and group, the index from `_each_sum`, plus 8 where it is negated."""
-    groups = matrix.reshape(len(matrix), -1, 4)
-    a, b, c, d = ((groups[..., member] < 0).view(np.uint8) for member in range(4))
-    return np.asarray((a ^ b) | (a ^ c) << 1 | (a ^ d) << 2 | a << 3, np.uint8)
 
 
 class BasePass:
@@ -75,9 +43,8 @@ class BasePass:
         in_registers = is_unrolled and (
             order <= features().registers - 4 or not tuning().spills_cheaply
         )
-        may_batch = tuning().groups_in_registers > 0 and order <= _LARGEST_CYCLIC
-        cycles = find_cycles(matrix) if may_batch and not is_unrolled else None
-        in_batches = may_batch and (is_unrolled or cycles is not None)
+        cycles = find_cycles(matrix) if not is_unrolled and order <= _LARGEST_CYCLIC else None
+        in_batches = tuning().groups_in_registers > 0 and (is_unrolled or cycles is not None)
         # Otherwise two vectors make whole cache lines, and share each table entry that is read.
         vectors = 1 if in_registers or in_batches else 2
         self.width = width = min(columns, vectors * target().lanes(element))
@@ -89,9 +56,12 @@ class BasePass:
             self._in_halves = not tuning().spills_cheaply and order > features().registers - 8
             self._partial = call.scratch(element, self._in_halves * order // 2 * width)
             self.apply = self._apply_in_registers
+        elif cycles and in_batches:
+            self.apply = Batches(call, cycles, element, width).apply
         elif cycles:
-            self._partial = call.scratch(element, 2 * order * width)
-            self.apply = partial(self._apply_along_cycles, cycles)
+            if order > _LARGEST_FULLY_OPTIMISED:
+                program().effort = Effort.LIGHT
+            self.apply = Tiles(call, cycles, element, width).apply
         elif in_batches:
             if order > _LARGEST_FULLY_OPTIMISED:
                 program().effort = Effort.LIGHT
@@ -129,27 +99,27 @@ class BasePass:
         """A group at a time, so that the registers hold the totals and only a few sums."""
         # Each total, and whether it stands for its negative. That saves negating the first term.
         totals: dict[int, tuple[Value, bool]] = {}
-        for group, column in enumerate(_choices(self._matrix).T.tolist() if outputs else []):
-            for index, term in _each_sum(load, group):
+        for group, column in enumerate(choices_of(self._matrix).T.tolist() if outputs else []):
+            for index, term in each_sum(load, group):
                 takers = [output for output in outputs if column[output] % 8 == index]
                 term = memory.in_order(term) if takers else term
                 for output in takers:
-                    total, negated = _signed_sum(totals.get(output), term, column[output] >= 8)
+                    total, negated = signed_sum(totals.get(output), term, column[output] >= 8)
                     totals[output] = memory.in_order(total) if group else total, negated
         return [(o, -total if negated else total) for o, (total, negated) in sorted(totals.items())]
 
     def _apply_in_batches(self, load: Load, store: Store) -> None:
         """A few groups' sums are in registers, and the totals wait in memory for the next few."""
-        choices, groups = _choices(self._matrix).tolist(), range(self.radix // 4)
+        choices, groups = choices_of(self._matrix).tolist(), range(self.radix // 4)
         batch = tuning().groups_in_registers
         is_negated = [False] * self.radix
         for start in groups[::batch]:
-            sums = {group: dict(_each_sum(load, group)) for group in groups[start : start + batch]}
+            sums = {group: dict(each_sum(load, group)) for group in groups[start : start + batch]}
             for output, row in enumerate(choices):
                 slot = self._slot(output)
                 so_far = (self._partial[slot], is_negated[output]) if start else None
                 for group, terms in sums.items():
-                    so_far = _signed_sum(so_far, terms[row[group] % 8], row[group] >= 8)
+                    so_far = signed_sum(so_far, terms[row[group] % 8], row[group] >= 8)
                 assert so_far is not None
                 total, is_negated[output] = so_far
                 if groups[-1] in sums:
@@ -158,73 +128,20 @@ class BasePass:
                     self._partial[slot] = total
             memory.forget_loads()
 
-    def _apply_along_cycles(self, cycles: Cycles, load: Load, store: Store) -> None:
-        """Like `_apply_in_batches`, with the code of one batch.
-
-        A batch takes the next few inputs of every cycle. The totals are rotated as far between
-        batches, so that each slot always takes the same signs. They go to and fro between two rows.
-        """
-        order, groups = self.radix, range(tuning().groups_in_registers)
-        steps = 4 * len(groups) // len(cycles.starts)
-        members = [(start, step) for start in cycles.starts for step in range(steps)]
-        choices = _choices(self._matrix[:, [start + step for start, step in members]]).tolist()
-        batches = -(-cycles.length // steps)
-
-        size = order * self.width
-        old, new = (Variable(self._partial.at(start)) for start in (0, size))
-
-        def totals(address: Variable) -> Row:
-            return replace(self._partial, address=address.value)
-
-        def border_terms(output: int) -> Value:
-            terms = (load(i) * int(self._matrix[output, i]) for i in cycles.borders)
-            return reduce(operator.add, terms, constant(0, self._partial.element, self.width))
-
-        for output in cycles.borders:
-            self._partial[self._slot(output)] = border_terms(output)
-        for start in cycles.starts:
-            initial = border_terms(start)
-            for slot in loop(start, start + cycles.length):
-                self._partial[self._slot(slot)] = initial
-
-        def inputs(first: Value, member: Index) -> Value:
-            """Zero past the end of a cycle."""
-            assert isinstance(member, int)
-            start, step = members[member]
-            if step < cycles.length - (batches - 1) * steps:
-                return load(first + start + step)
-            value = load(minimum(first + step, cycles.length - 1) + start)
-            return where(first + step < cycles.length, value, 0)
-
-        for batch in loop(0, batches):
-            sums = [dict(_each_sum(partial(inputs, as_value(batch) * steps), g)) for g in groups]
-            before, after = totals(old), totals(new)
-            old.value, new.value = after.address, before.address
-            for output, source in enumerate(cycles.rotated(steps).tolist()):
-                total = before[self._slot(source)]
-                for terms, choice in zip(sums, choices[output], strict=True):
-                    total = total - terms[choice - 8] if choice >= 8 else total + terms[choice]
-                after[self._slot(output)] = total
-
-        slots = cycles.rotated((1 - batches) * steps).astype("<u2")
-        table = Row(memory.table(slots.tobytes()), U16, order, I64)
-        for place in loop(0, order):
-            store(place, totals(old)[self._slot(table[place])])
-
     def _apply_from_sums(self, load: Load, store: Store) -> None:
         for group in loop(0, self.radix // 4):
-            for index, value in _each_sum(load, group):
+            for index, value in each_sum(load, group):
                 self._sums[self._slot(group * 8 + index)] = value
-        for output, choices in enumerate(_choices(self._matrix).tolist()):
+        for output, choices in enumerate(choices_of(self._matrix).tolist()):
             so_far = None
             for group, choice in enumerate(choices):
                 term = self._sums[self._slot(group * 8 + choice % 8)]
-                total, negated = so_far = _signed_sum(so_far, term, choice >= 8)
+                total, negated = so_far = signed_sum(so_far, term, choice >= 8)
             store(output, -total if negated else total)
 
     def _apply_from_table(self, load: Load, store: Store) -> None:
         order, batch, totals = self.radix, self._batch, self._partial
-        choices = _choices(self._matrix)
+        choices = choices_of(self._matrix)
         last_start = (order // 4 - 1) // batch * batch
         # Byte offsets into the sums, in the order in which the loops read them.
         slots = choices + 16 * (np.arange(order // 4) % batch)
@@ -258,7 +175,7 @@ class BasePass:
 
     def _tabulate_sums(self, load: Load, start: Index, groups: int) -> None:
         for group in loop(0, groups):
-            for index, value in _each_sum(load, start + group):
+            for index, value in each_sum(load, start + group):
                 self._sums[self._slot(group * 16 + index)] = value
                 self._sums[self._slot(group * 16 + index + 8)] = -value
 

@@ -12,6 +12,7 @@ _LAYOUTS = ((4, False), (1, True), (2, True))
 class Cycles(NamedTuple):
     """Runs of indices. Rotating them all, in rows and in columns, leaves the matrix as it is."""
 
+    matrix: NDArray[np.int8]
     starts: range
     length: int
     #: The indices that stay where they are.
@@ -31,7 +32,7 @@ def find_cycles(matrix: NDArray[np.int8]) -> Cycles | None:
     for blocks, has_border in _LAYOUTS:
         side = order // blocks
         borders = range(0, order * has_border, side)
-        cycles = Cycles(range(has_border, order, side), side - has_border, borders)
+        cycles = Cycles(matrix, range(has_border, order, side), side - has_border, borders)
         moved = cycles.rotated(1)
         if np.array_equal(matrix[moved][:, moved], matrix):
             return cycles

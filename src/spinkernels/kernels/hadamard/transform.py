@@ -13,8 +13,9 @@ from ...simd.kernel import Invocation
 from ...simd.program import features, target, tuning
 from ...simd.target import CACHE_WAYS
 from ...simd.values import Value, clamp, constant, fma, maximum
-from .base import BasePass, Load, Store
+from .base import BasePass
 from .butterflies import Butterflies, powers_of_two
+from .sums import Load, Store
 
 _INT16_LIMIT = 32767
 # Sums of this many int16 values are exact in float32, and in int32.
