@@ -60,7 +60,7 @@ def hadamard(shape, dtype):
     if x[0].nbytes < _FAR_BYTES:
         contest.limits["in cache"] = limits.in_cache([sk.Hadamard()], x)
     else:
-        contest.limits["two trips"] = lambda: np.negative(np.negative(x, out=out), out=out)
+        contest.limits["two trips"] = limits.two_trips(x, out)
     return contest
 
 

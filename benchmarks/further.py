@@ -15,6 +15,7 @@ import numpy as np
 
 import spinkernels as sk
 
+from . import limits
 from .timing import best_times
 
 
@@ -53,11 +54,14 @@ def other_dtypes():
             "bfloat16": _with_out(sk.hadamard, x.astype(ml_dtypes.bfloat16)),
             "int16": _with_out(sk.hadamard_int16, integers),
             'int16, "executorch"': _with_out(executorch, integers),
+            "in cache": limits.int16_in_cache(integers, "default"),
         }
     )
-    single = times.pop("float32")
+    single, in_cache = times.pop("float32"), times.pop("in cache")
     for name, seconds in times.items():
         yield Figure(f"hadamard 128×4096: {name} over float32", seconds / single, 1.3)
+        if name == "int16":
+            yield Figure("the same with int16 in cache", in_cache / single, None)
 
 
 def beyond_the_caches():
@@ -69,12 +73,16 @@ def beyond_the_caches():
             "layer_norm": _with_out(sk.layer_norm, x, None, x[0].copy(), x[1].copy()),
             "transpose": _with_out(sk.t_copy, x),
             "axis 0": _with_out(sk.hadamard, x, 0),
+            "columns": limits.columns_moved(x),
             **{n: _with_out(sk.hadamard, x.reshape(-1, n)) for n in (2, 8, 64, 1 << 24)},
         }
     )
     for name, goal in {"hadamard": 1.25, "layer_norm": 1.25, "transpose": 1.5}.items():
         yield Figure(f"{name} 4096×4096 over a copy", times[name] / times["copy"], goal)
     yield Figure("hadamard 4096×4096: axis 0 over the last", times["axis 0"] / times["hadamard"], 2)
+    yield Figure(
+        "the same if it only moved the columns", times["columns"] / times["hadamard"], None
+    )
     for n in (2, 8, 64, 1 << 24):
         label = f"hadamard of 2^24 elements in rows of {n} over a copy"
         yield Figure(label, times[n] / times["copy"], None)

@@ -12,11 +12,12 @@ from spinkernels.kernels.linear.microkernel import Microkernel
 from spinkernels.kernels.pipeline import RowLoop
 from spinkernels.ops.arrays import allocate, spec_of
 from spinkernels.ops.fuse import plan_stages
+from spinkernels.ops.hadamard import HADAMARD_INT16
 from spinkernels.ops.plans import current_target, plan_for
 from spinkernels.ops.rows import Step, rows_problem
 from spinkernels.ops.stages import parameters_of
 from spinkernels.runtime.plan import Problem, Spec
-from spinkernels.simd import memory
+from spinkernels.simd import memory, streaming
 from spinkernels.simd.control import Variable, loop
 from spinkernels.simd.elements import I32, U16
 from spinkernels.simd.program import Effort, features, program, target, tuning
@@ -108,7 +109,15 @@ def in_cache(stages, *inputs):
     """A function that runs the stages once for each row, but on one aligned row that stays near."""
     parameters = [array for stage in stages for array in parameters_of(stage).values()]
     specs = [None if array is None else spec_of(array) for array in (*inputs, *parameters)]
-    problem = plan_stages(stages, *specs)
+    return _on_first_row(plan_stages(stages, *specs), inputs, parameters)
+
+
+def int16_in_cache(x, convention):
+    """`in_cache` for `hadamard_int16`, which is no stage."""
+    return _on_first_row(HADAMARD_INT16.planner(spec_of(x), -1, convention), [x], [])
+
+
+def _on_first_row(problem, inputs, parameters):
     problem = replace(problem, kernel=_FirstRow(**vars(problem.kernel)))
     aligned = [allocate(spec_of(x), aligned=True) for x in inputs]
     for copy, x in zip(aligned, inputs, strict=True):
@@ -180,4 +189,47 @@ def transposed_lines(x):
         out[...] = 0
         runs[-1]()
         assert np.array_equal(np.sort(out, None), np.sort(x, None)), "a line was left out"
+    return _fastest(runs)
+
+
+def two_trips(x, out):
+    """A function that passes from the input to the result, and then over the result."""
+    return lambda: np.negative(np.negative(x, out=out), out=out)
+
+
+@dataclass(frozen=True)
+class _Strips:
+    """Each strip of columns into scratch and out past the caches, with no arithmetic."""
+
+    rows: int
+    row_bytes: int
+    strip_bytes: int
+    rows_ahead: int
+
+    def emit(self, call):
+        size, held = self.strip_bytes, call.scratch(U16, self.rows * self.strip_bytes // 2).address
+        for strip in loop(call.begin, call.end):
+            x, out = (call.address(name).advance(strip * size) for name in ("x", "out"))
+            for row in loop(0, self.rows):
+                for line in range(0, size, LINE):
+                    coming = x.advance((row + self.rows_ahead) * self.row_bytes + line)
+                    memory.prefetch(coming, cache_level=2)
+                copy_lines(x.advance(row * self.row_bytes), held.advance(row * size), size)
+            for row in loop(0, self.rows):
+                streaming.stream(held.advance(row * size), out.advance(row * self.row_bytes), size)
+        memory.finish_streaming()
+
+
+def columns_moved(x):
+    """The faster way to bring each column's elements together: in strips, or in two trips."""
+    source, out = (allocate(spec_of(x), aligned=True) for _ in range(2))
+    source[...] = x
+    runs = [two_trips(source, out)]
+    for size, rows_ahead in product((256, 512, 1024, 2048), (4, 16)):
+        kernel = _Strips(len(x), x[0].nbytes, size, rows_ahead)
+        problem = Problem(kernel, x[0].nbytes // size, {"x": spec_of(x)}, {"out": spec_of(x)})
+        runs.append(partial(plan_for(problem).run, source, out))
+        out[...] = 0
+        runs[-1]()
+        assert np.array_equal(out, x), "a strip was left out"
     return _fastest(runs)
