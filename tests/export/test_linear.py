@@ -38,7 +38,7 @@ def check_exactly(machine, folder, cases):
     return llvm("objdump", "--disassemble", "--mattr=+i8mm,+dotprod", folder / "product.o")
 
 
-@pytest.mark.parametrize("bits", [4, 8, pytest.param(5, marks=SLOW)])
+@pytest.mark.parametrize("bits", [4, 5, 8])
 @pytest.mark.parametrize(
     ("machine", "instructions"),
     [

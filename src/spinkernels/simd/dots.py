@@ -1,4 +1,4 @@
-"""The instructions that multiply small integers and add neighbouring products.
+"""The instructions that multiply small integers and add neighbouring products, or unpack them.
 
 Each takes whole registers. For an emulated target it is written out in plain IR, which is also its
 definition.
@@ -9,7 +9,7 @@ from functools import reduce
 
 from .elements import I8, I16, I32, U8, Element
 from .program import builder, call_declared, features, program, target
-from .values import Value, clamp, concatenate, llvm_type, type_suffix
+from .values import Value, clamp, concatenate, constant, llvm_type, type_suffix
 
 _X86_FAMILIES = {16: "sse2", 32: "avx2", 64: "avx512"}
 
@@ -92,6 +92,13 @@ def saddlp(a: Value) -> Value:
     if target().emulated:
         return addp(*a.to(I32).split(4))
     return _instruction("aarch64.neon.saddlp.v4i32.v8i16", I32, a)
+
+
+def sri(top: Value, below: Value, kept: int) -> Value:
+    """In each byte, the highest `kept` bits of `top`, and then the highest ones of `below`."""
+    if target().emulated:
+        return top & (0xFF00 >> kept & 0xFF) | below >> kept
+    return _instruction("aarch64.neon.vsri.v16i8", U8, top, below, constant(kept, I32))
 
 
 def sdot_without_dotprod(totals: Value, a: Value, b: Value) -> Value:

@@ -4,10 +4,11 @@ A weight's layout is its stored form, and every target reads it as it is. docs/f
 """
 
 import operator
+from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from ...simd import memory
+from ...simd import dots, memory
 from ...simd.elements import I32, U8, U16
 from ...simd.program import features
 from ...simd.target import Features
@@ -38,7 +39,7 @@ class Piece(NamedTuple):
     mask: int
 
 
-#: For each width and each quad, where its codes lie.
+#: For each width and each quad, where its codes lie, from their lowest bits up.
 PIECES = {
     4: [[Piece(quad // 2, quad % 2 * 4, 0x0F)] for quad in range(QUADS)],
     # Five quads come out in one instruction each. The other three fill the bits that are left.
@@ -94,11 +95,10 @@ class PackedGroup:
 
     def codes(self, quad: int) -> list[Value]:
         """Unsigned bytes, two to a 16-bit lane, since x86 cannot shift or multiply single bytes."""
-        pieces = [
-            [_moved(register, piece) for register in self.line(piece.line)]
-            for piece in PIECES[self.bits][quad]
-        ]
-        return [reduce(operator.or_, parts) for parts in zip(*pieces, strict=True)]
+        pieces = PIECES[self.bits][quad]
+        join = _joined_in_bytes if features().family == "arm" else _joined
+        lines = (self.line(piece.line) for piece in pieces)
+        return [join(pieces, registers) for registers in zip(*lines, strict=True)]
 
     def scales(self) -> list[Value]:
         """Each row's scale, as int32."""
@@ -131,8 +131,20 @@ class PackedGroup:
         return scales.shuffle(spread, zeros).view(U16).split(PANEL)
 
 
-def _moved(register: Value, piece: Piece) -> Value:
-    if features().family == "arm":
-        # Shifting single bytes leaves a high nibble with nothing to mask.
-        return (register.view(U8) >> piece.shift & piece.mask).view(U16)
-    return register >> piece.shift & piece.mask * BOTH_BYTES
+def _joined(pieces: Sequence[Piece], registers: Sequence[Value]) -> Value:
+    pairs = zip(pieces, registers, strict=True)
+    return reduce(operator.or_, (x >> piece.shift & piece.mask * BOTH_BYTES for piece, x in pairs))
+
+
+def _joined_in_bytes(pieces: Sequence[Piece], registers: Sequence[Value]) -> Value:
+    """Arm shifts single bytes, and can insert as it does so. That leaves little to mask."""
+    if len(pieces) == 1:
+        return (registers[0].view(U8) >> pieces[0].shift & pieces[0].mask).view(U16)
+    # The code grows down from the top of the byte.
+    code, bits = None, 0
+    for piece, register in zip(pieces[::-1], registers[::-1], strict=True):
+        at_top = register.view(U8) << 8 - piece.shift - piece.mask.bit_length()
+        code = at_top if code is None else dots.sri(code, at_top, bits)
+        bits += piece.mask.bit_count()
+    assert code is not None
+    return (code >> 8 - bits).view(U16)
