@@ -78,7 +78,8 @@ def test_a_pipe_is_read_as_a_file_is(compressed, model, capsys, monkeypatch):
 def unread(stream):
     reader, writer = os.pipe()
     os.close(reader)
-    with open(writer, "w") as pipe, pytest.MonkeyPatch.context() as patch:
+    buffering = 1 if stream == "sys.stderr" else -1
+    with open(writer, "w", buffering) as pipe, pytest.MonkeyPatch.context() as patch:
         patch.setattr(stream, pipe)
         yield
 
@@ -91,6 +92,13 @@ def test_a_reader_that_leaves_is_no_error(compressed, capsys):
     ):
         with unread("sys.stdout"):
             assert run(capsys, *words) == (141, "", "")
+
+
+def test_help_and_mistakes_that_nobody_reads(tmp_path):
+    with unread("sys.stdout"), pytest.raises(SystemExit, match="0"):
+        main(["--help"])
+    with unread("sys.stderr"):
+        assert main(["chat", str(tmp_path), "--prompt", "a"]) == 2
 
 
 def test_a_compression_outlives_the_reader_of_its_progress(checkpoint, tmp_path, capsys):

@@ -72,9 +72,8 @@ NEW_TOKENS = {"260": {"content": "[user]", "special": True}, "259": {"content": 
     [
         ({"eot_token": "<end>"}, {}),
         ({"extra_special_tokens": {"eot_token": "<end>"}}, {}),
-        ({"pad_token": "Hi"}, {}),
         ({}, {"eos_token": {"content": "<end>"}}),
-        ({"added_tokens_decoder": {}}, {"eos_token": "<end>", "pad_token": "<end>"}),
+        ({"added_tokens_decoder": {}}, {"eos_token": "<end>"}),
         ({"added_tokens_decoder": NEW_TOKENS}, {}),
     ],
 )
@@ -88,6 +87,22 @@ def test_tokens_are_named_and_added_as_in_transformers(compressed, tmp_path, set
     expected = theirs.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
     assert llm.load(folder).encode(MESSAGES) == expected
     assert Tokenizer(find_folder(folder)).end_ids == ({1, 2} if older else {1})
+
+
+def test_a_token_that_only_the_older_file_names_or_that_has_no_id(compressed, model, tmp_path):
+    folder = copied(compressed, tmp_path)
+    edit_json(folder / "tokenizer_config.json", "bos_token", added_tokens_decoder={})
+    (folder / "special_tokens_map.json").write_text('{"bos_token": "<s>", "unk_token": "<brief>"}')
+    assert llm.load(folder).encode(MESSAGES) == model.encode(MESSAGES)
+
+
+def test_a_named_token_of_the_vocabulary_is_never_split(checkpoint, tmp_path):
+    folder = copied(checkpoint, tmp_path)
+    folders.fallback_tokenizer().save(str(folder / "tokenizer.json"))
+    edit_json(folder / "tokenizer_config.json", pad_token="▁a")
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    ids = Tokenizer(find_folder(folder)).encode("b▁a", special_tokens=False)
+    assert ids == theirs.encode("b▁a", add_special_tokens=False) == [5, 4]
 
 
 def test_a_loaded_model_no_longer_needs_its_folder(checkpoint, model, tmp_path):

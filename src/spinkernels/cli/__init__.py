@@ -6,6 +6,8 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from .. import __version__, startup
@@ -73,9 +75,16 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. A user's mistake is one line on standard error, and exit status 2."""
-    argv = sys.argv[1:] if argv is None else argv
     # A stream that was closed, as by `2>&-`, is None.
-    sys.stdout, sys.stderr = (s or open(os.devnull, "w") for s in (sys.stdout, sys.stderr))  # noqa: SIM115
+    nowhere = partial(open, os.devnull, "w", errors="replace")
+    sys.stdout, sys.stderr = sys.stdout or nowhere(), sys.stderr or nowhere()
+    try:
+        return _run(sys.argv[1:] if argv is None else argv)
+    finally:
+        _drop_unread_output()
+
+
+def _run(argv: Sequence[str]) -> int:
     arguments = _parser(argv[0] if argv else None).parse_args(argv)
     try:
         startup.finish()
@@ -85,14 +94,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         return _READER_LEFT
     except (ValueError, TypeError, OSError, MemoryError, ImportError) as error:
-        message = " ".join(str(error).split()) or type(error).__name__
-        print(f"spinkernels {arguments.command}: {message}", file=sys.stderr)
-        return _USAGE_ERROR
+        status, message = _USAGE_ERROR, " ".join(str(error).split()) or type(error).__name__
     except KeyboardInterrupt:
-        print(f"spinkernels {arguments.command}: interrupted", file=sys.stderr)
-        return startup.INTERRUPTED
-    finally:
-        _drop_unread_output()
+        status, message = startup.INTERRUPTED, "interrupted"
+    with suppress(OSError):
+        print(f"spinkernels {arguments.command}: {message}", file=sys.stderr)
+    return status
 
 
 def _drop_unread_output() -> None:

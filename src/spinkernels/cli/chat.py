@@ -91,7 +91,8 @@ def _message(role: str, content: str) -> dict[str, str]:
 
 
 def _tell(text: str, end: str = "\n") -> None:
-    print(text, end=end, file=sys.stderr, flush=True)
+    with suppress(OSError):
+        print(text, end=end, file=sys.stderr, flush=True)
 
 
 def _answer(model: Any, messages: list[Any], options: dict[str, Any], pieces: list[str]) -> None:

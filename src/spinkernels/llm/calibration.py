@@ -13,7 +13,7 @@ from .tokenizer import Tokenizer
 SEQUENCES, LENGTH = 64, 256
 # One sample in this many begins as a conversation does.
 _CHAT_EVERY = 4
-# Tokenising takes about 150 bytes for each character, so a long text gives excerpts of this many.
+# Tokenising takes about 150 bytes of memory for each character, so a long text is cut to excerpts.
 _EXCERPT = 16_000
 _PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
 

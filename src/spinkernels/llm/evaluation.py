@@ -17,7 +17,7 @@ _TOKENS_BEFORE_A_CUT = 256
 
 
 def first_ids(model: Model, text: str, count: int) -> list[int]:
-    """Only the start is tokenised, since that takes about 150 bytes for each character."""
+    """Tokenising takes about 150 bytes of memory for each character, so the rest is left out."""
     wanted = characters = count + _TOKENS_BEFORE_A_CUT
     while True:
         characters *= 4

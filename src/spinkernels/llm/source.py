@@ -39,7 +39,7 @@ class Folder(NamedTuple):
     #: config.json, as it is stored and as the decoder needs it.
     settings: dict[str, Any]
     config: Config
-    #: Those that it has. They are parsed only for text, when the folder may have changed or gone.
+    #: The tokenizer's files. They are read now, since the folder may change before they are needed.
     text_files: dict[str, bytes]
 
     @property

@@ -49,7 +49,7 @@ class Tokenizer:
         self._settings = own = _settings_in(folder, "tokenizer_config.json")
         older = _settings_in(folder, "special_tokens_map.json")
         # As in transformers, the older file decides unless the config is of the newer kind.
-        self._special = _named_tokens(own if "added_tokens_decoder" in own else own | older)
+        self._special = _named_tokens(older | own if "added_tokens_decoder" in own else own | older)
         self._add_missing_tokens(own.get("added_tokens_decoder") or {})
         self.end_ids = self._read_end_ids(own, older)
 
@@ -58,7 +58,11 @@ class Tokenizer:
         known = {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
         try:
             listed = [added[index] for index in sorted(added, key=int)]
-            named = [{"content": text, "special": True} for text in self._special.values()]
+            # A named token is never split either, but is not given an id that no model has learnt.
+            texts = (
+                t for t in self._special.values() if self._tokenizer.token_to_id(t) is not None
+            )
+            named = [{"content": text, "special": True} for text in texts]
             for token in listed + named:
                 if token["content"] not in known:
                     known.add(token["content"])

@@ -99,7 +99,7 @@ class Tiles:
         self._tile_steps = _TILE_GROUPS * self._group_steps
         self._tiles = -(-cycles.length // self._tile_steps)
         self._lap_groups = cycles.length // self._group_steps
-        # With borders, whole groups stop short of a lap, so those of the second lap are new ones.
+        # With borders a cycle's length is odd, so a lap that wraps round meets other groups there.
         later_groups = (self._tiles - 1) * _TILE_GROUPS if cycles.borders else 0
         self._groups = self._lap_groups + later_groups
         # Each tile then has a last group of its own: the rest of its lap, and the borders.
