@@ -2,6 +2,7 @@
 
 import json
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -41,7 +42,8 @@ class Tokenizer:
         if (definition := folder.text_files.get("tokenizer.json")) is None:
             raise FileNotFoundError(f"{folder.path} has no tokenizer.json, which text needs")
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(definition.decode("utf-8-sig"))
+            # As a string it would take four times its size, at the peak of a model's memory.
+            self._tokenizer = tokenizers.Tokenizer.from_buffer(definition.removeprefix(BOM_UTF8))
         except Exception as error:  # The library raises the bare class.
             raise ValueError(f"{folder.path / 'tokenizer.json'} is damaged: {error}") from None
         self._tokenizer.no_truncation()
