@@ -126,15 +126,6 @@ def test_a_gate_that_streams_its_own_result_changes_no_bit(rng, name, dtype, opt
             assert_same_bits(gate(x, out=x[0]), expected)
 
 
-@pytest.mark.parametrize(("dtype", "length"), [(np.float32, 1 << 17), (np.float64, 1 << 16)])
-def test_a_wider_last_pass_changes_no_bit(rng, dtype, length):
-    x = rng.standard_normal((2, length)).astype(dtype)
-    expected = sk.hadamard(x)
-    assert np.allclose(expected, reference.hadamard(x), atol=1e-5)
-    with tuned(widest_last_pass_bytes=x[0].nbytes):
-        check_anywhere(sk.hadamard, x, expected)
-
-
 @pytest.mark.parametrize(
     ("dtype", "length", "options"),
     [
@@ -171,6 +162,8 @@ def test_only_a_far_gate_has_a_kernel_of_its_own():
 
     with tuned(streams_as_it_computes=True, near_bytes=3 << 20):
         assert [stage(rows) for rows in (256, 257)] == [Gate, FarGate]
+    with tuned(streams_as_it_computes=False, streams_from_gates=True, streaming_bytes=6 << 20):
+        assert [stage(rows) for rows in (512, 513)] == [Gate, FarGate]
 
 
 def test_half_types_are_streamed_later():

@@ -59,7 +59,7 @@ class Gate:
         # Half types and chains are bound by arithmetic, while any cache holds their inputs.
         waits_for_memory = first.element == scope.compute and not scope.writes_scratch
         ahead = tuning().gates_ahead_bytes * waits_for_memory
-        # Asking whether to prefetch costs a near call 4%, so tunings with `FarGate` do not.
+        # Asking whether to prefetch costs a near call 4%, where `FarGate` takes every far one.
         has_own = tuning().streams_as_it_computes
         upcoming = Prefetcher([]) if has_own else scope.in_order_prefetcher()
         for i in vectors(first, second, out, unroll=self._unroll()):
@@ -87,11 +87,15 @@ class FarGate(Gate):
     def emit(self, scope: Scope, inputs: Sequence[Row], out: Row) -> None:
         first, second = inputs
         ahead = as_value(tuning().gates_ahead_bytes)
+        # Without a distance of its own, it fetches the next row as the other stages do.
+        nearby = inputs if tuning().gates_ahead_bytes else ()
+        upcoming = Prefetcher([]) if nearby else scope.input_prefetcher(None)
         if self.formula == "glu":
             # Just ahead of a short row's first half is its second, so fetch the next row instead.
             pitch = 2 * (second.address.to(I64) - first.address.to(I64))
             ahead = where(pitch <= _SHORT_ROW_BYTES, maximum(pitch, 2 * ahead), ahead)
         for result, i in streamed_vectors(scope, first, second, unroll=self._unroll()):
-            for row in inputs:
+            upcoming.advance(i.width)
+            for row in nearby:
                 prefetch_ahead(row, i.start, i.width, ahead)
             self._write(first, second, result, i)

@@ -83,7 +83,8 @@ def rows_problem(
     # Signs are only ever ±1, so they cannot bring in a NaN.
     weights = [s for step in steps for n, s in step.parameters.items() if s and n != "signs"]
     stages = [step.stage for step in steps]
-    if moved > tuning.near_bytes and length >= _SHORTEST_FAR_ROW and tuning.streams_as_it_computes:
+    is_far = moved > tuning.near_bytes and length >= _SHORTEST_FAR_ROW
+    if (is_far and tuning.streams_as_it_computes) or (streams and tuning.streams_from_gates):
         stages[-1] = steps[-1].far or stages[-1]
     kernel = RowLoop(
         stages=tuple(stages),

@@ -37,6 +37,8 @@ class Tuning:
     #: Whether streaming overlaps arithmetic: a gate or a long norm stores past the caches itself,
     #: and a Hadamard streams each row during the next. Otherwise the two take turns, row by row.
     streams_as_it_computes: bool = False
+    #: The same for a gate alone, and only where its result is streamed.
+    streams_from_gates: bool = False
 
     #: A store that straddles cache lines costs two, and with wide vectors every other one does.
     aligns_stores: bool = False
@@ -134,11 +136,11 @@ class Tuning:
     unprefetched_row_bytes: tuple[int, int] = (0, 0)
     #: Whether, in a long row, it prefetches the next block.
     prefetches_next_block: bool = False
-    #: From this size a row's last pass waits for memory, which hides the evictions of the widest
-    #: radix. That leaves less for the passes in the third-level cache.
-    widest_last_pass_bytes: int | None = None
-    #: From this size a row's last two passes go together instead. See `Stack`.
+    #: From this size a row's last two passes go together. See `Stack`.
     stacked_row_bytes: int | None = None
+    #: They take this much of each block at a time. Blocks are a power of two apart, so a much wider
+    #: strip would overfill its cache sets.
+    stacked_strip_bytes: int = 2 * _KIB
     #: A Hadamard's last pass stores out of order, with too little arithmetic to hide the cache
     #: misses. So a result in scratch waits there, and is stored in order in the next first pass.
     delays_results: bool = False
@@ -230,6 +232,7 @@ _SHARED_BY_AVX512 = Tuning(
     transforms_in_output=True,
     prefetches_next_row=True,
     prefetches_next_block=True,
+    widened_strip_bytes=4 * _MIB,
     largest_unrolled_order=76,
     groups_in_registers=4,
     staged_weight_bytes=24 * _KIB,
@@ -239,6 +242,7 @@ AVX512_TUNING = replace(
     measured_on="Intel Ice Lake",
     pages_side_by_side=4,
     prefetches_while_streaming=False,
+    streams_from_gates=True,
     scales_exp=True,
     gate_results_ahead_bytes=2 * _KIB,
     prefetches_transposed_rows=True,
@@ -248,7 +252,8 @@ AVX512_TUNING = replace(
     shortest_aligned_norm_bytes=1 * _KIB,
     aligns_near_passes=True,
     unprefetched_row_bytes=(1 * _MIB, 8 * _MIB),
-    widest_last_pass_bytes=8 * _MIB,
+    stacked_row_bytes=4 * _MIB,
+    stacked_strip_bytes=1 * _KIB,
     delays_results=True,
     staged_tile=(3, 8),
     token_block_bytes=1100 * _KIB,
@@ -265,7 +270,6 @@ _SHARED_BY_WIDE_ZENS = replace(
     shortest_paired_norm=2560,
     stacked_row_bytes=16 * _MIB,
     strip_rows_ahead=24,
-    widened_strip_bytes=4 * _MIB,
     staged_tile=(2, 8),
     most_direct_tokens=8,
     token_block_bytes=1400 * _KIB,
