@@ -14,6 +14,7 @@ from ..simd.control import when
 from ..simd.elements import BOOL, F16, F64, I64, Element
 from ..simd.program import tuning
 from ..simd.rows import Row, Span, single_vectors, vectors, vectors_aligned_to
+from ..simd.streaming import prefetch_ahead
 from ..simd.values import (
     Value,
     as_value,
@@ -92,6 +93,11 @@ class Norm:
         return fma(x - shift if unit is None else fma(x, unit, -shift), gain, offset)
 
 
+def _prefetch(row: Row, span: Span) -> None:
+    if tuning().norms_ahead_bytes:
+        prefetch_ahead(row, span.start, span.width, tuning().norms_ahead_bytes)
+
+
 @dataclass(frozen=True, eq=False)
 class _Writer:
     """The loops that can write one row's result."""
@@ -151,9 +157,20 @@ class _Writer:
         return self.formula(self.x[i], self.terms, i, self.moments.unit)
 
     def _measure_next(self, meanwhile: Callable[[Span], None]) -> None:
-        self.measurer.measure_ahead(self.scope.upcoming_inputs[0], meanwhile)
+        following = self.scope.upcoming_inputs[0]
+
+        def step(span: Span) -> None:
+            _prefetch(following, span)
+            meanwhile(span)
+
+        self.measurer.measure_ahead(following, step)
+
+    def _prefetch_result(self, out: Row, span: Span) -> None:
+        if not self.scope.writes_scratch:
+            _prefetch(out, span)
 
     def _write_singly(self, span: Span) -> None:
+        self._prefetch_result(self.out, span)
         for i in single_vectors(span, self.x.lanes):
             place = i.mirrored(self.x.length) if tuning().writes_norms_backwards else i
             self.out[place] = self._result(place)
@@ -161,7 +178,7 @@ class _Writer:
     def _write_in_pairs(self, chosen: Value) -> Value:
         pairs = RowPairs(self.x, self.out, self.terms, self.formula)
         with when(chosen):
-            pairs.write_halves(self._measure_next)
+            pairs.write_halves(self._measure_next, self._prefetch_result)
         with when(~chosen):
             pairs.catch_up()
         return chosen

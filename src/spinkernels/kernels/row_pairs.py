@@ -37,7 +37,9 @@ class RowPairs:
         self._kept = Row(memory.stack_lines(size * x.compute.size), x.compute, size, x.compute)
         self._slots = [Span(start, x.lanes) for start in range(0, size, x.lanes)]
 
-    def write_halves(self, walk: Callable[[Callable[[Span], None]], None]) -> None:
+    def write_halves(
+        self, walk: Callable[[Callable[[Span], None]], None], prefetch: Callable[[Row, Span], None]
+    ) -> None:
         """`walk` calls its argument for the spans of `vectors` over a row of this length."""
         # With no row waiting, this one stands in for it and is written twice.
         with when(~self._is_waiting.value):
@@ -51,7 +53,9 @@ class RowPairs:
             for i in single_vectors(span.halved().shifted(start), x.lanes):
                 # Both are read before either is written, since `out` may be `x`.
                 results = self._waiting_result(earlier_x, i), self._formula(x[i], self._terms, i)
-                earlier_out[i], self._out[i] = results
+                for out, result in zip((earlier_out, self._out), results, strict=True):
+                    prefetch(out, i)
+                    out[i] = result
 
         walk(write)
         self._leave_waiting()

@@ -102,6 +102,8 @@ class Tuning:
     longest_norm_measured_early: int = 0
     #: Whether float16 is like float32: a norm writes a row while it measures the next.
     overlaps_float16_norms: bool = False
+    #: How far ahead that loop prefetches the next row and the result, into the first-level cache.
+    norms_ahead_bytes: int = 0
     #: A long row's end is still in the first-level cache after it is measured, so start there.
     writes_norms_backwards: bool = False
     #: From this length, a norm's rows push its weight and bias out of the first-level cache. So
@@ -154,6 +156,8 @@ class Tuning:
     #: The groups whose sums are held at once while each output of a base matrix takes its terms.
     #: A few spill, which costs less than storing the totals more often. With 0, all are loaded.
     groups_in_registers: int = 0
+    #: Whether they are loaded all the same for Williamson's matrices, which have no borders.
+    tiles_without_borders: bool = False
     #: Where they are loaded, whether every other output of a tile adds them on the multipliers.
     multiplies_totals: bool = False
 
@@ -228,6 +232,7 @@ _SHARED_BY_AVX512 = Tuning(
     masks_stores=True,
     transposes_in_bands=True,
     longest_norm_measured_early=1024,
+    shortest_paired_norm=2560,
     first_pass_vectors=8,
     transforms_in_output=True,
     prefetches_next_row=True,
@@ -249,12 +254,14 @@ AVX512_TUNING = replace(
     unstaged_crowded_bytes=512 * _KIB,
     transposes_half_lines=True,
     overlaps_float16_norms=True,
+    norms_ahead_bytes=1 * _KIB,
     shortest_aligned_norm_bytes=1 * _KIB,
     aligns_near_passes=True,
     unprefetched_row_bytes=(1 * _MIB, 8 * _MIB),
     stacked_row_bytes=4 * _MIB,
     stacked_strip_bytes=1 * _KIB,
     delays_results=True,
+    tiles_without_borders=True,
     staged_tile=(3, 8),
     token_block_bytes=1100 * _KIB,
     weight_streams=4,
@@ -267,7 +274,6 @@ _SHARED_BY_WIDE_ZENS = replace(
     looks_up_exp=True,
     transposes_whole_lines=True,
     runs_follow_source_bytes=0,
-    shortest_paired_norm=2560,
     stacked_row_bytes=16 * _MIB,
     strip_rows_ahead=24,
     staged_tile=(2, 8),

@@ -56,7 +56,7 @@ class BasePass:
             self._in_halves = not tuning().spills_cheaply and order > features().registers - 8
             self._partial = call.scratch(element, self._in_halves * order // 2 * width)
             self.apply = self._apply_in_registers
-        elif cycles and in_batches:
+        elif cycles and in_batches and (cycles.borders or not tuning().tiles_without_borders):
             self.apply = Batches(call, cycles, element, width).apply
         elif cycles:
             if order > _LARGEST_FULLY_OPTIMISED:
