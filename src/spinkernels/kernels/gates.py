@@ -59,7 +59,7 @@ class Gate:
         # Half types and chains are bound by arithmetic, while any cache holds their inputs.
         waits_for_memory = first.element == scope.compute and not scope.writes_scratch
         ahead = tuning().gates_ahead_bytes * waits_for_memory
-        # Asking whether to prefetch costs a near call 4%, where `FarGate` takes every far one.
+        # Where `FarGate` takes every far call, not asking whether to prefetch saves a near one 4%.
         has_own = tuning().streams_as_it_computes
         upcoming = Prefetcher([]) if has_own else scope.in_order_prefetcher()
         for i in vectors(first, second, out, unroll=self._unroll()):

@@ -40,7 +40,10 @@ class RowPairs:
     def write_halves(
         self, walk: Callable[[Callable[[Span], None]], None], prefetch: Callable[[Row, Span], None]
     ) -> None:
-        """`walk` calls its argument for the spans of `vectors` over a row of this length."""
+        """`walk` calls its argument for the spans of `vectors` over a row of this length.
+
+        `prefetch` is told of each store before it is made.
+        """
         # With no row waiting, this one stands in for it and is written twice.
         with when(~self._is_waiting.value):
             self._leave_waiting()
