@@ -71,6 +71,15 @@ def test_gates_and_transforms(rng, function, length):
             check_anywhere(function, x, expected)
 
 
+@pytest.mark.parametrize("length", [256, 8192])
+def test_prefetching_rows_that_a_cache_holds_changes_no_bit(rng, length):
+    x = rng.standard_normal((30_000 // length, length), np.float32)
+    expected = sk.hadamard(x)
+    assert np.allclose(expected, reference.hadamard(x), atol=1e-5)
+    with tuned(unprefetched_row_bytes=(1, 1)):
+        check_anywhere(sk.hadamard, x, expected)
+
+
 @pytest.mark.usefixtures("threads_for_any_job")
 @pytest.mark.parametrize(
     ("dtype", "length", "options"),

@@ -14,7 +14,7 @@ from ..simd.control import when
 from ..simd.elements import BOOL, F16, F64, I64, Element
 from ..simd.program import tuning
 from ..simd.rows import Row, Span, single_vectors, vectors, vectors_aligned_to
-from ..simd.streaming import prefetch_ahead
+from ..simd.streaming import prefetch_near
 from ..simd.values import (
     Value,
     as_value,
@@ -93,11 +93,6 @@ class Norm:
         return fma(x - shift if unit is None else fma(x, unit, -shift), gain, offset)
 
 
-def _prefetch(row: Row, span: Span) -> None:
-    if tuning().norms_ahead_bytes:
-        prefetch_ahead(row, span.start, span.width, tuning().norms_ahead_bytes)
-
-
 @dataclass(frozen=True, eq=False)
 class _Writer:
     """The loops that can write one row's result."""
@@ -160,14 +155,14 @@ class _Writer:
         following = self.scope.upcoming_inputs[0]
 
         def step(span: Span) -> None:
-            _prefetch(following, span)
+            prefetch_near(following, span.start, span.width)
             meanwhile(span)
 
         self.measurer.measure_ahead(following, step)
 
     def _prefetch_result(self, out: Row, span: Span) -> None:
         if not self.scope.writes_scratch:
-            _prefetch(out, span)
+            prefetch_near(out, span.start, span.width)
 
     def _write_singly(self, span: Span) -> None:
         self._prefetch_result(self.out, span)

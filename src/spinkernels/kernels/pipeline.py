@@ -81,9 +81,9 @@ class Scope:
         """Whether the result goes past the caches: from scratch, unless the stage delivers it."""
         return _streams(self.call, self.input_origins)
 
-    def input_prefetcher(self, enabled: Value | None) -> Prefetcher:
+    def input_prefetcher(self, enabled: Value | None, is_far: Value | None = None) -> Prefetcher:
         """For the next row's inputs."""
-        return far_prefetcher(self.upcoming_inputs, self.input_origins, enabled)
+        return far_prefetcher(self.upcoming_inputs, self.input_origins, enabled, is_far)
 
     def in_order_prefetcher(self) -> Prefetcher:
         """For a stage that reads in order. It fetches only inputs that no cache holds."""

@@ -126,6 +126,12 @@ def prefetch_ahead(row: Row, start: Index, length: int, ahead: Index, cache_leve
         memory.prefetch(row.at(start).advance(ahead + line), cache_level=cache_level)
 
 
+def prefetch_near(row: Row, start: Index, length: int) -> None:
+    """`prefetch_ahead`, where it pays to bring in what the outer caches already hold."""
+    if tuning().near_ahead_bytes:
+        prefetch_ahead(row, start, length, tuning().near_ahead_bytes)
+
+
 class Prefetcher:
     """Fetches rows from front to back, a little at each step of a loop that works on others."""
 
@@ -152,12 +158,26 @@ class _PagePrefetcher(Prefetcher):
     """
 
     def __init__(
-        self, rows: Sequence[Row], origins: Sequence[Value], enabled: Value | None
+        self,
+        rows: Sequence[Row],
+        origins: Sequence[Value],
+        enabled: Value | None,
+        is_far: Value | None,
     ) -> None:
         super().__init__(rows, enabled)
-        self._origins = origins
+        self._origins, self._is_far = origins, is_far
 
     def _fetch(self, index: int, address: Value, size: int) -> None:
+        if self._is_far is None:
+            self._fetch_pages(index, address, size)
+            return
+        with when(self._is_far):
+            self._fetch_pages(index, address, size)
+        # The third-level cache is a little faster in order.
+        with when(~self._is_far):
+            super()._fetch(index, address, size)
+
+    def _fetch_pages(self, index: int, address: Value, size: int) -> None:
         origin, pages = self._origins[index], tuning().pages_side_by_side
         run, step = pages * PAGE_BYTES, pages * CACHE_LINE
         start = address.to(I64) - origin.to(I64) + run
@@ -170,11 +190,17 @@ class _PagePrefetcher(Prefetcher):
 
 
 def far_prefetcher(
-    rows: Sequence[Row], origins: Sequence[Value], enabled: Value | None
+    rows: Sequence[Row],
+    origins: Sequence[Value],
+    enabled: Value | None,
+    is_far: Value | None = None,
 ) -> Prefetcher:
-    """The kind that draws fastest on memory. `origins` are where the rows' arrays begin."""
+    """The kind that draws fastest on memory. `origins` are where the rows' arrays begin.
+
+    `is_far` is for a caller that also prefetches arrays which a cache holds.
+    """
     if tuning().pages_side_by_side > 1:
-        return _PagePrefetcher(rows, origins, enabled)
+        return _PagePrefetcher(rows, origins, enabled, is_far)
     return Prefetcher(rows, enabled)
 
 

@@ -27,6 +27,8 @@ class Tuning:
 
     #: One core draws faster on memory if a far input is prefetched this many pages at a time.
     pages_side_by_side: int = 1
+    #: How far ahead norms and Hadamards prefetch from the outer caches into the first-level one.
+    near_ahead_bytes: int = 0
     #: Whether the next row is prefetched while a result is stored past the caches. On Intel cores
     #: the two compete for the same few buffers, so that is left to the stage's arithmetic.
     prefetches_while_streaming: bool = True
@@ -102,8 +104,6 @@ class Tuning:
     longest_norm_measured_early: int = 0
     #: Whether float16 is like float32: a norm writes a row while it measures the next.
     overlaps_float16_norms: bool = False
-    #: How far ahead that loop prefetches the next row and the result, into the first-level cache.
-    norms_ahead_bytes: int = 0
     #: A long row's end is still in the first-level cache after it is measured, so start there.
     writes_norms_backwards: bool = False
     #: From this length, a norm's rows push its weight and bias out of the first-level cache. So
@@ -246,6 +246,7 @@ AVX512_TUNING = replace(
     _SHARED_BY_AVX512,
     measured_on="Intel Ice Lake",
     pages_side_by_side=4,
+    near_ahead_bytes=1 * _KIB,
     prefetches_while_streaming=False,
     streams_from_gates=True,
     scales_exp=True,
@@ -254,7 +255,6 @@ AVX512_TUNING = replace(
     unstaged_crowded_bytes=512 * _KIB,
     transposes_half_lines=True,
     overlaps_float16_norms=True,
-    norms_ahead_bytes=1 * _KIB,
     shortest_aligned_norm_bytes=1 * _KIB,
     aligns_near_passes=True,
     unprefetched_row_bytes=(1 * _MIB, 8 * _MIB),

@@ -14,7 +14,13 @@ from ...simd.control import Variable, loop, when
 from ...simd.elements import BF16, BOOL, I16, I64, POINTER
 from ...simd.program import tuning
 from ...simd.rows import Row, Span, vectors
-from ...simd.streaming import GradualStream, Prefetcher, far_prefetcher, prefetch_ahead
+from ...simd.streaming import (
+    GradualStream,
+    Prefetcher,
+    far_prefetcher,
+    prefetch_ahead,
+    prefetch_near,
+)
 from ...simd.target import CACHE_LINE, CONFLICTING_STRIDE
 from ...simd.values import Index, Value, as_value, concatenate, constant, maximum, minimum, where
 from ..pipeline import Scope
@@ -188,7 +194,9 @@ class _RowWriter:
             outputs = [row.part(row.length, row.length) for row in outputs]
         # A streamed result is in scratch, and what follows that is another thread's.
         wants_output = ~scope.streams if wants_output is None else wants_output & ~scope.streams
-        return scope.input_prefetcher(wants_input), Prefetcher(outputs, wants_output)
+        # Half types are bound by arithmetic, so asking at each step costs more than it saves.
+        is_far = scope.is_far if self.x.element.size >= 4 else None
+        return scope.input_prefetcher(wants_input, is_far), Prefetcher(outputs, wants_output)
 
     def _radices(self, count: int) -> list[int]:
         is_padded = not (self.is_long or self.works_in_output)
@@ -350,6 +358,8 @@ class _RowWriter:
         if self.is_long and tuning().pages_side_by_side == 1:
             prefetch_ahead(self.x, start, block.points, _BYTES_AHEAD, cache_level=2)
             prefetch_ahead(work, 0, block.points, _BYTES_AHEAD, cache_level=2)
+        if self.scope.upcoming_inputs and not self.scope.position:
+            prefetch_near(self.x, start, block.points)
         if self.delayed:
             with when(self.delayed.is_waiting.value):
                 self._deliver(self.delayed, start % self.size, work, block.points)
