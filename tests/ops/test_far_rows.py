@@ -135,6 +135,15 @@ def test_a_gate_that_streams_its_own_result_changes_no_bit(rng, name, dtype, opt
             assert_same_bits(gate(x, out=x[0]), expected)
 
 
+@pytest.mark.parametrize(("dtype", "length"), [(np.float32, 1 << 17), (np.float64, 1 << 16)])
+def test_a_wider_last_pass_changes_no_bit(rng, dtype, length):
+    x = rng.standard_normal((2, length)).astype(dtype)
+    expected = sk.hadamard(x)
+    assert np.allclose(expected, reference.hadamard(x), atol=1e-5)
+    with tuned(widest_last_pass_bytes=x[0].nbytes):
+        check_anywhere(sk.hadamard, x, expected)
+
+
 @pytest.mark.parametrize(
     ("dtype", "length", "options"),
     [

@@ -138,11 +138,12 @@ class Tuning:
     unprefetched_row_bytes: tuple[int, int] = (0, 0)
     #: Whether, in a long row, it prefetches the next block.
     prefetches_next_block: bool = False
-    #: From this size a row's last two passes go together. See `Stack`.
+    #: From this size a row's last pass waits for memory, which hides the evictions of the widest
+    #: radix. That leaves less for the passes in the third-level cache.
+    widest_last_pass_bytes: int | None = None
+    #: From this size a row's last two passes go together instead. See `Stack`. Time it on many
+    #: allocations: on Ice Lake it saves a tenth on some, and costs a quarter on others.
     stacked_row_bytes: int | None = None
-    #: They take this much of each block at a time. Blocks are a power of two apart, so a much wider
-    #: strip would overfill its cache sets.
-    stacked_strip_bytes: int = 2 * _KIB
     #: A Hadamard's last pass stores out of order, with too little arithmetic to hide the cache
     #: misses. So a result in scratch waits there, and is stored in order in the next first pass.
     delays_results: bool = False
@@ -258,8 +259,7 @@ AVX512_TUNING = replace(
     shortest_aligned_norm_bytes=1 * _KIB,
     aligns_near_passes=True,
     unprefetched_row_bytes=(1 * _MIB, 8 * _MIB),
-    stacked_row_bytes=4 * _MIB,
-    stacked_strip_bytes=1 * _KIB,
+    widest_last_pass_bytes=8 * _MIB,
     delays_results=True,
     tiles_without_borders=True,
     staged_tile=(3, 8),

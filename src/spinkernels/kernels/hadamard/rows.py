@@ -199,8 +199,13 @@ class _RowWriter:
         return scope.input_prefetcher(wants_input, is_far), Prefetcher(outputs, wants_output)
 
     def _radices(self, count: int) -> list[int]:
-        is_padded = not (self.is_long or self.works_in_output)
-        return radices(count, widest_radix()) if is_padded else unpadded_radices(count)
+        widest, widened_from = widest_radix(), tuning().widest_last_pass_bytes
+        if not (self.is_long or self.works_in_output):
+            return radices(count, widest)
+        is_far = widened_from is not None and self.size * self.work_type.size >= widened_from
+        if is_far and count > widest and not self.transform.base:
+            return [*unpadded_radices(count // widest), widest]
+        return unpadded_radices(count)
 
     def _later_passes(self, stages: _StageQueue, inner: int) -> list[Pass]:
         passes: list[Pass] = []

@@ -9,11 +9,14 @@ from dataclasses import dataclass, replace
 
 from ...simd import memory
 from ...simd.control import Variable, loop
-from ...simd.program import tuning
 from ...simd.rows import Row, Span
 from ...simd.target import CACHE_LINE
 from ...simd.values import Index, Value, as_value, minimum
 from .transform import ButterflyPass
+
+# A strip takes this much of each block. Blocks are a power of two apart, so a much wider one would
+# overfill its cache sets.
+_STRIP_BYTES = 2048
 
 Store = Callable[[Span, Value], None]
 
@@ -31,8 +34,7 @@ class Stack:
     def finish(self, start: Index, stop: Index, width: int) -> None:
         """These columns, in steps of `width`. Each pass prefetches half of the next strip."""
         inner, outer = (replace(step, width=width) for step in (self.inner, self.outer))
-        columns = tuning().stacked_strip_bytes // self.work.element.size
-        group = inner.radix * self.pitch
+        columns, group = _STRIP_BYTES // self.work.element.size, inner.radix * self.pitch
         for first in map(as_value, loop(start, stop, columns)):
             last, fetch_ahead = minimum(first + columns, stop), self._fetcher(first + columns)
             for block in loop(0, outer.radix * group, group):
@@ -50,10 +52,9 @@ class Stack:
         It takes one block after another, which memory serves faster than a pass's own order.
         """
         size, fetched = self.work.element.size, Variable(as_value(0))
-        strip_bytes = tuning().stacked_strip_bytes
 
         def fetch_ahead(points: int) -> None:
-            block, within = fetched.value // strip_bytes, fetched.value % strip_bytes
+            block, within = fetched.value // _STRIP_BYTES, fetched.value % _STRIP_BYTES
             place = self.work.at(first + block * self.pitch).advance(within)
             for line in range(0, points * size, CACHE_LINE):
                 memory.prefetch(place.advance(line), cache_level=2)
