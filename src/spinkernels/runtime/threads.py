@@ -52,7 +52,9 @@ def _team(items: int, work_bytes: int) -> bytes:
     available = _threads
     threads = min(available, items, work_bytes // BYTES_PER_THREAD)
     if threads > 1:
-        chunk = -(-items // (threads * _CHUNKS_PER_THREAD))
+        # A small job gets fewer: a kernel overlaps each row with the next only within a chunk.
+        chunks = threads * min(work_bytes // (threads * BYTES_PER_THREAD), _CHUNKS_PER_THREAD)
+        chunk = -(-items // chunks)
         if run := openmp.runner(available):
             return _pack_team(run, available, chunk)
         if work_bytes >= _WORTH_WAKING_BYTES or perf_counter() - _last_finished < _BURST_SECONDS:
