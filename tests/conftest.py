@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 
 import numpy as np
@@ -7,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import spinkernels as sk
 from spinkernels.ops.plans import using_target
+from spinkernels.runtime import payoff
 from spinkernels.runtime.host import emulating, supported_targets
 from spinkernels.simd.target import TARGETS
 
@@ -19,6 +21,9 @@ _SEEDED = {
 settings.register_profile("quick", max_examples=60, **_SEEDED)
 settings.register_profile("long", max_examples=5000, **_SEEDED)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+# Beside other tests threads seldom pay, but a test that asks for them must get them.
+payoff._MOST_DEBT_SECONDS = math.inf
 
 _TUNED = [*TARGETS.values(), *map(TARGETS["avx512-vnni"].on_cpu, ["znver4", "znver5"])]
 # Those that the host lacks run with their special instructions written out.

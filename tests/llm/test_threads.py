@@ -37,8 +37,9 @@ def test_interrupts_forks_and_idleness_without_torch(compressed):
         import numpy as np
         import spinkernels as sk
         from spinkernels import llm
-        from spinkernels.runtime import threads
+        from spinkernels.runtime import payoff, threads
 
+        payoff._MOST_DEBT_SECONDS = float("inf")
         threads.BYTES_PER_THREAD = threads.LARGE_JOB_BYTES = threads._WORTH_WAKING_BYTES = 1
         sk.set_num_threads(3)
         model, ids = llm.load({str(compressed)!r}), list(range(150))

@@ -101,7 +101,7 @@ class Plan:
         self.run, self.run_at = (
             partial(launch, block, None)
             if work_bytes < threads.LARGE_JOB_BYTES
-            else partial(threads.run_large, launch, block, problem.items, work_bytes)
+            else threads.LargeJob(launch, block, problem.items, work_bytes).run
             for launch in launchers()
         )
 

@@ -7,6 +7,7 @@ from time import perf_counter
 
 from . import openmp, pool
 from .cpus import default_thread_count
+from .payoff import Payoff, TimeAlone
 
 #: The least work, in bytes read and written, that pays for one more thread.
 BYTES_PER_THREAD = 256 * 1024
@@ -18,7 +19,7 @@ _CHUNKS_PER_THREAD = 8
 _WORTH_WAKING_BYTES = 4 * 1024 * 1024
 _BURST_SECONDS = 40e-6
 
-_last_finished = 0.0
+_last_finished, _payoff = 0.0, Payoff()
 _threads = min(default_thread_count(), pool.MAX_THREADS)
 _pack_team = struct.Struct("3q").pack
 
@@ -38,25 +39,42 @@ def set_num_threads(n: int) -> None:
     _threads = int(n)
 
 
-def run_large(
-    launch: Callable[..., bool], block: bytes, items: int, work_bytes: int, *operands: object
-) -> bool:
-    """Launch a job that is large enough to run without the GIL, and perhaps on several threads."""
-    global _last_finished
-    done = launch(block, _team(items, work_bytes), *operands)
-    _last_finished = perf_counter()
-    return done
+class LargeJob:
+    """One that is large enough to run without the GIL, and perhaps on several threads."""
 
+    def __init__(
+        self, launch: Callable[..., bool], block: bytes, items: int, work_bytes: int
+    ) -> None:
+        self._launch, self._block, self._items, self._work_bytes = launch, block, items, work_bytes
+        self._most_chunks = work_bytes // BYTES_PER_THREAD
+        self._most_threads = min(items, self._most_chunks)
+        self._no_team, self._alone = _pack_team(0, 1, items), TimeAlone()
 
-def _team(items: int, work_bytes: int) -> bytes:
-    available = _threads
-    threads = min(available, items, work_bytes // BYTES_PER_THREAD)
-    if threads > 1:
-        # A small job gets fewer: a kernel overlaps each row with the next only within a chunk.
-        chunks = threads * min(work_bytes // (threads * BYTES_PER_THREAD), _CHUNKS_PER_THREAD)
-        chunk = -(-items // chunks)
+    def run(self, *operands: object) -> bool:
+        global _last_finished
+        if _threads == 1 or self._most_threads <= 1:
+            done = self._launch(self._block, self._no_team, *operands)
+            _last_finished = perf_counter()
+            return done
+        threads = _threads if _threads < self._most_threads else self._most_threads
+        team = self._team(threads)
+        began = perf_counter()
+        done = self._launch(self._block, team or self._no_team, *operands)
+        now = _last_finished = perf_counter()
+        if done and team:
+            _payoff.record(self._alone, threads, now - began, now)
+        elif done:
+            self._alone.measured(now - began)
+        return done
+
+    def _team(self, threads: int) -> bytes | None:
+        if _payoff.is_resting(self._alone, now := perf_counter()):
+            return None
+        # A small job gets fewer chunks: a kernel overlaps each row with the next only within one.
+        chunks = threads * min(self._most_chunks // threads, _CHUNKS_PER_THREAD)
+        chunk, available = -(-self._items // chunks), _threads
         if run := openmp.runner(available):
             return _pack_team(run, available, chunk)
-        if work_bytes >= _WORTH_WAKING_BYTES or perf_counter() - _last_finished < _BURST_SECONDS:
+        if self._work_bytes >= _WORTH_WAKING_BYTES or now - _last_finished < _BURST_SECONDS:
             return _pack_team(pool.runner(threads), threads, chunk)
-    return _pack_team(0, 1, items)
+        return None

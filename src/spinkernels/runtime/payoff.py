@@ -1,0 +1,53 @@
+"""Whether more threads are saving time at the moment.
+
+Where another program has a core, a job waits whenever one of its threads is descheduled, or a
+polling worker takes turns with the caller. Small jobs then take up to three times as long as on one
+thread, so they stay on one for a while.
+"""
+
+import math
+
+# Savings count up to this much, so that one hiccup on a quiet machine changes nothing.
+_MOST_CREDIT_SECONDS = 0.02
+_MOST_DEBT_SECONDS = 0.002
+# A rest lasts this many times what was lost, so trying again costs little.
+_REST_FACTOR = 20
+_LONGEST_REST_SECONDS = 0.25
+# A longer job outlasts the scheduler's turns, and the other threads take over the late one's share.
+_LONGEST_AFFECTED_SECONDS = 0.01
+
+
+class TimeAlone:
+    """How long one kind of job takes on one thread. Until it has run so, that is a guess."""
+
+    __slots__ = ("_is_measured", "seconds")
+
+    def __init__(self) -> None:
+        self.seconds, self._is_measured = math.inf, False
+
+    def measured(self, seconds: float) -> None:
+        self.seconds = (3 * self.seconds + seconds) / 4 if self._is_measured else seconds
+        self._is_measured = True
+
+    def guessed(self, seconds: float) -> None:
+        if seconds < self.seconds and not self._is_measured:
+            self.seconds = seconds
+
+
+class Payoff:
+    """It has no lock: a lost update only moves a rest, and no result depends on one."""
+
+    def __init__(self) -> None:
+        self._credit = self._rests_until = 0.0
+
+    def is_resting(self, alone: TimeAlone, now: float) -> bool:
+        return now < self._rests_until and alone.seconds < _LONGEST_AFFECTED_SECONDS
+
+    def record(self, alone: TimeAlone, threads: int, seconds: float, now: float) -> None:
+        """A job on several threads has just finished."""
+        alone.guessed(threads * seconds)
+        credit = self._credit + alone.seconds - seconds
+        if credit < -_MOST_DEBT_SECONDS:
+            self._rests_until = now + min(-credit * _REST_FACTOR, _LONGEST_REST_SECONDS)
+            credit = 0.0
+        self._credit = credit if credit < _MOST_CREDIT_SECONDS else _MOST_CREDIT_SECONDS

@@ -1,0 +1,56 @@
+"""Resting threads that do not pay, on a simulated clock."""
+
+from itertools import cycle
+
+import pytest
+
+from spinkernels.runtime import payoff, threads
+
+
+@pytest.fixture
+def speedup(monkeypatch, set_threads):
+    """Over a run of jobs that take these seconds alone, and in turn those on two threads."""
+    now = 1000.0
+    monkeypatch.setattr(payoff, "_MOST_DEBT_SECONDS", 0.002)
+    monkeypatch.setattr(threads, "_payoff", payoff.Payoff())
+    monkeypatch.setattr(threads, "_last_finished", 0.0)
+    monkeypatch.setattr(threads, "perf_counter", lambda: now)
+    set_threads(2)
+
+    def run(alone, shared, jobs=20_000):
+        began, turns = now, cycle(shared)
+
+        def launch(_block, team):
+            nonlocal now
+            now += alone if team == threads._pack_team(0, 1, 64) else next(turns)
+            return True
+
+        job = threads.LargeJob(launch, b"", 64, 8 << 20)
+        assert all(job.run() for _ in range(jobs))
+        return jobs * alone / (now - began)
+
+    return run
+
+
+def test_threads_that_keep_stalling_rest_until_the_core_is_free(speedup):
+    # Without rests, this would be 0.22.
+    assert speedup(100e-6, [50e-6] * 9 + [4e-3]) > 0.9
+    assert speedup(100e-6, [50e-6]) > 1.8
+
+
+def test_a_worker_that_takes_turns_with_the_caller_rests(speedup):
+    assert speedup(20e-6, [20e-6, 20e-6, 120e-6]) > 0.9
+
+
+def test_a_rare_stall_starts_no_rest(speedup):
+    assert speedup(100e-6, [50e-6] * 999 + [10e-3]) == pytest.approx(100 / 59.95)
+
+
+def test_one_run_on_data_in_the_caches_does_not_rest_threads_for_long(speedup):
+    assert speedup(400e-6, [20e-6] + [200e-6] * 20_000) > 1.9
+
+
+def test_a_long_job_keeps_its_threads_during_a_rest(speedup):
+    speedup(100e-6, [50e-6, 10e-3], jobs=2)
+    assert speedup(100e-6, [50e-6], jobs=10) < 1.1
+    assert speedup(0.1, [0.05], jobs=2) == pytest.approx(2)
