@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 from functools import partial
+from timeit import timeit
 from typing import NamedTuple
 
 import ml_dtypes
@@ -136,6 +137,24 @@ def thread_speedups():
     return large, worst
 
 
+def speedup_beside_a_busy_core():
+    """The least, in total time: the best round would leave out the waits for the scheduler."""
+
+    def speedup(rows):
+        call, times = _with_out(sk.layer_norm, _random((rows, 4096))), {1: 0, 2: 0}
+        call()
+        for threads in (1, 2) * 3:
+            sk.set_num_threads(threads)
+            times[threads] += timeit(call, number=400_000 // rows)
+        return times[1] / times[2]
+
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            return min(map(speedup, (16, 64, 256, 1024)))
+        finally:
+            busy.kill()
+
+
 def _in_fresh_process(source):
     # With bytecode cached, as it is in an installed package.
     environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
@@ -148,8 +167,9 @@ def two_threads():
         "without": "",
         "with": "import torch; torch.set_num_threads(2)",
     }.items():
-        large, worst = _in_fresh_process(
-            f"{prelude}\nfrom benchmarks.further import *\nprint(json.dumps(thread_speedups()))"
+        large, worst, crowded = _in_fresh_process(
+            f"{prelude}\nfrom benchmarks.further import *\n"
+            "print(json.dumps([*thread_speedups(), speedup_beside_a_busy_core()]))"
         )
         for name, (speedup, limit) in large.items():
             label = f"two threads' speed-up, {name} 1024×4096, {setting} torch"
@@ -157,6 +177,7 @@ def two_threads():
             yield Figure("the same if they only moved its bytes", limit, None)
         label = f"two threads' least speed-up, 16 to 256 rows, {setting} torch"
         yield Figure(label, worst, 1, at_least=True)
+        yield Figure("the same for layer_norm, to 1024 rows, beside a busy core", crowded, None)
 
 
 def start_up():

@@ -11,8 +11,8 @@ import math
 _MOST_CREDIT_SECONDS = 0.02
 _MOST_DEBT_SECONDS = 0.002
 # A rest lasts this many times what was lost, so trying again costs little.
-_REST_FACTOR = 20
-_LONGEST_REST_SECONDS = 0.25
+_REST_FACTOR = 50
+_LONGEST_REST_SECONDS = 0.5
 # A longer job outlasts the scheduler's turns, and the other threads take over the late one's share.
 _LONGEST_AFFECTED_SECONDS = 0.01
 
