@@ -160,12 +160,9 @@ class _Writer:
 
         self.measurer.measure_ahead(following, step)
 
-    def _prefetch_result(self, out: Row, span: Span) -> None:
-        if not self.scope.writes_scratch:
-            prefetch_near(out, span.start, span.width)
-
     def _write_singly(self, span: Span) -> None:
-        self._prefetch_result(self.out, span)
+        if not self.scope.writes_scratch:
+            prefetch_near(self.out, span.start, span.width)
         for i in single_vectors(span, self.x.lanes):
             place = i.mirrored(self.x.length) if tuning().writes_norms_backwards else i
             self.out[place] = self._result(place)
@@ -173,7 +170,7 @@ class _Writer:
     def _write_in_pairs(self, chosen: Value) -> Value:
         pairs = RowPairs(self.x, self.out, self.terms, self.formula)
         with when(chosen):
-            pairs.write_halves(self._measure_next, self._prefetch_result)
+            pairs.write_halves(self._measure_next)
         with when(~chosen):
             pairs.catch_up()
         return chosen

@@ -12,6 +12,7 @@ from ..simd import memory
 from ..simd.control import Variable, loop, when
 from ..simd.elements import BOOL, I64, POINTER
 from ..simd.rows import Row, Span, single_vectors
+from ..simd.streaming import prefetch_near
 from ..simd.values import Value, as_value, constant
 
 #: A row's length must be a multiple of this, which is a step of `vectors` on the widest target.
@@ -37,13 +38,8 @@ class RowPairs:
         self._kept = Row(memory.stack_lines(size * x.compute.size), x.compute, size, x.compute)
         self._slots = [Span(start, x.lanes) for start in range(0, size, x.lanes)]
 
-    def write_halves(
-        self, walk: Callable[[Callable[[Span], None]], None], prefetch: Callable[[Row, Span], None]
-    ) -> None:
-        """`walk` calls its argument for the spans of `vectors` over a row of this length.
-
-        `prefetch` is told of each store before it is made.
-        """
+    def write_halves(self, walk: Callable[[Callable[[Span], None]], None]) -> None:
+        """`walk` calls its argument for the spans of `vectors` over a row of this length."""
         # With no row waiting, this one stands in for it and is written twice.
         with when(~self._is_waiting.value):
             self._leave_waiting()
@@ -57,7 +53,7 @@ class RowPairs:
                 # Both are read before either is written, since `out` may be `x`.
                 results = self._waiting_result(earlier_x, i), self._formula(x[i], self._terms, i)
                 for out, result in zip((earlier_out, self._out), results, strict=True):
-                    prefetch(out, i)
+                    prefetch_near(out, i.start, i.width)
                     out[i] = result
 
         walk(write)

@@ -1,7 +1,7 @@
 """Whether more threads are saving time at the moment.
 
 Where another program has a core, a job waits whenever one of its threads is descheduled, or a
-polling worker takes turns with the caller. Small jobs then take up to three times as long as on one
+polling worker takes turns with the caller. Small jobs then take up to four times as long as on one
 thread, so they stay on one for a while.
 """
 
