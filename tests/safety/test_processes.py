@@ -15,6 +15,8 @@ import numpy as np
 
 def work(length=4096):
     import spinkernels as sk
+    from spinkernels.runtime import payoff
+    payoff._MOST_DEBT_SECONDS = float("inf")
     sk.set_num_threads(2)
     y = sk.hadamard(np.ones((256, length), np.float32), scale=1)
     assert (y[:, 0] == length).all() and not y[:, 1:].any()
