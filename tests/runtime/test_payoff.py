@@ -9,7 +9,10 @@ from spinkernels.runtime import payoff, threads
 
 @pytest.fixture
 def speedup(monkeypatch, set_threads):
-    """Over a run of jobs that take these seconds alone, and in turn those on two threads."""
+    """Over a run of jobs that take these seconds alone, and in turn those on two threads.
+
+    `cold` is what the job took when it last ran alone.
+    """
     now = 1000.0
     monkeypatch.setattr(payoff, "_MOST_DEBT_SECONDS", 0.002)
     monkeypatch.setattr(threads, "_payoff", payoff.Payoff())
@@ -17,7 +20,7 @@ def speedup(monkeypatch, set_threads):
     monkeypatch.setattr(threads, "perf_counter", lambda: now)
     set_threads(2)
 
-    def run(alone, shared, jobs=20_000):
+    def run(alone, shared, jobs=20_000, cold=None):
         began, turns = now, cycle(shared)
 
         def launch(_block, team):
@@ -26,6 +29,8 @@ def speedup(monkeypatch, set_threads):
             return True
 
         job = threads.LargeJob(launch, b"", 64, 8 << 20)
+        if cold:
+            job._alone.measured(cold)
         assert all(job.run() for _ in range(jobs))
         return jobs * alone / (now - began)
 
@@ -40,6 +45,19 @@ def test_threads_that_keep_stalling_rest_until_the_core_is_free(speedup):
 
 def test_a_worker_that_takes_turns_with_the_caller_rests(speedup):
     assert speedup(20e-6, [20e-6, 20e-6, 120e-6]) > 0.9
+
+
+@pytest.mark.parametrize("cold", [200e-6, 30e-3])
+def test_a_job_that_was_measured_cold_still_rests(speedup, cold):
+    assert speedup(20e-6, [20e-6, 20e-6, 120e-6], jobs=50_000, cold=cold) > 0.9
+
+
+def test_a_job_that_gains_from_a_second_cache_keeps_its_threads(speedup):
+    assert speedup(100e-6, [40e-6], cold=100e-6) > 2.45
+
+
+def test_a_long_job_never_runs_alone_to_be_measured(speedup):
+    assert speedup(0.1, [0.04], cold=0.1) == pytest.approx(2.5)
 
 
 def test_a_rare_stall_starts_no_rest(speedup):

@@ -6,13 +6,14 @@ After a torch op its workers spin for a while, and threads of our own would figh
 import ctypes
 import os
 import sys
-import threading
 from functools import cache
 from pathlib import Path
+from threading import get_ident, main_thread
 
 from .compiler import function_address
 
 _FORKED_WITHOUT_EXEC = 0x40
+_MAIN_THREAD = main_thread().ident
 
 
 def _started_by_fork() -> bool:
@@ -53,7 +54,7 @@ def runner(threads: int) -> int:
     if (
         extension is None
         or _forked
-        or threading.current_thread() is not threading.main_thread()
+        or get_ident() != _MAIN_THREAD
         or extension.get_num_threads() != threads
     ):
         return 0

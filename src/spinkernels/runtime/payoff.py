@@ -15,23 +15,36 @@ _REST_FACTOR = 50
 _LONGEST_REST_SECONDS = 0.5
 # A longer job outlasts the scheduler's turns, and the other threads take over the late one's share.
 _LONGEST_AFFECTED_SECONDS = 0.01
+# A job that keeps beating a perfect speed-up was probably measured cold, which hides any loss. So
+# after this many such runs for each thread, it runs alone a few times, and the fastest counts.
+_DOUBTS_PER_THREAD, _RUNS_TO_MEASURE = 256, 4
 
 
 class TimeAlone:
     """How long one kind of job takes on one thread. Until it has run so, that is a guess."""
 
-    __slots__ = ("_is_measured", "seconds")
+    __slots__ = ("_doubts", "_is_measured", "runs_wanted", "seconds")
 
     def __init__(self) -> None:
         self.seconds, self._is_measured = math.inf, False
+        self._doubts = self.runs_wanted = 0
 
     def measured(self, seconds: float) -> None:
-        self.seconds = (3 * self.seconds + seconds) / 4 if self._is_measured else seconds
+        if self.runs_wanted > 0:
+            self.runs_wanted -= 1
+            self.seconds = min(self.seconds, seconds)
+        else:
+            self.seconds = (3 * self.seconds + seconds) / 4 if self._is_measured else seconds
         self._is_measured = True
 
-    def guessed(self, seconds: float) -> None:
-        if seconds < self.seconds and not self._is_measured:
-            self.seconds = seconds
+    def undercut(self, threads: int, seconds: float) -> None:
+        """These threads have just done the job in less time than their number explains."""
+        if not self._is_measured:
+            self.seconds = threads * seconds
+        elif threads * seconds < _LONGEST_AFFECTED_SECONDS:
+            self._doubts += 1
+            if self._doubts >= threads * _DOUBTS_PER_THREAD:
+                self._doubts, self.runs_wanted = 0, _RUNS_TO_MEASURE
 
 
 class Payoff:
@@ -40,12 +53,14 @@ class Payoff:
     def __init__(self) -> None:
         self._credit = self._rests_until = 0.0
 
-    def is_resting(self, alone: TimeAlone, now: float) -> bool:
-        return now < self._rests_until and alone.seconds < _LONGEST_AFFECTED_SECONDS
+    def should_run_alone(self, alone: TimeAlone, now: float) -> bool:
+        is_resting = now < self._rests_until and alone.seconds < _LONGEST_AFFECTED_SECONDS
+        return is_resting or alone.runs_wanted > 0
 
     def record(self, alone: TimeAlone, threads: int, seconds: float, now: float) -> None:
         """A job on several threads has just finished."""
-        alone.guessed(threads * seconds)
+        if threads * seconds < alone.seconds:
+            alone.undercut(threads, seconds)
         credit = self._credit + alone.seconds - seconds
         if credit < -_MOST_DEBT_SECONDS:
             self._rests_until = now + min(-credit * _REST_FACTOR, _LONGEST_REST_SECONDS)

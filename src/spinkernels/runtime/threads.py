@@ -40,25 +40,46 @@ def set_num_threads(n: int) -> None:
 
 
 class LargeJob:
-    """One that is large enough to run without the GIL, and perhaps on several threads."""
+    """One that is large enough to run without the GIL, and perhaps on several threads.
+
+    The smallest take ten microseconds, so `run` works out nothing that it can remember.
+    """
+
+    __slots__ = ("_alone", "_block", "_items", "_launch", "_no_team", "_split", "_work_bytes")
 
     def __init__(
         self, launch: Callable[..., bool], block: bytes, items: int, work_bytes: int
     ) -> None:
         self._launch, self._block, self._items, self._work_bytes = launch, block, items, work_bytes
-        self._most_chunks = work_bytes // BYTES_PER_THREAD
-        self._most_threads = min(items, self._most_chunks)
         self._no_team, self._alone = _pack_team(0, 1, items), TimeAlone()
+        self._split = self._split_for(1)
+
+    def _split_for(self, available: int) -> tuple[int, int, int]:
+        """The threads available, those that the job can use, and the items in a chunk."""
+        most_chunks = self._work_bytes // BYTES_PER_THREAD
+        threads = max(min(available, self._items, most_chunks), 1)
+        # A small job gets fewer chunks: a kernel overlaps each row with the next only within one.
+        chunks = threads * min(max(most_chunks // threads, 1), _CHUNKS_PER_THREAD)
+        return available, threads, -(-self._items // chunks)
 
     def run(self, *operands: object) -> bool:
         global _last_finished
-        if _threads == 1 or self._most_threads <= 1:
+        available, threads, chunk = self._split
+        if available != _threads:
+            available, threads, chunk = self._split = self._split_for(_threads)
+        if threads == 1:
             done = self._launch(self._block, self._no_team, *operands)
             _last_finished = perf_counter()
             return done
-        threads = _threads if _threads < self._most_threads else self._most_threads
-        team = self._team(threads)
-        began = perf_counter()
+        team, began = None, perf_counter()
+        if _payoff.should_run_alone(self._alone, began):
+            pass
+        elif runner := openmp.runner(available):
+            team = _pack_team(runner, available, chunk)
+        elif began - _last_finished < _BURST_SECONDS or self._work_bytes >= _WORTH_WAKING_BYTES:
+            team = _pack_team(pool.runner(threads), threads, chunk)
+            # Starting the pool is not the job's time.
+            began = perf_counter()
         done = self._launch(self._block, team or self._no_team, *operands)
         now = _last_finished = perf_counter()
         if done and team:
@@ -66,15 +87,3 @@ class LargeJob:
         elif done:
             self._alone.measured(now - began)
         return done
-
-    def _team(self, threads: int) -> bytes | None:
-        if _payoff.is_resting(self._alone, now := perf_counter()):
-            return None
-        # A small job gets fewer chunks: a kernel overlaps each row with the next only within one.
-        chunks = threads * min(self._most_chunks // threads, _CHUNKS_PER_THREAD)
-        chunk, available = -(-self._items // chunks), _threads
-        if run := openmp.runner(available):
-            return _pack_team(run, available, chunk)
-        if self._work_bytes >= _WORTH_WAKING_BYTES or now - _last_finished < _BURST_SECONDS:
-            return _pack_team(pool.runner(threads), threads, chunk)
-        return None
