@@ -7,6 +7,7 @@ could differ between two copies of the code, so a row that has any is then fille
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, TypeAlias
 
 from ..simd import memory
@@ -14,7 +15,7 @@ from ..simd.control import when
 from ..simd.elements import BOOL, F16, F64, I64, Element
 from ..simd.program import tuning
 from ..simd.rows import Row, Span, single_vectors, vectors, vectors_aligned_to
-from ..simd.streaming import prefetch_near
+from ..simd.streaming import prefetch_ahead, prefetch_near
 from ..simd.values import (
     Value,
     as_value,
@@ -43,6 +44,8 @@ class Norm:
     #: How a row is written while the next is measured: see `RowPairs` and `write_aligned`. With
     #: two such loops in one kernel, compiling takes a third longer.
     writes: Writes = "singly"
+    #: Whether a row pushes the weight and the bias out of the first-level cache.
+    evicts_parameters: bool = False
 
     def emit(self, scope: Scope, inputs: Sequence[Row], out: Row) -> None:
         (x,) = inputs
@@ -62,7 +65,8 @@ class Norm:
             return y if bias is None else y + bias[i]
 
         writer = _Writer(scope, x, out, moments, terms, formula, measurer)
-        with when(~writer.overlap(self.writes)):
+        evicted = [row for row in (weight, bias) if row is not None and self.evicts_parameters]
+        with when(~writer.overlap(self.writes, evicted)):
             writer.write_alone(weight, bias)
 
         if self.statistics is not None:
@@ -106,7 +110,7 @@ class _Writer:
     formula: Callable[..., Value]
     measurer: Measurer
 
-    def overlap(self, writes: Writes) -> Value:
+    def overlap(self, writes: Writes, evicted: Sequence[Row]) -> Value:
         """Measure the next row now where that pays. Say whether this one was written meanwhile."""
         scope, x, never = self.scope, self.x, constant(False, BOOL)
         if scope.position:
@@ -125,7 +129,7 @@ class _Writer:
                 # In place, this loop takes a third longer than the one with the prefetcher.
                 is_possible &= scope.streams
             with when(is_possible):
-                write_aligned(scope, self._result, self._measure_next)
+                write_aligned(scope, partial(self._far_result, evicted), self._measure_next)
             return is_possible
         pays = is_possible & (~scope.is_far | (is_short & (x.element != x.compute)))
         shortest = tuning().shortest_overlapped_far_norm
@@ -150,6 +154,12 @@ class _Writer:
 
     def _result(self, i: Span) -> Value:
         return self.formula(self.x[i], self.terms, i, self.moments.unit)
+
+    def _far_result(self, evicted: Sequence[Row], i: Span) -> Value:
+        # These are only a cache away, and fetched earlier they would be evicted again.
+        for row in evicted if tuning().near_ahead_bytes else ():
+            prefetch_ahead(row, i.start, i.width, tuning().near_ahead_bytes // 2)
+        return self._result(i)
 
     def _measure_next(self, meanwhile: Callable[[Span], None]) -> None:
         following = self.scope.upcoming_inputs[0]

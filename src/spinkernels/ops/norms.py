@@ -105,7 +105,7 @@ def norm_step(sizes: tuple[int, ...], eps: float, *, centres: bool, **given: Spe
     in_pairs = bool(elements) and length >= shortest and length % LENGTH_MULTIPLE == 0
     stage = Norm(centres, elements.get("weight"), elements.get("bias"))
     if in_pairs:
-        stage = replace(stage, writes="in pairs")
+        stage = replace(stage, writes="in pairs", evicts_parameters=True)
     return Step(stage, {"eps": checked_eps(eps)}, parameters)
 
 
