@@ -92,8 +92,33 @@ def test_streaming_a_row_during_the_next_changes_no_bit(rng, set_threads, dtype,
     assert np.allclose(expected, reference.hadamard(x, **options), atol=1e-5)
     for threads in (1, 3):
         set_threads(threads)
-        with far(streams=True), tuned(streams_as_it_computes=True):
-            check_anywhere(transform, x, expected)
+        for evenly in (False, True):
+            choices = {"streams_as_it_computes": not evenly, "streams_in_every_pass": evenly}
+            with far(streams=True), tuned(**choices):
+                check_anywhere(transform, x, expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, bfloat16])
+def test_a_chain_streams_between_the_steps_of_its_transform(rng, dtype):
+    x = rng.standard_normal((7, 1024)).astype(dtype)
+    chain = sk.fuse(sk.RMSNorm(), sk.Hadamard())
+    expected = chain(x)
+    exact = reference.hadamard(reference.rms_norm(x))
+    np.testing.assert_allclose(wide(expected), exact, rtol=2**-7, atol=1e-5)
+    with far(streams=True), tuned(streams_in_every_pass=True):
+        check_anywhere(chain, x, expected)
+
+
+@pytest.mark.usefixtures("threads_for_any_job")
+def test_streamed_rows_share_cache_lines_at_any_offset(rng, set_threads):
+    # Each row ends in a piece of 12 bytes, so one line can hold parts of three pieces.
+    x = rng.standard_normal((5, 2 * (4096 + 3)), np.float32)
+    expected = sk.glu(x)
+    assert np.allclose(expected, reference.glu(x), atol=1e-5)
+    for threads in (1, 3):
+        set_threads(threads)
+        with far(streams=True), tuned(streams_as_it_computes=False, streams_from_gates=False):
+            check_anywhere(sk.glu, x, expected)
 
 
 @pytest.mark.parametrize("stages", [(), (sk.Hadamard(),)], ids=["alone", "after a transform"])

@@ -11,7 +11,7 @@ from ..simd.elements import BF16, BOOL, I64, Element
 from ..simd.kernel import Invocation
 from ..simd.program import features, tuning
 from ..simd.rows import Row
-from ..simd.streaming import GradualStream, Prefetcher, far_prefetcher, stream
+from ..simd.streaming import Prefetcher, RowStream, far_prefetcher
 from ..simd.target import CACHE_LINE
 from ..simd.values import Index, Value, as_value, constant, minimum, where
 
@@ -40,7 +40,7 @@ class Delivery(NamedTuple):
     out: Row
     is_done: Variable
     #: The row before, which the stage may stream meanwhile.
-    pending: GradualStream | None
+    pending: RowStream | None
 
 
 @dataclass(frozen=True)
@@ -149,14 +149,12 @@ class RowLoop:
         streams = _streams(call, origins)
         if self.halves_input:
             origins *= 2
-        pending = GradualStream(self.output.size) if self.streams_gradually else None
+        stream = RowStream(self.output.size)
+        pending = stream if self.streams_gradually else None
         for item in loop(call.begin, call.end):
             row, inputs, out = self._locate(call, item)
             following = [x.part(x.length * (1 + self.halves_input), x.length) for x in inputs]
-            spare = call.spare
-            if pending:
-                spare = spare.advance((item & 1) * (call.integer("spare_bytes") >> 1))
-            final = replace(out, address=where(streams, spare, out.address))
+            final = replace(out, address=where(streams, self._spare(call, item), out.address))
             delivery = Delivery(out, Variable(constant(False, BOOL)), pending)
             for position, stage in enumerate(self.stages):
                 is_last = position == len(self.stages) - 1
@@ -171,18 +169,28 @@ class RowLoop:
                 inputs = [result]
             with when(streams & ~delivery.is_done.value, likely=False):
                 size = out.length * self.output.size // self.packing
-                move = pending.start if pending else partial(self._stream, following)
-                move(final.address, out.address, size)
+                if pending:
+                    stream.drain()
+                stream.start(final.address, out.address, size)
+                if not pending:
+                    self._drain(stream, following)
+                stream.carry(self._spare(call, item + 1))
         with when(streams):
             if pending:
-                pending.finish()
+                stream.drain()
+            stream.close()
             memory.finish_streaming()
 
-    def _stream(self, following: Sequence[Row], source: Value, out: Value, size: Index) -> None:
+    def _spare(self, call: Invocation, item: Index) -> Value:
+        """Where a streamed result is computed. The line before it is the `RowStream`'s."""
+        half = (item & 1) * (call.integer("spare_bytes") >> 1) if self.streams_gradually else 0
+        return call.spare.advance(half + CACHE_LINE)
+
+    def _drain(self, stream: RowStream, following: Sequence[Row]) -> None:
         """Memory can be read while it is written, so the next row is fetched meanwhile."""
         in_line = CACHE_LINE * self.packing // self.output.size
         upcoming = Prefetcher(following if tuning().prefetches_while_streaming else [])
-        stream(source, out, size, partial(upcoming.advance, in_line))
+        stream.drain(partial(upcoming.advance, in_line))
 
     def _locate(self, call: Invocation, item: Index) -> tuple[Index, list[Row], Row]:
         length = row_length = call.integer("length")

@@ -38,8 +38,6 @@ _NARROW_POWER = 8
 # `HadamardColumns` needs scratch for at least 32 columns. With fewer, longer columns than these,
 # that would be many times the array's size, so `HadamardLongColumns` takes them one at a time.
 _FEW_COLUMNS, _LONG_COLUMN = 16, 1 << 16
-# Streaming between a transform's steps gains nothing in a single pass, or with a half type.
-_SHORTEST_GRADUAL = 128
 _INT16 = np.dtype(np.int16)
 _COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
 
@@ -209,7 +207,8 @@ def hadamard_step(
             f"scale={settings.scale} is out of range for {dtype}, which x is computed in"
         )
     parameters = {"signs": None if signs is None else Spec((length,), dtype)}
-    return Step(HadamardRows(transform, parts), {"scale": scale}, parameters)
+    stage = HadamardRows(transform, parts)
+    return Step(stage, {"scale": scale}, parameters, transform_length=transform.length)
 
 
 def _problem(step: Step, x: Spec, axis: int, element: Element) -> Problem:
@@ -229,7 +228,6 @@ def _problem(step: Step, x: Spec, axis: int, element: Element) -> Problem:
         length=row,
         batch_axes=[other for other in range(len(x.shape)) if other != axis],
         period=None if transform.signs else transform.length * parts,
-        streams_gradually=element.size >= 4 and transform.length >= _SHORTEST_GRADUAL,
     )
     problem = replace(problem, inputs={**problem.inputs, "x": x}, outputs={"out": x})
     if not x.size:

@@ -16,6 +16,8 @@ _PIECE = 4096
 _LONGEST_STREAMED_ROW_BYTES = 256 * 1024
 # In a shorter row, a stage for far arrays spends more on the row's ends than it saves.
 _SHORTEST_FAR_ROW = 256
+# The steps of a shorter transform are too small to stream between.
+_SHORTEST_GRADUAL_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,23 @@ class Step:
     side_outputs: Mapping[str, Spec] = field(default_factory=dict)
     #: What takes the stage's place if it is the last, and the arrays are far from the caches.
     far: RowStage | None = None
+    #: For a Hadamard, which can stream one row's result between the steps of the next.
+    transform_length: int = 0
 
 
 def is_streamed(moved_bytes: int, row_bytes: int, item_bytes: int) -> bool:
     """Whether result rows of this size are stored past the caches, unless the call is in place."""
     fits = 16 * CACHE_LINE <= row_bytes <= _LONGEST_STREAMED_ROW_BYTES
     return fits and current_target().tuning.streams(moved_bytes, item_bytes)
+
+
+def _streams_gradually(steps: Sequence[Step], item_bytes: int) -> bool:
+    tuning = current_target().tuning
+    is_lone_wide_transform = len(steps) == 1 and item_bytes >= 4
+    pays = tuning.streams_in_every_pass or (
+        tuning.streams_as_it_computes and is_lone_wide_transform
+    )
+    return pays and steps[-1].transform_length * item_bytes >= _SHORTEST_GRADUAL_BYTES
 
 
 def rows_problem(
@@ -47,12 +60,10 @@ def rows_problem(
     period: int | None = None,
     halves_input: bool = False,
     packing: int = 1,
-    streams_gradually: bool = False,
 ) -> Problem:
     """Run `steps` on each of `rows` rows, which have `length` elements as the stages see them.
 
-    `period` says that a row can be cut at any multiple of it. `streams_gradually` says that the
-    last stage can stream one result while it computes the next.
+    `period` says that a row can be cut at any multiple of it.
     """
     names = INPUT_NAMES[len(inputs)]
     operands: dict[str, Spec | None] = dict(zip(names, inputs, strict=True))
@@ -70,9 +81,9 @@ def rows_problem(
     moved = out.nbytes + sum(spec.nbytes for spec in inputs)
     streams = is_streamed(moved, row_bytes, inputs[0].dtype.itemsize)
     arguments["moved_bytes"] = moved
-    is_gradual = streams and streams_gradually and tuning.streams_as_it_computes
+    is_gradual = streams and _streams_gradually(steps, out.dtype.itemsize)
     spare_rows = streams + is_gradual
-    arguments["spare_bytes"] = spare_rows * math.ceil(row_bytes / CACHE_LINE) * CACHE_LINE
+    arguments["spare_bytes"] = spare_rows * (math.ceil(row_bytes / CACHE_LINE) + 1) * CACHE_LINE
 
     for position, step in enumerate(steps):
         arguments |= {scoped(position, name): value for name, value in step.arguments.items()}

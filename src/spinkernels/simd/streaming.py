@@ -51,28 +51,13 @@ def copy_lines(source: Value, destination: Value, size: Index) -> None:
     _move(source, destination, last, CACHE_LINE)
 
 
-def stream(
-    source: Value, destination: Value, size: Index, with_each_line: Callable[[], None] | None = None
-) -> None:
+def stream(source: Value, destination: Value, size: Index) -> None:
     """Like `copy`, but whole cache lines bypass the caches. `memory.finish_streaming` follows."""
-    head, tail = _whole_lines(destination, size)
+    head = minimum(-destination.to(I64) & (CACHE_LINE - 1), size)
+    tail = head + ((size - head) & -CACHE_LINE)
     memory.memcpy(source, destination, head)
     for line in loop(head, tail, CACHE_LINE):
-        if with_each_line:
-            with_each_line()
         _stream_line(source.advance(line), destination.advance(line))
-    memory.memcpy(source.advance(tail), destination.advance(tail), size - tail)
-
-
-def _whole_lines(destination: Value, size: Index) -> tuple[Value, Value]:
-    """The offsets between which it has whole cache lines."""
-    head = minimum(-destination.to(I64) & (CACHE_LINE - 1), size)
-    return head, head + ((size - head) & -CACHE_LINE)
-
-
-def _copy_ends(source: Value, destination: Value, size: Value) -> None:
-    head, tail = _whole_lines(destination, size)
-    memory.memcpy(source, destination, head)
     memory.memcpy(source.advance(tail), destination.advance(tail), size - tail)
 
 
@@ -83,33 +68,61 @@ def _stream_line(source: Value, destination: Value) -> None:
         memory.store_past_caches(destination.advance(part), vector)
 
 
-class GradualStream:
-    """`stream`, a little at each step of a loop that computes something else."""
+class RowStream:
+    """`stream` for one row after another, all at once or a little at each step of other work.
+
+    A line that two rows share would have to be read before it was written. So the first row's part
+    of it waits for the second's, in a line of scratch that lies before each row's source.
+    """
 
     def __init__(self, item_bytes: int) -> None:
         self._item_bytes = item_bytes
-        self._source, self._destination = (Variable(as_value(0).to(POINTER)) for _ in range(2))
-        self._size, self._done, self._tail = (Variable(as_value(0)) for _ in range(3))
+        #: Addresses in the destination: of the first byte not yet written, and of the row's end.
+        self._next, self._end = (Variable(as_value(0)) for _ in range(2))
+        #: Where that end is in this row's source, and in the line before the next row's.
+        self._source_end, self._carried_end = (Variable(as_value(0).to(POINTER)) for _ in range(2))
 
     def start(self, source: Value, destination: Value, size: Index) -> None:
-        """It first finishes the one before."""
-        self.finish()
-        self._source.value, self._destination.value = source, destination
-        self._size.value = as_value(size)
-        self._done.value, self._tail.value = _whole_lines(destination, size)
-        prefetch_stream_ends(destination, self._size.value)
+        """The row before must have been drained and carried."""
+        with when(destination.to(I64) != self._end.value, likely=False):
+            self.close()
+            self._next.value = destination.to(I64)
+        self._end.value, self._source_end.value = destination.to(I64) + size, source.advance(size)
+        with when(self._next.value % CACHE_LINE != 0, likely=False):
+            head = minimum(-self._next.value & CACHE_LINE - 1, self._left)
+            self._copy(self._source_end.value, head)
+
+    def carry(self, next_source: Value) -> None:
+        """Keep the row's last bytes. If that is this row's source too, drain it first."""
+        _move(self._source_end.value, next_source, -CACHE_LINE, CACHE_LINE)
+        self._carried_end.value = next_source
 
     def advance(self, elements: int) -> None:
-        self._stream_to(minimum(self._done.value + elements * self._item_bytes, self._tail.value))
+        self._stream(minimum(self._left & -CACHE_LINE, elements * self._item_bytes))
 
-    def finish(self) -> None:
-        self._stream_to(self._tail.value)
-        _copy_ends(self._source.value, self._destination.value, self._size.value)
+    def drain(self, with_each_line: Callable[[], None] | None = None) -> None:
+        """Write every line that is complete."""
+        self._stream(self._left & -CACHE_LINE, with_each_line)
 
-    def _stream_to(self, stop: Value) -> None:
-        for line in loop(self._done.value, stop, CACHE_LINE):
-            _stream_line(self._source.value.advance(line), self._destination.value.advance(line))
-            self._done.value = as_value(line + CACHE_LINE)
+    def close(self) -> None:
+        """Write what is left after `drain`. `memory.finish_streaming` follows."""
+        self._copy(self._carried_end.value, self._left)
+
+    @property
+    def _left(self) -> Value:
+        return self._end.value - self._next.value
+
+    def _copy(self, source_end: Value, size: Value) -> None:
+        memory.memcpy(source_end.advance(-self._left), self._next.value.to(POINTER), size)
+        self._next.value += size
+
+    def _stream(self, size: Value, with_each_line: Callable[[], None] | None = None) -> None:
+        source, first = self._source_end.value.advance(-self._left), self._next.value
+        for line in loop(0, size, CACHE_LINE):
+            if with_each_line:
+                with_each_line()
+            _stream_line(source.advance(line), (first + line).to(POINTER))
+        self._next.value = first + (size + CACHE_LINE - 1 & -CACHE_LINE)
 
 
 def prefetch_stream_ends(destination: Value, size: Value) -> None:

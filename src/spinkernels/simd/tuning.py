@@ -41,6 +41,9 @@ class Tuning:
     streams_as_it_computes: bool = False
     #: The same for a gate alone, and only where its result is streamed.
     streams_from_gates: bool = False
+    #: The same for a Hadamard alone, of any type and at the end of any chain. It streams at one
+    #: pace through all its passes, since on Intel cores a burst leaves no buffer for the input.
+    streams_in_every_pass: bool = False
 
     #: A store that straddles cache lines costs two, and with wide vectors every other one does.
     aligns_stores: bool = False
@@ -250,6 +253,7 @@ AVX512_TUNING = replace(
     near_ahead_bytes=1 * _KIB,
     prefetches_while_streaming=False,
     streams_from_gates=True,
+    streams_in_every_pass=True,
     scales_exp=True,
     gate_results_ahead_bytes=2 * _KIB,
     prefetches_transposed_rows=True,

@@ -15,8 +15,8 @@ from ...simd.elements import BF16, BOOL, I16, I64, POINTER
 from ...simd.program import tuning
 from ...simd.rows import Row, Span, vectors
 from ...simd.streaming import (
-    GradualStream,
     Prefetcher,
+    RowStream,
     far_prefetcher,
     prefetch_ahead,
     prefetch_near,
@@ -148,6 +148,9 @@ class _RowWriter:
         self.first = stages.take(1, self.first_points)
         self.passes = self._later_passes(stages, inner)
         self.delayed = self._delay()
+        pending = scope.delivery and scope.delivery.pending
+        #: The row before, if it is streamed at the pace of `next_inputs`.
+        self.evenly_streamed = pending if tuning().streams_in_every_pass else None
         self.next_inputs, self.next_outputs = self._prefetchers()
         #: The passes between which the work of `next_inputs` is spread.
         self.sharing = _NEAR_PASSES if self.is_long else len(self.passes) + 1
@@ -168,12 +171,14 @@ class _RowWriter:
             return _Delayed(self.out, may_wait)
         return None
 
-    def _prefetchers(self) -> tuple[Prefetcher, Prefetcher | GradualStream]:
+    def _prefetchers(self) -> tuple[Prefetcher, Prefetcher | RowStream]:
         """For the inputs, and for the output. A streamed one is written instead of fetched."""
         scope, idle, is_eager = self.scope, Prefetcher([]), tuning().prefetches_next_row
         outputs = scope.upcoming_outputs
         if self.is_long or not scope.upcoming_inputs:
             return idle, idle
+        if self.evenly_streamed:
+            return scope.input_prefetcher(None), idle
         if not self.passes:
             return scope.in_order_prefetcher(), idle
         if scope.delivery and scope.delivery.pending:
@@ -228,7 +233,7 @@ class _RowWriter:
         if not self.passes and self.size <= self.x.lanes:
             # One vector holds one or more whole transforms.
             for i in vectors(self.x, in_order=True):
-                self.next_inputs.advance(i.width)
+                self._advance(i.width)
                 loaded = self._load(i).split(self.x.lanes)
                 self._store(i, concatenate(self.first(loaded)))
             return
@@ -306,6 +311,11 @@ class _RowWriter:
             span = Span(start + at, self.lanes)
             out[span] = self._result(span, work[Span(at, self.lanes)])
 
+    def _advance(self, points: int) -> None:
+        self.next_inputs.advance(points)
+        if self.evenly_streamed:
+            self.evenly_streamed.advance(points)
+
     def _load(self, span: Span) -> Value:
         value = self._signed(self.x[span], "input", span)
         return value if self.scale is None else value * self.scale
@@ -358,7 +368,7 @@ class _RowWriter:
     def _finish_first(self, block: _Block, start: Index, work: Row, is_whole: bool) -> None:
         if not is_whole:
             self.next_outputs.advance(block.points // len(self.passes))
-        self.next_inputs.advance(block.points // self.sharing)
+        self._advance(block.points // self.sharing)
         # This would compete with a prefetcher that takes pages side by side.
         if self.is_long and tuning().pages_side_by_side == 1:
             prefetch_ahead(self.x, start, block.points, _BYTES_AHEAD, cache_level=2)
@@ -400,7 +410,7 @@ class _RowWriter:
             aligns = wants and self._is_worth_aligning(step, length)
             head = self._unaligned_head(step) if aligns else 0
             for at in _steps(step, length, head):
-                self.next_inputs.advance(step.radix * step.width // self.sharing)
+                self._advance(step.radix * step.width // self.sharing)
                 if not is_whole:
                     self.next_outputs.advance(step.radix * step.width // len(self.passes))
                 combine(step, offset + at, slot + at)
