@@ -11,9 +11,23 @@ from spinkernels import reference
 from spinkernels.kernels.gates import FarGate, Gate
 from spinkernels.ops.gates import SWIGLU
 from spinkernels.ops.hadamard import HADAMARD
+from spinkernels.ops.norms import RMS_NORM
+from spinkernels.ops.plans import current_target
+from spinkernels.runtime import compiler
 from spinkernels.runtime.plan import Spec
+from spinkernels.simd.kernel import emit_kernel
+from spinkernels.simd.program import Program
+from spinkernels.simd.rows import UNROLL
 from tests.safety.test_guard_pages import guarded
-from tests.support import Poisoned, assert_norm_close, assert_same_bits, bfloat16, tuned, wide
+from tests.support import (
+    FLOATS,
+    Poisoned,
+    assert_norm_close,
+    assert_same_bits,
+    bfloat16,
+    tuned,
+    wide,
+)
 
 pytestmark = pytest.mark.usefixtures("every_width")
 
@@ -56,6 +70,22 @@ def test_norms(rng, dtype, centres):
             choices = {"shortest_overlapped_far_norm": 333, "shortest_paired_norm": 4096}
             with far(streams), tuned(shortest_aligned_norm_bytes=aligned_from, **choices):
                 check_anywhere(norm, x, expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "of_parameters"),
+    [(np.float16, np.float16), (bfloat16, bfloat16), (bfloat16, np.float32)],
+)
+def test_norms_of_half_types(rng, dtype, of_parameters):
+    for length in (512 + 77, 2560):
+        x = rng.standard_normal((7, length)).astype(dtype)
+        weight, bias = rng.standard_normal((2, length)).astype(of_parameters)
+        norm = partial(sk.layer_norm, weight=weight, bias=bias)
+        assert_norm_close(norm(x), reference.layer_norm(x, weight, bias))
+        x[2, 5], x[4, 16:] = np.nan, x[4, 16:] + 100
+        expected = norm(x)
+        with far(streams=True), tuned(shortest_aligned_norm_bytes=1024, aligns_half_norms=True):
+            check_anywhere(norm, x, expected)
 
 
 @pytest.mark.parametrize(
@@ -196,6 +226,22 @@ def test_a_wider_strip_of_columns_changes_no_bit(rng, dtype, length):
     for streams, widened in product((False, True), (0, 4 << 20)):
         with far(streams), tuned(widened_strip_bytes=widened):
             assert_same_bits(sk.hadamard(x, axis=0), expected)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_norm_really_stores_past_the_caches(dtype):
+    # LLVM drops the hint without a word where it lacks a pattern, or merges two branches' stores.
+    def streaming_stores(aligned_from):
+        x, program = Spec((4, 1024), np.dtype(dtype)), Program(current_target())
+        with far(True), tuned(shortest_aligned_norm_bytes=aligned_from, aligns_half_norms=True):
+            problem = RMS_NORM.planner(x, None, 1e-6)
+        emit_kernel(program, "norm", problem.kernel, problem.signature)
+        return compiler.assembly(program).count("movnt")
+
+    if not current_target().features.streams_stores:
+        pytest.skip("this target has no such stores")
+    registers_in_a_step = UNROLL // 2 if np.dtype(dtype).itemsize == 2 else UNROLL
+    assert streaming_stores(1024) >= streaming_stores(None) + registers_in_a_step
 
 
 def test_only_a_far_gate_has_a_kernel_of_its_own():

@@ -7,7 +7,6 @@ could differ between two copies of the code, so a row that has any is then fille
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal, TypeAlias
 
 from ..simd import memory
@@ -64,10 +63,10 @@ class Norm:
                 return y * weight[i] if bias is None else fma(y, weight[i], bias[i])
             return y if bias is None else y + bias[i]
 
-        writer = _Writer(scope, x, out, moments, terms, formula, measurer)
-        evicted = [row for row in (weight, bias) if row is not None and self.evicts_parameters]
-        with when(~writer.overlap(self.writes, evicted)):
-            writer.write_alone(weight, bias)
+        parameters = [row for row in (weight, bias) if row is not None]
+        writer = _Writer(scope, x, out, parameters, moments, terms, formula, measurer)
+        with when(~writer.overlap(self.writes, self.evicts_parameters)):
+            writer.write_alone()
 
         if self.statistics is not None:
             mean = (shift.to(F64) + residual) / unit.to(F64)
@@ -104,21 +103,22 @@ class _Writer:
     scope: Scope
     x: Row
     out: Row
+    parameters: Sequence[Row]
     moments: Moments
     terms: Sequence[Value]
     #: A `Formula` that may also be given the unit.
     formula: Callable[..., Value]
     measurer: Measurer
 
-    def overlap(self, writes: Writes, evicted: Sequence[Row]) -> Value:
+    def overlap(self, writes: Writes, evicts_parameters: bool) -> Value:
         """Measure the next row now where that pays. Say whether this one was written meanwhile."""
         scope, x, never = self.scope, self.x, constant(False, BOOL)
         if scope.position:
             return never
-        # Half types are mostly bound by arithmetic, and far rows do better with the prefetcher.
+        # Near half types are mostly bound by arithmetic, and far rows need a prefetcher.
         is_cheap = x.element == x.compute or (x.element == F16 and tuning().overlaps_float16_norms)
         is_short = as_value(x.length) <= tuning().longest_norm_measured_early
-        if not is_cheap:
+        if not is_cheap and writes != "aligned":
             if tuning().longest_norm_measured_early:
                 with when(scope.has_next_row & is_short):
                     self._measure_next(lambda _: None)
@@ -129,7 +129,8 @@ class _Writer:
                 # In place, this loop takes a third longer than the one with the prefetcher.
                 is_possible &= scope.streams
             with when(is_possible):
-                write_aligned(scope, partial(self._far_result, evicted), self._measure_next)
+                result = self._prefetching_result if evicts_parameters else self._result
+                write_aligned(scope, result, self._measure_next, x, *self.parameters)
             return is_possible
         pays = is_possible & (~scope.is_far | (is_short & (x.element != x.compute)))
         shortest = tuning().shortest_overlapped_far_norm
@@ -142,9 +143,9 @@ class _Writer:
             self._measure_next(self._write_singly)
         return pays
 
-    def write_alone(self, *parameters: Row | None) -> None:
+    def write_alone(self) -> None:
         out, upcoming = self.out, self.scope.input_prefetcher(self.scope.is_far)
-        for i in vectors_aligned_to(out, self.x, *parameters):
+        for i in vectors_aligned_to(out, self.x, *self.parameters):
             upcoming.advance(i.width)
             out[i] = self._result(i)
         with when(is_nan(self.moments.variance), likely=False):
@@ -155,9 +156,9 @@ class _Writer:
     def _result(self, i: Span) -> Value:
         return self.formula(self.x[i], self.terms, i, self.moments.unit)
 
-    def _far_result(self, evicted: Sequence[Row], i: Span) -> Value:
+    def _prefetching_result(self, i: Span) -> Value:
         # These are only a cache away, and fetched earlier they would be evicted again.
-        for row in evicted if tuning().near_ahead_bytes else ():
+        for row in self.parameters if tuning().near_ahead_bytes else ():
             prefetch_ahead(row, i.start, i.width, tuning().near_ahead_bytes // 2)
         return self._result(i)
 

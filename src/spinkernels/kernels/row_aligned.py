@@ -53,8 +53,9 @@ def write_aligned(
     scope: Scope,
     result: Callable[[Span], Value],
     walk: Callable[[Callable[[Span], None]], None],
+    *inputs: Row,
 ) -> None:
-    """Write in a loop that walks along the next row.
+    """Write in a loop that walks along the next row. `result` reads `inputs`.
 
     `walk` calls its argument for the spans of `vectors` over a row of the result's length. They
     count from the row's start, so that its sums do not depend on any address. Only the stores are
@@ -62,11 +63,15 @@ def write_aligned(
     """
     out, head, bypasses = _take_delivery(scope)
     length, line = as_value(out.length), CACHE_LINE // out.element.size
-    unrolled_stop, tail = (length - (length - head) % n for n in (UNROLL * out.lanes, line))
+    step = max(UNROLL * out.lanes, line)
+    unrolled_stop, tail = (length - (length - head) % n for n in (step, line))
     upcoming = scope.input_prefetcher(None)
+    # A half type's results fill a register in pairs.
+    width = out.lanes * out.compute.size // out.element.size
 
     def write(span: Span) -> None:
-        results = [(i, result(i)) for i in single_vectors(span, out.lanes)]
+        span = span._replace(paired=can_pair(out, *inputs))
+        results = [(i, result(i)) for i in single_vectors(span, width)]
         for chosen, row in (bypasses, replace(out, bypasses_caches=True)), (~bypasses, out):
             with when(chosen):
                 for i, vector in results:
@@ -79,7 +84,7 @@ def write_aligned(
                 write(span.shifted(head))
 
     walk(meanwhile)
-    for start in loop(unrolled_stop, tail, out.lanes):
-        write(Span(start, out.lanes))
+    for start in loop(unrolled_stop, tail, width):
+        write(Span(start, width))
     for i in _ends(out, head, tail, unroll=1):
         out[i] = result(i)

@@ -121,11 +121,11 @@ def _with_statistics(step: Step, x: Spec, normalized_axes: int) -> Step:
 def _norm_problem(step: Step, x: Spec, sizes: tuple[int, ...]) -> Problem:
     batch, length, tuning = x.shape[: -len(sizes)], math.prod(sizes), current_target().tuning
     size, moved = x.dtype.itemsize, 2 * x.nbytes
-    is_long = size >= 4 and length * size >= (tuning.shortest_aligned_norm_bytes or math.inf)
+    is_long = length * size >= (tuning.shortest_aligned_norm_bytes or math.inf)
     is_far = moved > tuning.near_bytes
-    if tuning.streams_as_it_computes:
+    if tuning.streams_as_it_computes or size == 2:
         is_far = is_streamed(moved, length * size, size)
-    if is_long and is_far:
+    if is_long and is_far and (size > 2 or tuning.aligns_half_norms):
         assert isinstance(step.stage, Norm)
         step = replace(step, stage=replace(step.stage, writes="aligned"))
     return rows_problem(

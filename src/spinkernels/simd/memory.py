@@ -3,7 +3,7 @@
 from llvmlite import ir
 
 from .control import allocate, when
-from .elements import BOOL, I32, I64, POINTER, U8, Element
+from .elements import BOOL, F16, F32, I32, I64, POINTER, U8, Element
 from .program import builder, call_declared, features, program, tuning
 from .target import AVX2, CACHE_LINE
 from .values import (
@@ -56,6 +56,9 @@ def _store_first_lanes(address: Value, value: Value, count: Value) -> None:
 
 def store_past_caches(address: Value, value: Value) -> None:
     """A non-temporal store, aligned to its size or to a cache line. `finish_streaming` follows."""
+    if value.element == F16:
+        # LLVM has no such store for float16 vectors, and would emit an ordinary one.
+        value = opaque(value.view(F32))
     alignment = min(value.width * value.element.size, CACHE_LINE)
     instruction = builder().store(value.ir, address.ir, align=alignment)
     instruction.set_metadata("nontemporal", program().module.add_metadata([I32.llvm(1)]))

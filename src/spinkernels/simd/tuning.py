@@ -118,6 +118,8 @@ class Tuning:
     #: Far from the caches, a norm reads and writes rows this long in one loop, with aligned stores.
     #: In a shorter row, the two ends take as long as that saves.
     shortest_aligned_norm_bytes: int | None = None
+    #: Whether half types do so too, where their result is streamed.
+    aligns_half_norms: bool = False
 
     #: Short blocks go through a Hadamard's first pass together, up to this many vectors. Alone,
     #: each is one chain of shuffles and multiply-adds that wait for each other.
@@ -261,6 +263,7 @@ AVX512_TUNING = replace(
     transposes_half_lines=True,
     overlaps_float16_norms=True,
     shortest_aligned_norm_bytes=1 * _KIB,
+    aligns_half_norms=True,
     aligns_near_passes=True,
     unprefetched_row_bytes=(1 * _MIB, 8 * _MIB),
     widest_last_pass_bytes=8 * _MIB,
