@@ -30,6 +30,7 @@ from .layout import copy_problem
 from .operation import Operation
 from .plans import current_target
 from .rows import Step, rows_problem
+from .trips import plan_trips
 
 #: `hadamard_matrix` of this order takes 1 GiB.
 LARGEST_MATRIX = 1 << 15
@@ -232,6 +233,7 @@ def _problem(step: Step, x: Spec, axis: int, element: Element) -> Problem:
     problem = replace(problem, inputs={**problem.inputs, "x": x}, outputs={"out": x})
     if not x.size:
         return problem
+    problem = replace(problem, turns=plan_trips(step, x, inner, element))
     scale = {scoped(0, "scale"): step.arguments["scale"]}
     transforms, compute = x.size // inner // transform.length, compute_type(element)
     if 1 < inner <= _FEW_COLUMNS and transform.length >= _LONG_COLUMN:

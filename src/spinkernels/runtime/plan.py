@@ -2,10 +2,10 @@
 
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from ..simd.target import Target
 from . import threads
 from .compiler import load_kernel
 from .launcher import BLOCK_FIELDS, MAX_OPERANDS, OPERAND_FIELDS, launchers
+
+Run: TypeAlias = Callable[..., bool]
 
 
 class Spec(NamedTuple):
@@ -53,6 +55,9 @@ class Problem:
     contiguous: bool = True
     #: For a kernel that does much with each byte: the bytes that a copy would move meanwhile.
     arithmetic_cost: int = 0
+    #: Problems that together give the kernel's result sooner, so a `Plan` runs them instead. The
+    #: first takes only the first input and the output, and the others work in place on that.
+    turns: Sequence["Problem"] = ()
 
     @property
     def cost(self) -> int:
@@ -94,9 +99,16 @@ class Plan:
     """
 
     __slots__ = ("problem", "run", "run_at")
+    run: Run
+    run_at: Run
 
     def __init__(self, problem: Problem, target: Target) -> None:
         self.problem = problem
+        if problem.turns:
+            first, *others = (Plan(turn, target) for turn in problem.turns)
+            self.run = partial(_run_turns, first.run, [plan.run for plan in others])
+            self.run_at = partial(_run_turns, first.run_at, [plan.run_at for plan in others])
+            return
         work_bytes, block = problem.cost, _pack_block(problem, target)
         self.run, self.run_at = (
             partial(launch, block, None)
@@ -104,6 +116,15 @@ class Plan:
             else threads.LargeJob(launch, block, problem.items, work_bytes).run
             for launch in launchers()
         )
+
+
+def _run_turns(first: Run, others: Sequence[Run], *operands: object) -> bool:
+    x, *absent, out = operands
+    if any(operand is not None for operand in absent) or not first(x, out):
+        return False
+    if not all(run(out, out) for run in others):
+        raise RuntimeError("a result does not fit its next turn; this is a bug in spinkernels")
+    return True
 
 
 def _pack_block(problem: Problem, target: Target) -> bytes:

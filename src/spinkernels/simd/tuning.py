@@ -149,6 +149,8 @@ class Tuning:
     #: From this size a row's last two passes go together instead. See `Stack`. Time it on many
     #: allocations: on Ice Lake it saves a tenth on some, and costs a quarter on others.
     stacked_row_bytes: int | None = None
+    #: Whether long rows, and axes other than the last, go by `HadamardTrip`. See `plan_trips`.
+    transforms_in_trips: bool = False
     #: A Hadamard's last pass stores out of order, with too little arithmetic to hide the cache
     #: misses. So a result in scratch waits there, and is stored in order in the next first pass.
     delays_results: bool = False
@@ -267,6 +269,7 @@ AVX512_TUNING = replace(
     aligns_near_passes=True,
     unprefetched_row_bytes=(1 * _MIB, 8 * _MIB),
     widest_last_pass_bytes=8 * _MIB,
+    transforms_in_trips=True,
     delays_results=True,
     tiles_without_borders=True,
     staged_tile=(3, 8),

@@ -1,0 +1,93 @@
+"""A transform that is cut into trips gives the bits of the one kernel."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+import spinkernels as sk
+from spinkernels import reference
+from spinkernels.ops import trips
+from spinkernels.ops.hadamard import HADAMARD
+from spinkernels.runtime.plan import Spec
+from tests.ops.test_far_rows import check_anywhere, far
+from tests.support import assert_same_bits, bfloat16, tuned, wide
+
+pytestmark = pytest.mark.usefixtures("every_width")
+
+
+def turns(shape, dtype=np.float32, axis=-1, block=None, signs=None):
+    x = Spec(shape, np.dtype(dtype))
+    return len(HADAMARD.planner(x, signs, axis, "default", False, None, block, None).turns)
+
+
+def check(x, expected_turns, axis, **options):
+    transform = partial(sk.hadamard, axis=axis, **options)
+    in_order = {} if axis == -1 else {"spreads_shuffles": False}
+    with tuned(transforms_in_trips=False, **in_order):
+        expected = transform(x)
+    exact = reference.hadamard(x, axis=axis, **options)
+    tolerance = 2**-7 if x.itemsize == 2 else 1e-5
+    assert np.abs(wide(expected) - exact).max() <= tolerance * np.abs(exact).max()
+    for streams in (False, True):
+        with far(streams), tuned(transforms_in_trips=True, **in_order):
+            assert turns(x.shape, x.dtype, axis, options.get("block")) == expected_turns
+            check_anywhere(transform, x, expected)
+
+
+def random(rng, shape, dtype):
+    x = rng.standard_normal(shape).astype(dtype)
+    return x + 1j * x[..., ::-1] if np.iscomplexobj(x) else x
+
+
+@pytest.mark.usefixtures("threads_for_any_job")
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options", "expected_turns"),
+    [
+        ((3, 2, 528), np.float32, {"scale": 3.0}, 1),
+        ((1, 128, 512), np.float32, {}, 1),
+        ((2, 512, 528), np.float32, {"block": 256}, 2),
+        ((1, 32, 264), np.float64, {}, 1),
+        ((1, 256, 256), np.complex64, {"inverse": True}, 2),
+        ((2, 64, 1056), np.float16, {}, 1),
+        ((2, 8, 1024), bfloat16, {}, 1),
+    ],
+)
+def test_across_rows(rng, set_threads, shape, dtype, options, expected_turns):
+    set_threads(3)
+    check(random(rng, shape, dtype), expected_turns, 1, **options)
+
+
+@pytest.mark.usefixtures("threads_for_any_job")
+@pytest.mark.parametrize(("dtype", "length"), [(np.float32, 1 << 18), (np.complex128, 1 << 16)])
+def test_along_a_long_row(rng, set_threads, dtype, length):
+    set_threads(3)
+    check(random(rng, (2, length), dtype), 2, -1)
+
+
+def test_three_trips_along_a_row(rng, set_threads, monkeypatch):
+    monkeypatch.setattr(trips, "_MOST_ROWS", 8)
+    monkeypatch.setattr(trips, "_LONGEST_FIRST_BLOCK_BYTES", trips._FIRST_BLOCK_BYTES)
+    set_threads(2)
+    check(random(rng, (1, 1 << 18), np.float32), 3, -1)
+
+
+def test_strided_and_overlapping_arrays(rng):
+    whole = rng.standard_normal((257, 1024), np.float32)
+    with tuned(transforms_in_trips=True, spreads_shuffles=False):
+        expected = sk.hadamard(whole[:256].T.copy()).T
+        assert_same_bits(sk.hadamard(whole[:256, ::2], axis=0), expected[:, ::2])
+        assert_same_bits(sk.hadamard(whole[:256], axis=0, out=whole[1:]), expected)
+
+
+def test_what_stays_one_kernel(set_threads):
+    with tuned(transforms_in_trips=True, spreads_shuffles=False, streaming_bytes=24 << 20):
+        set_threads(2)
+        assert turns((4096, 4096), axis=0) == turns((4, 1 << 22)) == turns((1, 1 << 18)) == 2
+        # Half types would be rounded between trips.
+        assert turns((4096, 4096), np.float16, axis=0) == turns((1, 1 << 22), np.float16) == 0
+        assert turns((4096, 4096), axis=0, signs=Spec((4096,), np.dtype(np.float32))) == 0
+        assert turns((3072, 4096), axis=0) == turns((64, 1001), axis=0) == 0
+        assert turns((2, 1 << 18)) == 0
+        set_threads(64)
+        assert (turns((4096, 4096), axis=0), turns((4, 1 << 22))) == (0, 2)
