@@ -40,3 +40,13 @@ def test_a_matrix_lower_than_the_block_that_was_planned(tmp_path, dtype):
         calls += [native.Call(name, case.inputs, case.results, case.rows) for case in same_size]
     for case, outputs in zip(matrices, native.run_calls(native.AVX2, tmp_path, calls), strict=True):
         case.check(*outputs)
+
+
+def test_a_matrix_so_wide_that_its_plan_streams_takes_any_height(tmp_path):
+    native.AVX512.require()
+    matrices = [transpose(8192, np.float32, rows) for rows in (3, 35, 64)]
+    matrices[0].export("wide", tmp_path, **native.AVX512.options)
+    calls = [native.Call("wide", case.inputs, case.results, case.rows) for case in matrices]
+    results = native.run_calls(native.AVX512, tmp_path, calls)
+    for case, outputs in zip(matrices, results, strict=True):
+        case.check(*outputs)

@@ -9,10 +9,12 @@ import pytest
 import spinkernels as sk
 from spinkernels import reference
 from spinkernels.kernels.gates import FarGate, Gate
+from spinkernels.kernels.transpose import StreamedCopy
 from spinkernels.ops.gates import SWIGLU
 from spinkernels.ops.hadamard import HADAMARD
 from spinkernels.ops.norms import RMS_NORM
 from spinkernels.ops.plans import current_target
+from spinkernels.ops.transpose import TRANSPOSE_COPY
 from spinkernels.runtime import compiler
 from spinkernels.runtime.plan import Spec
 from spinkernels.simd.kernel import emit_kernel
@@ -242,6 +244,23 @@ def test_a_norm_really_stores_past_the_caches(dtype):
         pytest.skip("this target has no such stores")
     registers_in_a_step = UNROLL // 2 if np.dtype(dtype).itemsize == 2 else UNROLL
     assert streaming_stores(1024) >= streaming_stores(None) + registers_in_a_step
+
+
+@pytest.mark.usefixtures("threads_for_any_job")
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_a_transpose_that_streams_whole_lines(rng, set_threads, dtype):
+    set_threads(3)
+    size = np.dtype(dtype).itemsize
+    # Each source row is one tile and three elements more, or less than a tile.
+    for shape in (2112 // size, 4096 // size + 3), (2, 2048 // size, 256 // size):
+        x = rng.standard_normal(shape).astype(dtype)
+        transpose = partial(sk.transpose_copy, axis0=-1, axis1=-2)
+        with tuned(streamed_lines_bytes=1):
+            problem = TRANSPOSE_COPY.planner(Spec(x.shape, x.dtype), -1, -2)
+            assert type(problem.kernel) is StreamedCopy
+            check_anywhere(transpose, x, x.swapaxes(-1, -2).copy())
+            assert_same_bits(transpose(x[..., ::-1, :]), x[..., ::-1, :].swapaxes(-1, -2))
+            assert_same_bits(transpose(x[..., 1:, :]), x[..., 1:, :].swapaxes(-1, -2))
 
 
 def test_only_a_far_gate_has_a_kernel_of_its_own():

@@ -27,7 +27,8 @@ def assert_flat(name, rng, shape_for):
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
-    sweep([1, 2])
+    # Along another axis, long rows have a kernel of their own.
+    sweep([1, 2, 1024] if name == "hadamard along axis 0" else [1, 2])
     compiled = compilation_count()
     tracemalloc.start()
     try:

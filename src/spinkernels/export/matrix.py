@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ..kernels.tiles import Method, block_shape
+from ..ops.plans import current_target, planning_for
 from ..ops.transpose import T_COPY
 from ..runtime.plan import Problem, Spec
 from ..simd.values import Index, Value, where
@@ -20,7 +21,10 @@ def _fallbacks(planned: Method) -> list[Method]:
 
 def matrix_problem(row: Spec) -> Problem:
     """The plan for a typical height, which `fit_to_height` then corrects."""
-    problem = T_COPY.planner(Spec((_TYPICAL_ROWS, *row.shape), row.dtype))
+    # `StreamedCopy` serves only some heights.
+    target = current_target()
+    with planning_for(replace(target, tuning=replace(target.tuning, streamed_lines_bytes=None))):
+        problem = T_COPY.planner(Spec((_TYPICAL_ROWS, *row.shape), row.dtype))
     return replace(problem, items=problem.items // problem.integer("columns_tiles"))
 
 

@@ -1,5 +1,6 @@
 """Copying between layouts that keep no elements together, a tile at a time, by element size."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..simd import memory
@@ -32,6 +33,7 @@ from .tiles import (
 _ROWS_AHEAD, _FAR_ROWS_AHEAD = 8, 24
 # How far into the source's rows the prefetched block lies.
 _LINES_AHEAD = 2
+_STREAMED_BYTES_AHEAD = 512
 
 
 def _store(address: Value, vector: Value, prefetches: bool = True) -> None:
@@ -191,7 +193,6 @@ class Copy:
 
     def _transpose_whole_lines(self, tile: Tile, is_far: Value) -> None:
         height, width = block_shape(self.size, Method.WHOLE_LINES)
-        side = SQUARE_BYTES // self.size
         source_stride, out_stride = tile.columns.source_stride, tile.rows.out_stride
         rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
         row_lead = self._paying_lead(tile.source, rows, height, source_stride)
@@ -202,13 +203,17 @@ class Copy:
                 with when(is_far):
                     _prefetch_rows(source.advance(_LINES_AHEAD * CACHE_LINE), source_stride, width)
                     _prefetch_rows(out.advance(height * out_stride), out_stride, height)
-                # Each quarter of a vector now holds a quarter of some line of the result.
-                squares = [
-                    self._squares(tile, source, i, side, height) for i in range(0, width, side)
-                ]
-                for first, quarters in enumerate(zip(*squares, strict=True)):
-                    for i, line in enumerate(transpose_quarters(quarters)):
-                        memory.store(out.advance((first + i * side) * out_stride), line)
+                for index, line in self._whole_lines(tile, source):
+                    memory.store(out.advance(index * out_stride), line)
+
+    def _whole_lines(self, tile: Tile, source: Value) -> Iterator[tuple[int, Value]]:
+        """Each of a block's lines in the result, with its row."""
+        side, count = SQUARE_BYTES // self.size, CACHE_LINE // self.size
+        # Each quarter of a vector now holds a quarter of some line of the result.
+        squares = [self._squares(tile, source, i, side, count) for i in range(0, count, side)]
+        for first, quarters in enumerate(zip(*squares, strict=True)):
+            for i, line in enumerate(transpose_quarters(quarters)):
+                yield first + i * side, line
 
     def _transpose_half_lines(self, tile: Tile) -> None:
         height, width = block_shape(self.size, Method.HALF_LINES)
@@ -298,3 +303,36 @@ class Copy:
         lanes = (i % channels * pixels + i // channels for i in range(pixels * channels))
         mixed = concatenate(planes + padding).shuffle(lanes)
         memory.store(tile.out.advance(pixel * channels, element), mixed)
+
+
+@dataclass(frozen=True)
+class StreamedCopy(Copy):
+    """`Method.WHOLE_LINES` for a far result whose rows are whole cache lines apart.
+
+    It reads a few source rows in order, and stores each line straight past the caches. So reading
+    and writing overlap, which they cannot by way of a buffer.
+    """
+
+    def emit(self, call: Invocation) -> None:
+        program().effort = Effort.LIGHT
+        count = CACHE_LINE // self.size
+        for tile in tiles(call, self.size):
+            rows, columns = tile.rows.at_least(count), tile.columns.at_least(count)
+            lead = self._lead(tile.out, columns, count)
+            # Past this tile's end, the next one down the source is fetched.
+            wrap = (columns.stop - columns.start) * columns.source_stride
+            wrap -= (rows.stop - rows.start) * self.size
+            for row in rows.steps(count):
+                is_beyond = (rows.stop - row) * self.size <= _STREAMED_BYTES_AHEAD
+                ahead = _STREAMED_BYTES_AHEAD + where(is_beyond, wrap, 0)
+                for column in columns.steps(count, lead):
+                    source, out = self._corners(tile, row, column)
+                    _prefetch_rows(source.advance(ahead), columns.source_stride, count)
+                    lines = list(self._whole_lines(tile, source))
+                    is_aligned = (out.to(I64) % CACHE_LINE == 0) & features().streams_stores
+                    stores = (is_aligned, memory.store_past_caches), (~is_aligned, memory.store)
+                    for chosen, store in stores:
+                        with when(chosen):
+                            for index, line in lines:
+                                store(out.advance(index * rows.out_stride), line)
+        memory.finish_streaming()

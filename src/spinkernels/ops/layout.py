@@ -8,7 +8,7 @@ import numpy as np
 
 from ..kernels.runs import CopyRuns
 from ..kernels.tiles import Method, staged_pitch
-from ..kernels.transpose import Copy
+from ..kernels.transpose import Copy, StreamedCopy
 from ..runtime.plan import Plan, Problem, Spec
 from ..simd.target import CACHE_LINE
 from .arrays import Array, address_of
@@ -83,7 +83,8 @@ def copy_problem(
     arguments["outer"] = len(outer)
     arguments["axes"] = tuple(word for axis in reversed(outer) for word in axis) or (0,)
     has_runs = plane.method in (Method.CONTIGUOUS, Method.RUNS)
-    kernel = CopyRuns() if has_runs else Copy(out.dtype.itemsize)
+    copy = StreamedCopy if plane.method == Method.WHOLE_LINES and plane.streams else Copy
+    kernel = CopyRuns() if has_runs else copy(out.dtype.itemsize)
     return Problem(kernel, items, {"x": source}, {"out": out}, arguments)
 
 

@@ -21,6 +21,8 @@ from .plans import current_target
 
 # Beyond the caches, a tile reads a page from each source row and writes a few lines to each other.
 _STREAMED_TILE_BYTES = 4096, 256
+# Without a buffer it writes only one line, so that it reads few enough rows side by side.
+_STREAMED_LINES_TILE_BYTES = 4096, CACHE_LINE
 _BUFFERED_TILE = 64, 128
 # Strips are long in the source's rows. A far one reads only a few of those at a time.
 _NEAR_STRIP_BYTES, _FAR_STRIP = (4096, 128), (1024, 64)
@@ -171,7 +173,7 @@ def _half_lines_pay(plane: Plane, size: int, moved_bytes: int) -> bool:
     height, width = block_shape(size, Method.HALF_LINES)
     is_wide = plane.columns.size >= _FEWEST_HALF_LINES_COLUMNS or plane.columns.size == width
     fits = has_half_lines(size, _tuning()) and is_wide and plane.rows.size >= height
-    if not fits or plane.method == Method.BANDS:
+    if not fits or plane.method == Method.BANDS or plane.streams:
         return False
     if _gives_way_to_crowded_source(plane.columns, size, moved_bytes):
         return False
@@ -250,6 +252,15 @@ def _in_crowded_strips(plane: Plane, size: int, moved_bytes: int) -> Plane | Non
     return plane._replace(tile=tile, follows_source=True)
 
 
+def _streams_lines(plane: Plane, size: int, moved_bytes: int) -> bool:
+    """Whether `StreamedCopy` pays. Where a row is short, too many of its lines are at an end."""
+    is_far = moved_bytes > (_tuning().streamed_lines_bytes or math.inf)
+    is_long = plane.rows.size * size >= _SHORT_SOURCE_ROW
+    is_long &= plane.columns.size * size >= _LONGEST_COMPACT_ROW
+    # For single bytes it gains a tenth, and takes a quarter of a second to compile.
+    return is_far and is_long and size > 1 and plane.rows.out_stride % CACHE_LINE == 0
+
+
 def _in_lines(plane: Plane, size: int, moved_bytes: int) -> Plane:
     """Choose a true transpose's direction, and a buffer where the caches need one."""
     rows, columns = plane.rows, plane.columns
@@ -258,6 +269,9 @@ def _in_lines(plane: Plane, size: int, moved_bytes: int) -> Plane:
         rows = rows._replace(out_stride=out_stride)
         columns = columns._replace(source_stride=_as_caches_see(columns.source_stride, size))
     is_streamed = moved_bytes > _tuning().streaming_transpose_bytes
+    if _streams_lines(plane, size, moved_bytes):
+        height, width = (span // size for span in _STREAMED_LINES_TILE_BYTES)
+        return plane._replace(method=Method.WHOLE_LINES, tile=(height, width), streams=True)
     if is_streamed and rows.out_stride > _STREAMED_TILE_BYTES[1]:
         height, width = (span // size for span in _STREAMED_TILE_BYTES)
         return plane._replace(tile=(height, width), buffered=True, streams=True)

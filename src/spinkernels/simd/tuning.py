@@ -20,6 +20,8 @@ class Tuning:
     streaming_bytes: int = 48 * _MIB
     #: The same for a transpose, which then needs a buffer of a third of a megabyte or more.
     streaming_transpose_bytes: int = 48 * _MIB
+    #: From this size `StreamedCopy`, which needs none, is used where it can be.
+    streamed_lines_bytes: int | None = None
     #: For half types, whose arithmetic hides ordinary stores, it multiplies `streaming_bytes`.
     half_streaming_factor: float = 1
     #: The hardware prefetches about this many rows at once.
@@ -253,6 +255,7 @@ _SHARED_BY_AVX512 = Tuning(
 AVX512_TUNING = replace(
     _SHARED_BY_AVX512,
     measured_on="Intel Ice Lake",
+    streamed_lines_bytes=24 * _MIB,
     pages_side_by_side=4,
     near_ahead_bytes=1 * _KIB,
     prefetches_while_streaming=False,
