@@ -1,6 +1,7 @@
-"""AVX-512's instructions for splitting and scaling float32, which LLVM does not find by itself.
+"""AVX-512's instructions for splitting, scaling and inverting float32, which LLVM does not find by itself.
 
-For an emulated target each is written out in plain IR, which is also its definition.
+For an emulated target each is written out in plain IR, which is also its definition, except
+that the reciprocal is then exact.
 """
 
 from .elements import F32, I16, I32
@@ -35,3 +36,13 @@ def scaled(x: Value, exponent: Value) -> Value:
         return where(is_nan(exponent), exponent, x * first * second)
     parts = zip(x.split(_LANES), exponent.split(_LANES), strict=True)
     return concatenate([_instruction("scalef", part, power.ir) for part, power in parts])
+
+
+def rough_reciprocal(x: Value) -> Value:
+    """1/x within 2^-14 of it, and exact for a power of two."""
+    if target().emulated:
+        return 1.0 / x
+    name, result = "llvm.x86.avx512.rcp14.ps.512", llvm_type(F32, _LANES)
+    return concatenate(
+        [p.like(call_declared(name, result, [p.ir, p.ir, I16.llvm(-1)])) for p in x.split(_LANES)]
+    )

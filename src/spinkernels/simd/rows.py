@@ -9,7 +9,7 @@ from typing import NamedTuple
 from . import memory
 from .control import Variable, loop, when
 from .convert import convert, join_pairs, split_pairs
-from .elements import BF16, F32, I32, I64, Element
+from .elements import BF16, F16, F32, I32, I64, Element
 from .program import features, target, tuning
 from .values import Index, Value, any_lane, as_value, constant, fma, fold, maximum, reduce, where
 
@@ -73,6 +73,11 @@ class Row:
     def __setitem__(self, place: Span | Index, value: Value) -> None:
         if not isinstance(place, Span):
             memory.store(self.at(place), convert(value, self.element))
+            return
+        is_whole = place.mask is None and not (place.paired or self.bypasses_caches)
+        if tuning().narrows_into_memory and self.element == F16 and is_whole:
+            for index, part in enumerate(value.split(min(self.lanes, value.width))):
+                memory.store(self.at(place.start + index * part.width), convert(part, F16))
             return
         if place.paired:
             stored = join_pairs(value, self.element, short_nans=self.short_nans)

@@ -67,7 +67,7 @@ class Tuning:
     #: There a gate's multipliers are the limit. Looking up part of its exponential takes as many
     #: instructions, but a third of the multiply-adds go to other pipes. It needs 16 lanes.
     looks_up_exp: bool = False
-    #: Whether a half type's exponential calls the instructions in `avx512.py`. It needs 16 lanes.
+    #: Whether a half type's sigmoid calls the instructions in `avx512.py`. It needs 16 lanes.
     scales_exp: bool = False
     #: How far ahead a gate prefetches its inputs. It costs nothing where they are near.
     gates_ahead_bytes: int = 0
@@ -78,6 +78,8 @@ class Tuning:
     interleaves_chains: bool = False
     #: On AMD cores, narrowing to float16 straight into memory takes twice as long as in two steps.
     converts_in_registers: bool = False
+    #: On Intel cores it spares a shuffle, so each vector is stored on its own.
+    narrows_into_memory: bool = False
     #: Whether to call the instructions in `avx2.py`, which LLVM does not find by itself.
     uses_avx2_integers: bool = False
     #: On Intel cores stores that miss the first cache wait for one another, and prefetches do not.
@@ -262,6 +264,7 @@ AVX512_TUNING = replace(
     streams_from_gates=True,
     streams_in_every_pass=True,
     scales_exp=True,
+    narrows_into_memory=True,
     gate_results_ahead_bytes=2 * _KIB,
     prefetches_transposed_rows=True,
     unstaged_crowded_bytes=512 * _KIB,
