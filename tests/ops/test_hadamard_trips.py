@@ -66,8 +66,7 @@ def test_along_a_long_row(rng, set_threads, dtype, length):
 
 
 def test_three_trips_along_a_row(rng, set_threads, monkeypatch):
-    monkeypatch.setattr(trips, "_MOST_ROWS", 8)
-    monkeypatch.setattr(trips, "_LONGEST_FIRST_BLOCK_BYTES", trips._FIRST_BLOCK_BYTES)
+    monkeypatch.setattr(trips, "_MOST_LATER_ROWS", 4)
     set_threads(2)
     check(random(rng, (1, 1 << 18), np.float32), 3, -1)
 
@@ -83,11 +82,12 @@ def test_strided_and_overlapping_arrays(rng):
 def test_what_stays_one_kernel(set_threads):
     with tuned(transforms_in_trips=True, spreads_shuffles=False, streaming_bytes=24 << 20):
         set_threads(2)
-        assert turns((4096, 4096), axis=0) == turns((4, 1 << 22)) == turns((1, 1 << 18)) == 2
+        lengths = (128, 2048, 4096, 8192)
+        assert [turns((length, 4096), axis=0) for length in lengths] == [1, 2, 0, 3]
+        assert [turns((rows, 1 << 18)) for rows in (1, 2)] == [2, 0]
         # Half types would be rounded between trips.
-        assert turns((4096, 4096), np.float16, axis=0) == turns((1, 1 << 22), np.float16) == 0
-        assert turns((4096, 4096), axis=0, signs=Spec((4096,), np.dtype(np.float32))) == 0
+        assert turns((2048, 4096), np.float16, axis=0) == turns((1, 1 << 22), np.float16) == 0
+        assert turns((2048, 4096), axis=0, signs=Spec((2048,), np.dtype(np.float32))) == 0
         assert turns((3072, 4096), axis=0) == turns((64, 1001), axis=0) == 0
-        assert turns((2, 1 << 18)) == 0
         set_threads(64)
-        assert (turns((4096, 4096), axis=0), turns((4, 1 << 22))) == (0, 2)
+        assert (turns((2048, 4096), axis=0), turns((4, 1 << 22))) == (0, 3)

@@ -8,8 +8,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..kernels.hadamard.columns import STREAMED_STRIP_BYTES
 from ..kernels.hadamard.rows import HadamardRows
-from ..kernels.hadamard.transform import Transform, radices
+from ..kernels.hadamard.transform import radices
 from ..kernels.hadamard.trips import HadamardTrip
 from ..kernels.pipeline import scoped
 from ..runtime.plan import Problem, Spec
@@ -20,76 +21,96 @@ from . import checks
 from .plans import current_target
 from .rows import Step, rows_problem
 
-# A trip combines at most this many rows. Then its strips need twice the least width, and with more
-# rows they would be far too large for the first-level cache.
-_MOST_ROWS, _NARROWEST_STRIP_BYTES = 128, 256
-# Its two passes then suffice, whatever the registers.
-_WIDEST_RADIX = 16
+# One trip combines at most this many rows, in two passes. Its strips then need twice the least
+# width, and with more rows they would be far too large for the first-level cache.
+_MOST_ROWS, _WIDEST_RADIX, _NARROWEST_STRIP_BYTES = 128, 16, 256
+# A later trip works in place on rows that are a large power of two apart. In huge pages those all
+# fall in the same sets of the second-level cache, and 64 rows take twice as long as 32.
+_MOST_LATER_ROWS = 32
 # In a shorter row, too many of the strips are at an end.
 _SHORTEST_PITCH_BYTES = 2048
-# A shorter transform is finished in the second-level cache, which is cheaper than another trip.
-_SHORTEST_CUT_BYTES = 1024 * 1024
-# Its first trip is fastest on the shorter blocks, and takes the longer ones to save a trip.
-_FIRST_BLOCK_BYTES, _LONGEST_FIRST_BLOCK_BYTES = 16 * 1024, 128 * 1024
+# A long row's first trip transforms blocks of this size. It is cut from eight of them on.
+_FIRST_BLOCK_BYTES, _SHORTEST_CUT_BYTES = 128 * 1024, 1024 * 1024
 # More cores than this would be bound by memory's bandwidth, where the fewest trips win.
 _MOST_THREADS = 8
 
 
 def plan_trips(step: Step, x: Spec, inner: int, element: Element) -> Sequence[Problem]:
-    """For `Problem.turns`, or none where one kernel is better. `inner` counts the later axes."""
+    """For `Problem.turns`, or none where one kernel is better. `inner` counts the later axes.
+
+    A plan outlasts a change in the number of threads, which then costs only speed.
+    """
     assert isinstance(step.stage, HadamardRows)
-    transform, parts, tuning = step.stage.transform, step.stage.parts, current_target().tuning
+    transform, scale = step.stage.transform, step.arguments["scale"]
     is_plain = not (transform.base or transform.signs) and transform.arithmetic == "float"
-    # Trips take the stages in order, and the bits must not depend on the kernel. In a row, every
-    # stage that `Transform.stages` puts off is within the first block.
-    is_in_order = inner == 1 or not tuning.spreads_shuffles
-    if not (tuning.transforms_in_trips and is_plain and is_in_order):
+    if not (current_target().tuning.transforms_in_trips and is_plain):
         return ()
-    turns, pitch, left, scale = [], inner * parts, transform.length, step.arguments["scale"]
-    if inner == 1 and left * x.dtype.itemsize >= _SHORTEST_CUT_BYTES:
-        block = _first_block(left, x.dtype.itemsize)
-        turns = [_on_blocks(step, replace(transform, length=block), x, element)]
-        pitch, left, scale = block * parts, left // block, 1.0
-    pitch_bytes = pitch * element.size
-    if left == 1 or pitch_bytes < _SHORTEST_PITCH_BYTES or pitch_bytes % CACHE_LINE:
+    if inner == 1:
+        turns = _along_rows(step, x, element)
+    else:
+        turns = _across_rows(x, element, transform.length, inner * step.stage.parts, scale)
+    # Between trips the sums are in the result, where a half type would round them.
+    return turns if len(turns) == 1 or element == compute_type(element) else ()
+
+
+def _along_rows(step: Step, x: Spec, element: Element) -> Sequence[Problem]:
+    """On one thread this is no faster than one kernel, but there a row is not shared."""
+    assert isinstance(step.stage, HadamardRows)
+    length, block = step.stage.transform.length, _FIRST_BLOCK_BYTES // x.dtype.itemsize
+    if length * x.dtype.itemsize < _SHORTEST_CUT_BYTES or x.size // length >= get_num_threads():
         return ()
-    for length in radices(left, _MOST_ROWS):
-        turns.append(_trip(x, element, length, pitch, scale))
-        pitch, scale = pitch * length, 1.0
-    return turns if len(turns) == 1 or _several_pay(x, transform, inner, element) else ()
+    lengths = radices(length // block, _MOST_LATER_ROWS)
+    later = _trips(x, element, lengths, block * step.stage.parts, 1.0)
+    return [_on_blocks(step, block, x, element), *later]
+
+
+def _across_rows(
+    x: Spec, element: Element, length: int, pitch: int, scale: float
+) -> Sequence[Problem]:
+    tuning, pitch_bytes = current_target().tuning, pitch * element.size
+    fits = length > 1 and pitch_bytes >= _SHORTEST_PITCH_BYTES and pitch_bytes % CACHE_LINE == 0
+    # Trips take the stages in order, and the bits must not depend on the kernel. Along a row that
+    # is no obstacle: every stage that `Transform.stages` puts off is within the first block.
+    if not fits or tuning.spreads_shuffles:
+        return ()
+    if length <= _MOST_ROWS:
+        return _trips(x, element, [length], pitch, scale)
+    if _is_far(x, element) and get_num_threads() > _MOST_THREADS:
+        return ()
+    if length <= _MOST_ROWS // 2 * _MOST_LATER_ROWS:
+        return _trips(x, element, radices(length, _MOST_ROWS // 2), pitch, scale)
+    # Three trips beat the one kernel only where its strip outgrows the second-level cache.
+    if length * STREAMED_STRIP_BYTES > tuning.second_cache_bytes:
+        return _trips(x, element, radices(length, _MOST_LATER_ROWS), pitch, scale)
+    return ()
 
 
 def _is_far(x: Spec, element: Element) -> bool:
     return current_target().tuning.streams(2 * x.nbytes, element.size)
 
 
-def _several_pay(x: Spec, transform: Transform, inner: int, element: Element) -> bool:
-    """A plan outlasts a change in the number of threads, which then costs only speed."""
-    # Between trips the sums are in the result, where a half type would round them.
-    if element != compute_type(element):
-        return False
-    if inner == 1 and x.size // transform.length < get_num_threads():
-        return True
-    return get_num_threads() <= _MOST_THREADS if _is_far(x, element) else inner > 1
+def _trips(
+    x: Spec, element: Element, lengths: Sequence[int], pitch: int, scale: float
+) -> list[Problem]:
+    turns = []
+    for length in lengths:
+        turns.append(_trip(x, element, length, pitch, scale))
+        pitch, scale = pitch * length, 1.0
+    return turns
 
 
-def _first_block(length: int, item_bytes: int) -> int:
-    shortest, longest = _FIRST_BLOCK_BYTES // item_bytes, _LONGEST_FIRST_BLOCK_BYTES // item_bytes
-    return longest if shortest * _MOST_ROWS < length <= longest * _MOST_ROWS else shortest
-
-
-def _on_blocks(step: Step, transform: Transform, x: Spec, element: Element) -> Problem:
+def _on_blocks(step: Step, block: int, x: Spec, element: Element) -> Problem:
     assert isinstance(step.stage, HadamardRows)
-    stage = replace(step.stage, transform=transform)
+    stage = replace(step.stage, transform=replace(step.stage.transform, length=block))
     real = Spec((x.nbytes // element.size,), checks.dtype_of(element))
     problem = rows_problem(
-        [Step(stage, step.arguments, transform_length=transform.length)],
+        [Step(stage, step.arguments, transform_length=block)],
         [real],
         real,
         rows=1,
         length=real.size,
         batch_axes=(),
-        period=transform.length * stage.parts,
+        period=block * stage.parts,
     )
     return replace(problem, inputs={"x": x}, outputs={"out": x})
 
