@@ -1,5 +1,8 @@
 """A transform that is cut into trips gives the bits of the one kernel."""
 
+import signal
+import time
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -77,6 +80,29 @@ def test_strided_and_overlapping_arrays(rng):
         expected = sk.hadamard(whole[:256].T.copy()).T
         assert_same_bits(sk.hadamard(whole[:256, ::2], axis=0), expected[:, ::2])
         assert_same_bits(sk.hadamard(whole[:256], axis=0, out=whole[1:]), expected)
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")
+def test_an_interrupt_never_leaves_an_array_half_done(rng):
+    x, earlier = rng.standard_normal((512, 1024), np.float32), signal.getsignal(signal.SIGALRM)
+    with tuned(transforms_in_trips=True, spreads_shuffles=False):
+        assert turns(x.shape, axis=0) == 2
+        # Unscaled, each whole transform makes the norm √512 times as large, and a part of one less.
+        transform = partial(sk.hadamard, axis=0, scale=1.0)
+        transform(y := x.copy(), out=y)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        try:
+            for delay in range(1, 30):
+                y = x.copy()
+                with suppress(KeyboardInterrupt):
+                    signal.setitimer(signal.ITIMER_REAL, delay * 2e-5)
+                    transform(y, out=y)
+                    time.sleep(5)
+                growth = np.linalg.norm(y) / np.linalg.norm(x)
+                assert growth in (1, pytest.approx(512**0.5, rel=1e-3))
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, earlier)
 
 
 def test_what_stays_one_kernel(set_threads):

@@ -43,7 +43,7 @@ class Norm:
     #: How a row is written while the next is measured: see `RowPairs` and `write_aligned`. With
     #: two such loops in one kernel, compiling takes a third longer.
     writes: Writes = "singly"
-    #: Whether a row pushes the weight and the bias out of the first-level cache.
+    #: For "aligned": whether a row pushes the weight and the bias out of the first-level cache.
     evicts_parameters: bool = False
 
     def emit(self, scope: Scope, inputs: Sequence[Row], out: Row) -> None:

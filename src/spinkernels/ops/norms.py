@@ -102,10 +102,9 @@ def norm_step(sizes: tuple[int, ...], eps: float, *, centres: bool, **given: Spe
             parameters[name] = Spec(sizes, checks.float_dtype(spec.dtype, name))
     elements = {name: checks.element_of(spec.dtype) for name, spec in parameters.items() if spec}
     length, shortest = math.prod(sizes), current_target().tuning.shortest_paired_norm or math.inf
-    in_pairs = bool(elements) and length >= shortest and length % LENGTH_MULTIPLE == 0
     stage = Norm(centres, elements.get("weight"), elements.get("bias"))
-    if in_pairs:
-        stage = replace(stage, writes="in pairs", evicts_parameters=True)
+    if elements and length >= shortest and length % LENGTH_MULTIPLE == 0:
+        stage = replace(stage, writes="in pairs")
     return Step(stage, {"eps": checked_eps(eps)}, parameters)
 
 
@@ -127,7 +126,8 @@ def _norm_problem(step: Step, x: Spec, sizes: tuple[int, ...]) -> Problem:
         is_far = is_streamed(moved, length * size, size)
     if is_long and is_far and (size > 2 or tuning.aligns_half_norms):
         assert isinstance(step.stage, Norm)
-        step = replace(step, stage=replace(step.stage, writes="aligned"))
+        evicts = length >= (tuning.shortest_paired_norm or math.inf)
+        step = replace(step, stage=replace(step.stage, writes="aligned", evicts_parameters=evicts))
     return rows_problem(
         [step], [x], x, rows=math.prod(batch), length=length, batch_axes=range(len(batch))
     )

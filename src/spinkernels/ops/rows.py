@@ -30,7 +30,7 @@ class Step:
     side_outputs: Mapping[str, Spec] = field(default_factory=dict)
     #: What takes the stage's place if it is the last, and the arrays are far from the caches.
     far: RowStage | None = None
-    #: For a Hadamard, which can stream one row's result between the steps of the next.
+    #: A Hadamard's length, or else 0. It can stream one row's result between the steps of the next.
     transform_length: int = 0
 
 

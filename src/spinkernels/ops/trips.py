@@ -22,7 +22,7 @@ from .plans import current_target
 from .rows import Step, rows_problem
 
 # One trip combines at most this many rows, in two passes. Its strips then need twice the least
-# width, and with more rows they would be far too large for the first-level cache.
+# width, and no longer fit the first-level cache.
 _MOST_ROWS, _WIDEST_RADIX, _NARROWEST_STRIP_BYTES = 128, 16, 256
 # A later trip works in place on rows that are a large power of two apart. In huge pages those all
 # fall in the same sets of the second-level cache, and 64 rows take twice as long as 32.
@@ -36,9 +36,10 @@ _MOST_THREADS = 8
 
 
 def plan_trips(step: Step, x: Spec, inner: int, element: Element) -> Sequence[Problem]:
-    """For `Problem.turns`, or none where one kernel is better. `inner` counts the later axes.
+    """A problem for each trip, as `Problem.turns`, or none where one kernel is better.
 
-    A plan outlasts a change in the number of threads, which then costs only speed.
+    `inner` is the size of the later axes. A plan outlasts a change in the number of threads, which
+    then costs only speed.
     """
     assert isinstance(step.stage, HadamardRows)
     transform, scale = step.stage.transform, step.arguments["scale"]
@@ -54,7 +55,7 @@ def plan_trips(step: Step, x: Spec, inner: int, element: Element) -> Sequence[Pr
 
 
 def _along_rows(step: Step, x: Spec, element: Element) -> Sequence[Problem]:
-    """On one thread this is no faster than one kernel, but there a row is not shared."""
+    """Trips are no faster than the one kernel, but it cannot share a row between threads."""
     assert isinstance(step.stage, HadamardRows)
     length, block = step.stage.transform.length, _FIRST_BLOCK_BYTES // x.dtype.itemsize
     if length * x.dtype.itemsize < _SHORTEST_CUT_BYTES or x.size // length >= get_num_threads():
@@ -85,6 +86,10 @@ def _across_rows(
     return ()
 
 
+def _inputs(x: Spec) -> dict[str, Spec | None]:
+    return {"x": x, scoped(0, "signs"): None}
+
+
 def _is_far(x: Spec, element: Element) -> bool:
     return current_target().tuning.streams(2 * x.nbytes, element.size)
 
@@ -104,7 +109,7 @@ def _on_blocks(step: Step, block: int, x: Spec, element: Element) -> Problem:
     stage = replace(step.stage, transform=replace(step.stage.transform, length=block))
     real = Spec((x.nbytes // element.size,), checks.dtype_of(element))
     problem = rows_problem(
-        [Step(stage, step.arguments, transform_length=block)],
+        [replace(step, stage=stage, transform_length=block)],
         [real],
         real,
         rows=1,
@@ -112,7 +117,7 @@ def _on_blocks(step: Step, block: int, x: Spec, element: Element) -> Problem:
         batch_axes=(),
         period=block * stage.parts,
     )
-    return replace(problem, inputs={"x": x}, outputs={"out": x})
+    return replace(problem, inputs=_inputs(x), outputs={"out": x})
 
 
 def _trip(x: Spec, element: Element, length: int, pitch: int, scale: float) -> Problem:
@@ -124,5 +129,5 @@ def _trip(x: Spec, element: Element, length: int, pitch: int, scale: float) -> P
     strips, outer = math.ceil(pitch / width) + 1, x.nbytes // (element.size * length * pitch)
     streams = _is_far(x, element)
     arguments = {"inner": pitch, "strips": strips, "streams": streams, scoped(0, "scale"): scale}
-    operands = {"x": x}, {"out": x}
+    operands = _inputs(x), {"out": x}
     return Problem(kernel, outer * strips, *operands, arguments, batched=("x",), in_place=True)

@@ -55,8 +55,9 @@ class Problem:
     contiguous: bool = True
     #: For a kernel that does much with each byte: the bytes that a copy would move meanwhile.
     arithmetic_cost: int = 0
-    #: Problems that together give the kernel's result sooner, so a `Plan` runs them instead. The
-    #: first takes only the first input and the output, and the others work in place on that.
+    #: Problems on the same operands that together give the kernel's result sooner. All but the
+    #: first work in place on the output. A `Plan` runs them instead of `kernel` and `arguments`,
+    #: so clear them to change those. Exports and strided blocks ignore them.
     turns: Sequence["Problem"] = ()
 
     @property
@@ -99,32 +100,20 @@ class Plan:
     """
 
     __slots__ = ("problem", "run", "run_at")
-    run: Run
-    run_at: Run
 
     def __init__(self, problem: Problem, target: Target) -> None:
         self.problem = problem
-        if problem.turns:
-            first, *others = (Plan(turn, target) for turn in problem.turns)
-            self.run = partial(_run_turns, first.run, [plan.run for plan in others])
-            self.run_at = partial(_run_turns, first.run_at, [plan.run_at for plan in others])
-            return
-        work_bytes, block = problem.cost, _pack_block(problem, target)
-        self.run, self.run_at = (
-            partial(launch, block, None)
-            if work_bytes < threads.LARGE_JOB_BYTES
-            else threads.LargeJob(launch, block, problem.items, work_bytes).run
-            for launch in launchers()
-        )
+        turns = [(_pack_block(turn, target), turn.items) for turn in problem.turns or [problem]]
+        self.run, self.run_at = (_runner(launch, turns, problem.cost) for launch in launchers())
 
 
-def _run_turns(first: Run, others: Sequence[Run], *operands: object) -> bool:
-    x, *absent, out = operands
-    if any(operand is not None for operand in absent) or not first(x, out):
-        return False
-    if not all(run(out, out) for run in others):
-        raise RuntimeError("a result does not fit its next turn; this is a bug in spinkernels")
-    return True
+def _runner(launch: Run, turns: Sequence[tuple[bytes, int]], work_bytes: int) -> Run:
+    if len(turns) > 1:
+        return threads.job_in_turns(launch, turns, work_bytes).run
+    ((block, items),) = turns
+    if work_bytes < threads.LARGE_JOB_BYTES:
+        return partial(launch, block, None)
+    return threads.LargeJob(launch, block, items, work_bytes).run
 
 
 def _pack_block(problem: Problem, target: Target) -> bytes:

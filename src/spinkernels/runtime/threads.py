@@ -1,8 +1,10 @@
 """How many threads a job gets, and whose."""
 
 import numbers
+import operator
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from time import perf_counter
 
 from . import openmp, pool
@@ -21,7 +23,8 @@ _BURST_SECONDS = 40e-6
 
 _last_finished, _payoff = 0.0, Payoff()
 _threads = min(default_thread_count(), pool.MAX_THREADS)
-_pack_team = struct.Struct("3q").pack
+_TEAM = struct.Struct("3q")
+_pack_team = _TEAM.pack
 
 
 def get_num_threads() -> int:
@@ -87,3 +90,22 @@ class LargeJob:
         elif done:
             self._alone.measured(now - began)
         return done
+
+
+def job_in_turns(
+    launch: Callable[..., bool], turns: Sequence[tuple[bytes, int]], work_bytes: int
+) -> LargeJob:
+    """Of blocks with their items. After the first, each takes the output as its first input."""
+    most_items = max(items for _, items in turns)
+
+    def launch_each(_block: bytes, team: bytes, *operands: object) -> bool:
+        runner, threads, chunk = _TEAM.unpack(team)
+        calls = []
+        for block, items in turns:
+            share = _pack_team(runner, threads, -(-chunk * items // most_items))
+            calls.append(partial(launch, block, share, *operands))
+            operands = operands[-1], *operands[1:]
+        # With no Python between the turns, Ctrl-C cannot leave an array half done in place.
+        return all(map(operator.call, calls))
+
+    return LargeJob(launch_each, b"", most_items, work_bytes)

@@ -1,4 +1,4 @@
-"""AVX-512's instructions for splitting, scaling and inverting float32, which LLVM does not find by itself.
+"""AVX-512's instructions to split, scale and invert float32, which LLVM does not find by itself.
 
 For an emulated target each is written out in plain IR, which is also its definition, except
 that the reciprocal is then exact.

@@ -93,11 +93,12 @@ class RowStream:
             self._copy(self._source_end.value, head)
 
     def carry(self, next_source: Value) -> None:
-        """Keep the row's last bytes. If that is this row's source too, drain it first."""
+        """Put the row's last bytes before `next_source`. If that is its own source, drain first."""
         _move(self._source_end.value, next_source, -CACHE_LINE, CACHE_LINE)
         self._carried_end.value = next_source
 
     def advance(self, elements: int) -> None:
+        """By whole lines, so a shorter step runs ahead."""
         self._stream(minimum(self._left & -CACHE_LINE, elements * self._item_bytes))
 
     def drain(self, with_each_line: Callable[[], None] | None = None) -> None:

@@ -43,8 +43,8 @@ class Tuning:
     streams_as_it_computes: bool = False
     #: The same for a gate alone, and only where its result is streamed.
     streams_from_gates: bool = False
-    #: The same for a Hadamard alone, of any type and at the end of any chain. It streams at one
-    #: pace through all its passes, since on Intel cores a burst leaves no buffer for the input.
+    #: The same for just a Hadamard, but of any type, and also at the end of a chain. It streams at
+    #: one pace through all its passes, since on Intel cores a burst leaves no buffer for the input.
     streams_in_every_pass: bool = False
 
     #: A store that straddles cache lines costs two, and with wide vectors every other one does.
@@ -67,7 +67,8 @@ class Tuning:
     #: There a gate's multipliers are the limit. Looking up part of its exponential takes as many
     #: instructions, but a third of the multiply-adds go to other pipes. It needs 16 lanes.
     looks_up_exp: bool = False
-    #: Whether a half type's sigmoid calls the instructions in `avx512.py`. It needs 16 lanes.
+    #: Whether a half type's exponential, and bfloat16 GLU's division, call the instructions in
+    #: `avx512.py`. It needs 16 lanes.
     scales_exp: bool = False
     #: How far ahead a gate prefetches its inputs. It costs nothing where they are near.
     gates_ahead_bytes: int = 0

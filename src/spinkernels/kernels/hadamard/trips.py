@@ -1,7 +1,7 @@
 """A few stages of the transform between whole rows, in one trip through them.
 
-A strip of the rows fits the first-level cache. Its first pass reads the input and its last one
-writes the result. Both prefetch the next strip, so that memory is never idle.
+The rows are taken in narrow strips. A strip's first pass reads the input and its last one writes
+the result. Both prefetch the next strip, so that memory is never idle.
 """
 
 import math
