@@ -47,6 +47,8 @@ _LONGEST_COMPACT_ROW = 2048
 _CROWDED_STRIDE = 512
 # At a multiple of this one, 16 rows do.
 _FILLING_STRIDE = 2048
+# At a multiple of this one, 32 rows in a huge page overfill a set of the second-level cache.
+_ONE_SET_STRIDE = 64 * 1024
 # Threads get about equal work from this many tiles down a plane.
 _ROW_SHARES = 16
 # An inner loop below this length gives way to the longest axis.
@@ -258,7 +260,8 @@ def _streams_lines(plane: Plane, size: int, moved_bytes: int) -> bool:
     is_long = plane.rows.size * size >= _SHORT_SOURCE_ROW
     is_long &= plane.columns.size * size >= _LONGEST_COMPACT_ROW
     # For single bytes it gains a tenth, and takes a quarter of a second to compile.
-    return is_far and is_long and size > 1 and plane.rows.out_stride % CACHE_LINE == 0
+    suits_size = size > 2 or (size == 2 and plane.columns.source_stride % _ONE_SET_STRIDE != 0)
+    return is_far and is_long and suits_size and plane.rows.out_stride % CACHE_LINE == 0
 
 
 def _in_lines(plane: Plane, size: int, moved_bytes: int) -> Plane:
