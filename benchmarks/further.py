@@ -91,15 +91,23 @@ def beyond_the_caches():
 
 def other_layouts():
     x, halves = _random((4096, 4096)), np.split(_random((128, 8192)), 2, axis=1)
+    narrow = _random((8192, 4096)).astype(ml_dtypes.bfloat16)
     times = best_times(
         {
             "copy": _copy(x),
             "in place": partial(sk.hadamard, x, out=x),
+            "across": _with_out(sk.hadamard, x.reshape(32, -1), 0),
+            "bfloat16": _with_out(sk.layer_norm, narrow, None, narrow[0].copy(), narrow[1].copy()),
             "halves": _with_out(sk.swiglu, *halves),
             "contiguous": _with_out(sk.swiglu, *(half.copy() for half in halves)),
         }
     )
-    yield Figure("hadamard 4096×4096 in place over a copy", times["in place"] / times["copy"], None)
+    for name, label in {
+        "in place": "hadamard 4096×4096 in place",
+        "across": "hadamard 32×524288 along axis 0",
+        "bfloat16": "layer_norm bfloat16 8192×4096",
+    }.items():
+        yield Figure(f"{label} over a copy", times[name] / times["copy"], None)
     label = "swiglu 128×4096: the halves of longer rows over contiguous arrays"
     yield Figure(label, times["halves"] / times["contiguous"], None)
 
@@ -137,6 +145,16 @@ def thread_speedups():
     return large, worst
 
 
+def speedup_on_one_row():
+    """The plan depends on the thread count, so each count has a shape of its own."""
+    x, calls = _random((1, 1 << 24)), {}
+    for threads, row in (1, x), (2, x[0]):
+        sk.set_num_threads(threads)
+        calls[threads] = _on_threads(threads, _with_out(sk.hadamard, row))
+    times = best_times(calls, rounds=20)
+    return times[1] / times[2]
+
+
 def speedup_beside_a_busy_core():
     """The least, in total time: the best round would leave out the waits for the scheduler."""
 
@@ -167,14 +185,16 @@ def two_threads():
         "without": "",
         "with": "import torch; torch.set_num_threads(2)",
     }.items():
-        large, worst, crowded = _in_fresh_process(
+        large, worst, one_row, crowded = _in_fresh_process(
             f"{prelude}\nfrom benchmarks.further import *\n"
-            "print(json.dumps([*thread_speedups(), speedup_beside_a_busy_core()]))"
+            "figures = *thread_speedups(), speedup_on_one_row(), speedup_beside_a_busy_core()\n"
+            "print(json.dumps(figures))"
         )
         for name, (speedup, limit) in large.items():
             label = f"two threads' speed-up, {name} 1024×4096, {setting} torch"
             yield Figure(label, speedup, 1.7, at_least=True)
             yield Figure("the same if they only moved its bytes", limit, None)
+        yield Figure(f"two threads' speed-up, hadamard 1×16777216, {setting} torch", one_row, None)
         label = f"two threads' least speed-up, 16 to 256 rows, {setting} torch"
         yield Figure(label, worst, 1, at_least=True)
         yield Figure("the same for layer_norm, to 1024 rows, beside a busy core", crowded, None)
