@@ -27,9 +27,13 @@ def assert_flat(name, rng, shape_for):
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
-    # Along another axis, long rows have a kernel of their own.
-    sweep([1, 2, 1024] if name == "hadamard along axis 0" else [1, 2])
+    sweep([1, 2])
     compiled = compilation_count()
+    if name == "hadamard along axis 0":
+        # Wide rows may have one kernel of their own.
+        sweep([1024])
+        assert compilation_count() <= compiled + 1
+        compiled = compilation_count()
     tracemalloc.start()
     try:
         # Plans are remembered up to a bound, which the first sweep reaches.

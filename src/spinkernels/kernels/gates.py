@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ..simd import avx512, memory
-from ..simd.elements import BF16, I64, Element
-from ..simd.functions import normal_cdf, one_over_sigmoid
+from ..simd import memory
+from ..simd.elements import I64, Element
+from ..simd.functions import normal_cdf, one_over_sigmoid, quotient
 from ..simd.program import tuning
 from ..simd.rows import Row, Span, vectors
 from ..simd.streaming import Prefetcher, prefetch_ahead
@@ -24,10 +24,8 @@ _SHORT_ROW_BYTES = 32 * 1024
 
 def _glu(values: Row, gates: Row, i: Span, precision: Element) -> Value:
     divisor = one_over_sigmoid(gates[i], precision)
-    if tuning().scales_exp and precision == BF16:
-        # Only here is the divider the limit. This errs by a sixtieth of the result's last place.
-        return values[i] * avx512.rough_reciprocal(divisor)
-    return values[i] / divisor
+    # The other gates multiply more, so the divider is not their limit.
+    return quotient(values[i], divisor, precision)
 
 
 def _swiglu(gate: Row, up: Row, i: Span, precision: Element) -> Value:

@@ -33,6 +33,7 @@ from .tiles import (
 _ROWS_AHEAD, _FAR_ROWS_AHEAD = 8, 24
 # How far into the source's rows the prefetched block lies.
 _LINES_AHEAD = 2
+# The same for `StreamedCopy`, whose source is in memory and so takes longer to arrive.
 _STREAMED_BYTES_AHEAD = 512
 
 

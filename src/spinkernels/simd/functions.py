@@ -156,6 +156,14 @@ def _one_over_sigmoid_by_table(x: Value) -> Value:
     return fma(power * remainder, slope, 1.0) + power
 
 
+def quotient(x: Value, divisor: Value, precision: Element) -> Value:
+    """x / divisor for a result of type `precision`, in a loop that the divider would limit."""
+    if tuning().scales_exp and precision == BF16:
+        # This errs by a sixtieth of the result's last place.
+        return x * avx512.rough_reciprocal(divisor)
+    return x / divisor
+
+
 def normal_cdf(x: Value, precision: Element) -> Value:
     """Φ(x). It keeps its relative accuracy far into the lower tail, unlike 1 + erf."""
     t = 4.0 / (abs(x) + 4.0)

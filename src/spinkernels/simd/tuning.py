@@ -43,7 +43,7 @@ class Tuning:
     streams_as_it_computes: bool = False
     #: The same for a gate alone, and only where its result is streamed.
     streams_from_gates: bool = False
-    #: The same for just a Hadamard, but of any type, and also at the end of a chain. It streams at
+    #: The same for just a Hadamard, but of any float type, and also at the end of a chain. It keeps
     #: one pace through all its passes, since on Intel cores a burst leaves no buffer for the input.
     streams_in_every_pass: bool = False
 
