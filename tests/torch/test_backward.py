@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import spinkernels as sk
 from spinkernels.ops import backward
@@ -168,12 +169,51 @@ def test_a_repeated_call_keeps_its_gradient_and_the_grad_mode():
         y.sum().backward()
 
 
+@pytest.mark.parametrize("records", [False, True], ids=["by kernel", "by rule"])
+@pytest.mark.parametrize(
+    ("ours", "aten"),
+    [
+        (sk.layer_norm, lambda x: F.layer_norm(x, (8,))),
+        (lambda x: sk.layer_norm(x, np.int8(8), eps=1), lambda x: F.layer_norm(x, (8,), eps=1)),
+        (lambda x: sk.layer_norm(x, x.shape), lambda x: F.layer_norm(x, x.shape)),
+        (lambda x: sk.glu(x, np.int64(0), dtype="float32"), lambda x: F.glu(x, 0).float()),
+        (lambda x: sk.permute_copy(x, (1, 0)), torch.t),
+        (
+            lambda x: sk.hadamard(x, inverse=np.False_),
+            lambda x: x @ sk.hadamard(torch.eye(8)).to(x),
+        ),
+    ],
+)
+def test_a_repeated_call_takes_its_options_in_any_spelling(ours, aten, records):
+    x = randn(4, 8).requires_grad_()
+    (expected,) = torch.autograd.grad(aten(x).sin().sum(), x)
+    for _ in range(3):
+        (got,) = torch.autograd.grad(ours(x).sin().sum(), x, create_graph=records)
+        torch.testing.assert_close(got, expected, atol=1e-6, rtol=1e-6)
+
+
+def test_checkpointing_sees_a_first_call_and_a_repeat_alike():
+    inputs = inputs_of("swiglu", (3, 29))
+    got = gradients(partial(checkpoint, sk.swiglu, use_reentrant=False), inputs)
+    torch.testing.assert_close(got, gradients(FUNCTIONS["swiglu"][1], inputs))
+
+
+@pytest.mark.parametrize("kind", ["nested", "sparse"])
+def test_a_learning_tensor_of_another_kind_is_refused_by_name(kind):
+    x = randn(3, 8).requires_grad_()
+    sk.layer_norm(x)
+    other = torch.nested.as_nested_tensor([x]) if kind == "nested" else x.to_sparse()
+    with pytest.raises(TypeError, match=kind):
+        sk.layer_norm(other)
+
+
 def test_compiled_autograd_traces_the_rule():
     inputs = inputs_of("layer_norm", (4, 24))
     inputs[2].requires_grad_(False)
     ours, aten, _ = FUNCTIONS["layer_norm"]
     expected = torch.autograd.grad(aten(*inputs).square().sum(), inputs[:2])
-    loss = ours(*inputs).square().sum()
+    # The second call is a repeat.
+    loss = (ours(*inputs) * ours(*inputs)).sum()
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
         loss.backward()
     torch.testing.assert_close([x.grad for x in inputs], [*expected, None])

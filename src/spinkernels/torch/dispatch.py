@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..ops import checks
 from ..ops.arrays import spec_of
-from ..ops.backends import constant_when_traced
 from ..ops.operation import outputs_for
 from .eager import is_bare, is_plain
 from .internals import is_observed, without_gradient
 from .operators import OPERATORS, Operator, tensors_in
-from .views import require_dense, tensor_of, torch_dtype, view_of
+from .schemas import respelt
+from .views import require_dense, tensor_of, view_of
 
 
 def call(name: str, out: Any, *arguments: Any) -> Any:
@@ -29,7 +28,7 @@ def call(name: str, out: Any, *arguments: Any) -> Any:
         if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors + outs)):
             return operator.on_cpu(*arguments, out=out)
         if operator.function and out is None:
-            return with_gradient(operator, without_gradient(operator.on_cpu, arguments), arguments)
+            return _with_gradient(operator, without_gradient(operator.on_cpu, arguments), arguments)
 
     device, given = tensors[0].device, list(arguments)
     for index, argument, kind in operator.operands:
@@ -40,8 +39,8 @@ def call(name: str, out: Any, *arguments: Any) -> Any:
     if outs and torch.is_grad_enabled():
         # The backward pass may need an input that is about to be overwritten.
         given = [a.clone() if any(a is y for y in outs) else a for a in given]
-    for index, kind in operator.respelt_options:
-        given[index] = _option(given[index], kind, given[0])
+    for index, kind in operator.options:
+        given[index] = respelt(given[index], kind, given[0])
     result = operator.overload(*given)
     if out is None:
         return result
@@ -49,15 +48,17 @@ def call(name: str, out: Any, *arguments: Any) -> Any:
     return out
 
 
-def with_gradient(operator: Operator, result: Any, arguments: Sequence[Any]) -> Any:
+def _with_gradient(operator: Operator, result: Any, arguments: Sequence[Any]) -> Any:
     """Join a kernel's result to the graph. The dispatcher would cost more than a small kernel."""
     given = list(arguments)
     for index, name, _ in operator.operands:
         if given[index] is not None and not isinstance(given[index], Tensor):
             given[index] = tensor_of(given[index], name, torch.device("cpu"))
-    for index, kind in operator.respelt_options:
-        given[index] = _option(given[index], kind, given[0])
-    return operator.apply_unobserved(lambda: result, *given)
+    # The caller may change a list or an array before the backward pass.
+    for index, kind in operator.options:
+        given[index] = respelt(given[index], kind, given[0])
+    options, tensors = operator.schema.options_and_tensors(given)
+    return operator.apply_unobserved(lambda *_: result, options, *tensors)
 
 
 def checked_outs(out: Any, count: int) -> list[Tensor]:
@@ -90,25 +91,6 @@ def _operand(value: Any, name: str, kind: str, device: torch.device) -> Any:
     if value.device != device:
         raise TypeError(f"{name} is on {value.device}, but another input is on {device}")
     return value
-
-
-@constant_when_traced
-def requested_dtype(dtype: Any) -> torch.dtype:
-    return torch_dtype(checks.requested_dtype(dtype))
-
-
-def _option(value: Any, kind: str, x: Tensor) -> Any:
-    """A valid option, in the one spelling that the dispatcher takes."""
-    if kind.endswith("[]"):
-        if value is None:
-            return x.shape[-1:]
-        is_sequence = isinstance(value, (tuple, Sequence)) or getattr(value, "ndim", 0) > 0
-        return list(value) if is_sequence else [value]
-    if value is None:
-        return None
-    if kind.startswith("ScalarType"):
-        return requested_dtype(value)
-    return bool(value) if kind == "bool" else float(value)
 
 
 def write_outs(operator: Operator, outs: Sequence[Tensor], results: Sequence[Tensor]) -> None:

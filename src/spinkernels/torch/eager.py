@@ -20,7 +20,7 @@ from . import internals
 from .internals import is_observed
 from .views import array_of, extent_of, torch_dtype, view_of
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # glibc maps this much anew for every tensor. Faulting it in by small pages takes four times as long
 # as the kernel does. NumPy asks for huge pages itself.
 _FRESHLY_MAPPED_BYTES = 32 * 1024 * 1024
@@ -28,7 +28,7 @@ _FRESHLY_MAPPED_BYTES = 32 * 1024 * 1024
 
 def is_bare(tensor: Tensor) -> bool:
     """Whether this is just CPU memory."""
-    return type(tensor) in _PLAIN_TYPES and internals.is_bare_memory(tensor)
+    return type(tensor) in PLAIN_TYPES and internals.is_bare_memory(tensor)
 
 
 def is_plain(tensor: Tensor) -> bool:

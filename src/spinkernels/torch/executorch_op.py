@@ -13,7 +13,9 @@ from torch import Tensor
 
 from ..ops.hadamard import hadamard
 from . import gradients, internals
+from .graph import autograd_function
 from .operators import OPERATORS, autograd_kernel
+from .schemas import Schema, SchemaArgument
 
 _NAME = "fast_hadamard_transform"
 _EXECUTORCH_OPERATORS = "executorch.extension.llm.custom_ops.custom_ops"
@@ -59,8 +61,8 @@ def _register() -> torch.library.Library:
         library.define(f"{_NAME}.out(Tensor mat, *, Tensor(a!) out) -> Tensor(a!)")
     overload = getattr(torch.ops.llama, _NAME).default
     rule = gradients.Rule(_gradient, linear=True)
-    function = gradients.autograd_function(_NAME, rule, ["Tensor"])
-    autograd = autograd_kernel(overload, function, _decomposed)
+    schema = Schema(_NAME, [SchemaArgument("mat", "Tensor")], ["out"])
+    autograd = autograd_kernel(schema, overload, autograd_function(schema, rule), _decomposed)
     library.impl(_NAME, _transform, key)
     library.impl(f"{_NAME}.out", _transform_into, key)
     library.impl(_NAME, autograd, "Autograd", with_keyset=True)

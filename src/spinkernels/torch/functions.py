@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from ..ops.backends import constant_when_traced
@@ -18,36 +18,45 @@ from . import product
 from .chains import describe, learned_parameters
 from .cpu import RUNNERS
 from .decompositions import compute_dtype
-from .dispatch import call, checked_outs, requested_dtype, with_gradient, write_outs
-from .eager import Runner, are_plain
-from .internals import is_observed, without_gradient
+from .dispatch import call, checked_outs, write_outs
+from .eager import PLAIN_TYPES, Runner, are_plain
+from .internals import is_observed
 from .operators import OPERATORS, tensors_in
 from .schemas import OP_SCHEMAS
-from .views import numpy_dtype, shared_tensor, tensor_of
+from .views import numpy_dtype, requested_dtype, shared_tensor, tensor_of
 
 _NARROW_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 # Each with its pipeline's parameters.
 _pipeline_runners: WeakKeyDictionary[Pipeline, tuple[Runner, Sequence[Any]]] = WeakKeyDictionary()
 
 
-def run(name: str, *arguments: Any) -> Any:
+def run(name: str, options: Options, out: Any, *inputs: Any) -> Any:
     """It first tries to repeat an earlier call, which skips every check and the dispatcher."""
     if not is_observed():
         repeat = RUNNERS[name].repeat_unobserved
-        if (result := repeat(*arguments)) is not None:
+        if out is None and is_grad_enabled() and _learns(inputs) and OPERATORS[name].function:
+            result = OPERATORS[name].apply_unobserved(repeat, options, *inputs)
+        else:
+            result = repeat(options, out, *inputs)
+        if result is not None:
             return result
-        operator = OPERATORS[name]
-        # The repeat refuses a tensor that needs a gradient, which may be all that differs.
-        may_learn = arguments[1] is None and operator.function and torch.is_grad_enabled()
-        if may_learn and (result := without_gradient(repeat, arguments)) is not None:
-            given = OP_SCHEMAS[name].in_order(arguments[0] + arguments[2:])
-            return with_gradient(operator, result, given)
-    return run_afresh(name, *arguments)
+    return run_afresh(name, options, out, *inputs)
+
+
+def _learns(inputs: Sequence[Any]) -> bool:
+    """Whether one needs a gradient, and all are fit to be given to an autograd function."""
+    learns = False
+    for x in inputs:
+        if type(x) in PLAIN_TYPES and x.is_cpu and not x.is_nested:
+            learns |= x.requires_grad
+        elif x is not None:
+            return False
+    return learns
 
 
 def run_afresh(name: str, options: Options, out: Any, *inputs: Any) -> Any:
     given = (*options, *inputs)
-    # Dynamo traces this, and cannot follow `in_order`.
+    # Dynamo traces this, and cannot follow a `picker`.
     return call(name, out, *[given[index] for index in OP_SCHEMAS[name].places])
 
 

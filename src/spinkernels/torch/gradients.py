@@ -23,8 +23,7 @@ from .decompositions import (
     weight_integers,
     widened,
 )
-from .internals import is_observed
-from .schemas import NAMESPACE, picker
+from .schemas import NAMESPACE
 
 Gradients: TypeAlias = Sequence[Tensor | None]
 Needs: TypeAlias = Sequence[bool]
@@ -136,7 +135,7 @@ class Rule(NamedTuple):
     gradients: Callable[..., Gradients]
     #: A linear operator's rule gets None for `x`, which can then be freed or overwritten.
     linear: bool = False
-    #: The same by a kernel, which autograd cannot follow. It may decline, by giving None.
+    #: The same by a function in `backward`, which autograd cannot follow.
     kernel: Callable[..., Gradients | None] | None = None
 
 
@@ -157,34 +156,3 @@ RULES = {
 }
 #: These have no gradient at all.
 INTEGER_RESULTS = ("hadamard_int16", "quantize", "fused_quantize")
-
-
-def autograd_function(name: str, rule: Rule, types: Sequence[str]) -> Any:
-    """Its `apply` takes a function that gives the result, and then arguments of these types."""
-    options = [i for i, kind in enumerate(types) if "Tensor" not in kind]
-    saved = [i for i in range(rule.linear, len(types)) if i not in options]
-    # On a few rows these methods take longer than the kernels, so they search for nothing.
-    options_of, saved_of, kept = picker(options), picker(saved), [*options, *saved]
-    places = [kept.index(i) if i in kept else -1 for i in range(len(types))]
-    in_order, nothing = picker(places), (None,) * len(types)
-    all_tensors = tuple("Tensor" in kind for kind in types)
-    gradients, _, kernel = rule
-
-    def forward(ctx: Any, result: Callable[[], Any], *arguments: Any) -> Any:
-        ctx.options = options_of(arguments)
-        ctx.save_for_backward(*saved_of(arguments))
-        return result()
-
-    def differentiate(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        held, needs = (*ctx.options, *ctx.saved_tensors, None), ctx.needs_input_grad[1:]
-        leading = kernel and not is_observed() and kernel(grads, needs, *in_order(held))
-        # Compiled autograd traces this, and cannot follow a `picker`.
-        leading = leading or gradients(grads, needs, *[held[place] for place in places])
-        # The usual case, in which there is nothing to leave out.
-        if needs == all_tensors:
-            return None, *leading, *nothing[len(leading) :]
-        # Anomaly detection would report a NaN even in a gradient that is not needed.
-        return None, *[leading[i] if n and i < len(leading) else None for i, n in enumerate(needs)]
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
-    return type(name.title().replace("_", ""), (torch.autograd.Function,), methods)

@@ -88,6 +88,12 @@ def unobserved_apply(function: Any) -> Any:
     return owner.apply
 
 
+def enter_backward_directly(function: Any) -> None:
+    """Spare an autograd function the wrapper that looks for its `backward` on every pass."""
+    if IS_KNOWN_SERIES:
+        function._backward_cls.apply = function.backward
+
+
 def is_jit_tracing() -> bool:
     return _is_tracing() if IS_KNOWN_SERIES else bool(torch.jit.is_tracing())  # type: ignore[attr-defined]
 

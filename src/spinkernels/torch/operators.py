@@ -15,13 +15,12 @@ from torch import Tensor
 
 from ..ops.imports import when_imported
 from ..ops.quantize import Quantized
-from . import batching, cpu, decompositions, gradients, internals, shapes, sharding
+from . import batching, cpu, decompositions, gradients, graph, internals, shapes, sharding
 from .schemas import NAMESPACE, SCHEMAS, Schema
 from .views import require_dense
 
 Kernel: TypeAlias = Callable[..., Any]
 
-_RESPELT = ("SymInt[]", "int[]", "ScalarType", "float", "bool")
 _library = torch.library.Library(NAMESPACE, "DEF")
 
 
@@ -40,7 +39,7 @@ def _packed(results: Sequence[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def autograd_kernel(overload: Kernel, function: Any, decomposed: Kernel) -> Kernel:
+def autograd_kernel(schema: Schema, overload: Kernel, function: Any, decomposed: Kernel) -> Kernel:
     """It takes the dispatch keys first. Without a function, autograd follows the decomposition.
 
     `torch.library.register_autograd` would drop forward-mode tangents and refuse `torch.func`.
@@ -52,8 +51,11 @@ def autograd_kernel(overload: Kernel, function: Any, decomposed: Kernel) -> Kern
             return decomposed(*arguments)
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
             alike = sharding.alike(arguments, tensors)
-            result = partial(internals.below_autograd, overload, keys, *alike)
-            return function.apply(result, *alike) if function else decomposed(*alike)
+            if not function:
+                return decomposed(*alike)
+            options, operands = schema.options_and_tensors(alike)
+            compute = partial(internals.below_autograd, overload, keys, *alike)
+            return function.apply(lambda *_: compute(), options, *operands)
         return internals.below_autograd(overload, keys, *arguments)
 
     return kernel
@@ -63,13 +65,13 @@ class Operator:
     """One operator's kernels. They take every argument of its schema, by position."""
 
     def __init__(self, schema: Schema) -> None:
-        self.name, self.outputs = schema.name, schema.outputs
+        self.schema, self.name, self.outputs = schema, schema.name, schema.outputs
         self.on_cpu: Kernel = cpu.kernel(self.name)
         self.results = shapes.results_of(self.name)
         self.names, types, self._defaults, _ = zip(*schema.arguments, strict=True)
         rule = gradients.RULES.get(self.name)
         #: The autograd function, if the operator has a rule.
-        self.function: Any = rule and gradients.autograd_function(self.name, rule, types)
+        self.function: Any = rule and graph.autograd_function(schema, rule)
         self.apply_unobserved: Any = rule and internals.unobserved_apply(self.function)
         _library.define(schema.functional, tags=[torch.Tag.pt2_compliant_tag])
         # With `Tag.out`, Inductor would call this overload instead, and fail on dynamic shapes.
@@ -77,8 +79,8 @@ class Operator:
         self.overload = getattr(getattr(torch.ops, NAMESPACE), self.name).default
         #: The position, name and type of each argument that holds tensors.
         self.operands = [(i, self.names[i], t) for i, t in enumerate(types) if "Tensor" in t]
-        #: The position and type of each option that a function takes in more forms than torch.
-        self.respelt_options = [(i, t) for i, t in enumerate(types) if t.startswith(_RESPELT)]
+        #: The position and type of each of the others.
+        self.options = [(i, t) for i, t in enumerate(types) if "Tensor" not in t]
         self._default_dtypes = {
             index: getattr(torch, argument.default)
             for index, argument in enumerate(schema.arguments)
@@ -154,7 +156,7 @@ class Operator:
     def _autograd_kernel(self) -> Kernel:
         if self.name in gradients.INTEGER_RESULTS:
             return partial(internals.below_autograd, self.overload)
-        return autograd_kernel(self.overload, self.function, self.decomposed)
+        return autograd_kernel(self.schema, self.overload, self.function, self.decomposed)
 
     def _batched(self, info: Any, axes: Sequence[Any], *given: Any) -> tuple[Any, Any]:
         arguments = self._completed(given)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ..ops.declarations import OPS, Keyword, Op
 from ..ops.operation import Options
+from .views import requested_dtype
 
 NAMESPACE = "spinkernels"
 _TYPES = {"array": "Tensor", "dtype": "ScalarType", "ints": "int[]"}
@@ -41,6 +42,14 @@ class Schema:
         types = [f"Tensor({alias}!)" for alias in "abc"[: len(outputs)]]
         outs = ", ".join(map(" ".join, zip(types, outputs, strict=True)))
         self.out = f"{name}.out({declared}, *, {outs}) -> {_returns(types)}"
+        tensors = [i for i, argument in enumerate(arguments) if "Tensor" in argument.type]
+        self._pickers = (
+            picker([i for i in range(len(arguments)) if i not in tensors]),
+            picker(tensors),
+        )
+
+    def options_and_tensors(self, arguments: Sequence[Any]) -> list[tuple[Any, ...]]:
+        return [pick(tuple(arguments)) for pick in self._pickers]
 
 
 class OpSchema(Schema):
@@ -56,7 +65,6 @@ class OpSchema(Schema):
         self._arrays_of = picker([names.index(name) for name in arrays])
         #: Where each argument is, among the options followed by the arrays.
         self.places = [(op.options + arrays).index(name) for name in names]
-        self.in_order = picker(self.places)
 
     def split(self, arguments: tuple[Any, ...]) -> tuple[Options, tuple[Any, ...]]:
         for index in self._lists:
@@ -70,6 +78,22 @@ def picker(indices: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...
     if len(indices) > 1:
         return itemgetter(*indices)
     return itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
+
+
+def respelt(option: Any, kind: str, x: Any) -> Any:
+    """A valid option for the input `x`, in the one spelling that the dispatcher takes."""
+    if kind.endswith("[]"):
+        if option is None:
+            return x.shape[-1:]
+        is_sequence = isinstance(option, (tuple, Sequence)) or getattr(option, "ndim", 0) > 0
+        return list(option) if is_sequence else [option]
+    if option is None:
+        return None
+    if kind.startswith("ScalarType"):
+        return requested_dtype(option)
+    if kind == "bool":
+        return bool(option)
+    return float(option) if kind.startswith("float") else option
 
 
 def _returns(types: list[str]) -> str:

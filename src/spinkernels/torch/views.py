@@ -29,6 +29,11 @@ def torch_dtype(dtype: checks.DType) -> torch.dtype:
     return found
 
 
+@constant_when_traced
+def requested_dtype(dtype: Any) -> torch.dtype:
+    return torch_dtype(checks.requested_dtype(dtype))
+
+
 def require_dense(tensor: Tensor, name: str) -> None:
     if tensor.is_nested:
         raise TypeError(f"{name} is a nested tensor; pad it, or pass its pieces one at a time")
