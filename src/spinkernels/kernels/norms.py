@@ -13,7 +13,7 @@ from ..simd import memory
 from ..simd.control import when
 from ..simd.elements import BOOL, F16, F64, I64, Element
 from ..simd.program import tuning
-from ..simd.rows import Row, Span, single_vectors, vectors, vectors_aligned_to
+from ..simd.rows import Row, Span, stored_spans, vectors, vectors_aligned_to
 from ..simd.streaming import prefetch_ahead, prefetch_near
 from ..simd.values import (
     Value,
@@ -174,7 +174,7 @@ class _Writer:
     def _write_singly(self, span: Span) -> None:
         if not self.scope.writes_scratch:
             prefetch_near(self.out, span.start, span.width)
-        for i in single_vectors(span, self.x.lanes):
+        for i in stored_spans(span, self.x.lanes, self.x.length):
             place = i.mirrored(self.x.length) if tuning().writes_norms_backwards else i
             self.out[place] = self._result(place)
 

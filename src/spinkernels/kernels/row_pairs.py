@@ -11,9 +11,9 @@ from typing import TypeAlias
 from ..simd import memory
 from ..simd.control import Variable, loop, when
 from ..simd.elements import BOOL, I64, POINTER
-from ..simd.rows import Row, Span, single_vectors
+from ..simd.rows import Row, Span, stored_spans
 from ..simd.streaming import prefetch_near
-from ..simd.values import Value, as_value, constant
+from ..simd.values import Value, as_value, concatenate, constant
 
 #: A row's length must be a multiple of this, which is a step of `vectors` on the widest target.
 LENGTH_MULTIPLE = 64
@@ -49,7 +49,8 @@ class RowPairs:
             # The loops for a tail are emitted too, but never run.
             if span.width == x.lanes:
                 return
-            for i in single_vectors(span.halved().shifted(start), x.lanes):
+            for in_half in stored_spans(span.halved(), x.lanes, x.length // 2):
+                i = in_half.shifted(start)
                 # Both are read before either is written, since `out` may be `x`.
                 results = self._waiting_result(earlier_x, i), self._formula(x[i], self._terms, i)
                 for out, result in zip((earlier_out, self._out), results, strict=True):
@@ -83,4 +84,5 @@ class RowPairs:
         )
 
     def _waiting_result(self, x: Row, i: Span) -> Value:
-        return self._formula(x[i], [self._kept[slot] for slot in self._slots], i)
+        terms = [concatenate([self._kept[slot]] * (i.width // slot.width)) for slot in self._slots]
+        return self._formula(x[i], terms, i)

@@ -114,6 +114,10 @@ class Tuning:
     overlaps_float16_norms: bool = False
     #: A long row's end is still in the first-level cache after it is measured, so start there.
     writes_norms_backwards: bool = False
+    #: On Intel cores a load waits for a recent store to the same place in another page. A result
+    #: that was allocated just after its input would make each step wait for the last, so the steps
+    #: are taken whole, and out of order. It needs 32 registers.
+    staggers_norms: bool = False
     #: From this length, a norm's rows push its weight and bias out of the first-level cache. So
     #: they are written in pairs.
     shortest_paired_norm: int | None = None
@@ -271,6 +275,7 @@ AVX512_TUNING = replace(
     unstaged_crowded_bytes=512 * _KIB,
     transposes_half_lines=True,
     overlaps_float16_norms=True,
+    staggers_norms=True,
     shortest_aligned_norm_bytes=1 * _KIB,
     aligns_half_norms=True,
     aligns_near_passes=True,
