@@ -10,8 +10,10 @@ import pytest
 
 import spinkernels as sk
 from spinkernels import reference
+from spinkernels.kernels.hadamard.rolling_blocks import rolling_block_bytes
 from spinkernels.ops import trips
 from spinkernels.ops.hadamard import HADAMARD
+from spinkernels.ops.plans import current_target
 from spinkernels.runtime.plan import Spec
 from tests.ops.test_far_rows import check_anywhere, far
 from tests.support import assert_same_bits, bfloat16, tuned, wide
@@ -24,7 +26,7 @@ def turns(shape, dtype=np.float32, axis=-1, block=None, signs=None):
     return len(HADAMARD.planner(x, signs, axis, "default", False, None, block, None).turns)
 
 
-def check(x, expected_turns, axis, **options):
+def check(x, expected_turns, axis, only_far=False, **options):
     transform = partial(sk.hadamard, axis=axis, **options)
     in_order = {} if axis == -1 else {"spreads_shuffles": False}
     with tuned(transforms_in_trips=False, **in_order):
@@ -32,7 +34,7 @@ def check(x, expected_turns, axis, **options):
     exact = reference.hadamard(x, axis=axis, **options)
     tolerance = 2**-7 if x.itemsize == 2 else 1e-5
     assert np.abs(wide(expected) - exact).max() <= tolerance * np.abs(exact).max()
-    for streams in (False, True):
+    for streams in (True,) if only_far else (False, True):
         with far(streams), tuned(transforms_in_trips=True, **in_order):
             assert turns(x.shape, x.dtype, axis, options.get("block")) == expected_turns
             check_anywhere(transform, x, expected)
@@ -49,9 +51,9 @@ def random(rng, shape, dtype):
     [
         ((3, 2, 528), np.float32, {"scale": 3.0}, 1),
         ((1, 128, 512), np.float32, {}, 1),
-        ((2, 512, 528), np.float32, {"block": 256}, 2),
+        ((2, 512, 528), np.float32, {"block": 256}, 1),
         ((1, 32, 264), np.float64, {}, 1),
-        ((1, 256, 256), np.complex64, {"inverse": True}, 2),
+        ((1, 512, 256), np.complex64, {"inverse": True}, 2),
         ((2, 64, 1056), np.float16, {}, 1),
         ((2, 8, 1024), bfloat16, {}, 1),
     ],
@@ -61,17 +63,38 @@ def test_across_rows(rng, set_threads, shape, dtype, options, expected_turns):
     check(random(rng, shape, dtype), expected_turns, 1, **options)
 
 
+@pytest.mark.parametrize(("first", "length"), [(2, 32), (8, 64)], ids=["4 by 4", "4 by 2"])
+def test_a_later_trip_of_two_passes(rng, monkeypatch, first, length):
+    monkeypatch.setattr(trips, "_WIDEST_RADIX", 4)
+    monkeypatch.setattr(trips, "_MOST_ROWS", 16)
+    monkeypatch.setattr(trips, "_MOST_FIRST_ROWS", first)
+    check(random(rng, (1, length, 1040), np.float32), 2, 1)
+
+
+def block_length(dtype):
+    return rolling_block_bytes(current_target().features) // np.dtype(dtype).itemsize
+
+
 @pytest.mark.usefixtures("threads_for_any_job")
-@pytest.mark.parametrize(("dtype", "length"), [(np.float32, 1 << 18), (np.complex128, 1 << 16)])
-def test_along_a_long_row(rng, set_threads, dtype, length):
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+def test_along_a_long_row(rng, set_threads, monkeypatch, dtype):
     set_threads(3)
-    check(random(rng, (2, length), dtype), 2, -1)
+    monkeypatch.setattr(trips, "_NEAR_BLOCK_BYTES", block_length(np.uint8) // 2)
+    check(random(rng, (2, 8 * block_length(dtype)), dtype), 2, -1)
 
 
-def test_three_trips_along_a_row(rng, set_threads, monkeypatch):
-    monkeypatch.setattr(trips, "_MOST_LATER_ROWS", 4)
-    set_threads(2)
-    check(random(rng, (1, 1 << 18), np.float32), 3, -1)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex64])
+def test_far_rows_of_one_block(rng, set_threads, dtype):
+    set_threads(1)
+    check(random(rng, (3, block_length(dtype)), dtype), 1, -1, only_far=True, scale=0.5)
+
+
+def test_three_trips_along_a_row_that_one_thread_keeps_whole_in_place(
+    rng, set_threads, monkeypatch
+):
+    monkeypatch.setattr(trips, "_MOST_ROWS", 4)
+    set_threads(1)
+    check(random(rng, (1, 8 * block_length(np.float32)), np.float32), 3, -1, only_far=True)
 
 
 def test_strided_and_overlapping_arrays(rng):
@@ -108,12 +131,14 @@ def test_an_interrupt_never_leaves_an_array_half_done(rng):
 def test_what_stays_one_kernel(set_threads):
     with tuned(transforms_in_trips=True, spreads_shuffles=False, streaming_bytes=24 << 20):
         set_threads(2)
-        lengths = (128, 2048, 4096, 8192)
-        assert [turns((length, 4096), axis=0) for length in lengths] == [1, 2, 0, 3]
+        lengths = (256, 512, 1 << 14, 1 << 15)
+        assert [turns((length, 4096), axis=0) for length in lengths] == [1, 2, 2, 3]
         assert [turns((rows, 1 << 18)) for rows in (1, 2)] == [2, 0]
+        block = block_length(np.float32)
+        assert [turns((1 << 14, block * count)) for count in (1, 4, 8)] == [1, 0, 2]
         # Half types would be rounded between trips.
         assert turns((2048, 4096), np.float16, axis=0) == turns((1, 1 << 22), np.float16) == 0
         assert turns((2048, 4096), axis=0, signs=Spec((2048,), np.dtype(np.float32))) == 0
         assert turns((3072, 4096), axis=0) == turns((64, 1001), axis=0) == 0
         set_threads(64)
-        assert (turns((2048, 4096), axis=0), turns((4, 1 << 22))) == (0, 3)
+        assert (turns((2048, 4096), axis=0), turns((4, 1 << 18))) == (0, 2)

@@ -5,10 +5,11 @@ trip is nearly as fast as a copy, and threads can share it even where there is o
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ..kernels.hadamard.columns import STREAMED_STRIP_BYTES
+from ..kernels.hadamard.rolling import RollingColumns
+from ..kernels.hadamard.rolling_blocks import RollingBlocks, rolling_block_bytes
 from ..kernels.hadamard.rows import HadamardRows
 from ..kernels.hadamard.transform import radices
 from ..kernels.hadamard.trips import HadamardTrip
@@ -16,21 +17,22 @@ from ..kernels.pipeline import scoped
 from ..runtime.plan import Problem, Spec
 from ..runtime.threads import get_num_threads
 from ..simd.elements import Element, compute_type
+from ..simd.kernel import Kernel
 from ..simd.target import CACHE_LINE, PAGE_BYTES
 from . import checks
 from .plans import current_target
 from .rows import Step, rows_problem
 
-# One trip combines at most this many rows, in two passes. Its strips then need twice the least
-# width, and no longer fit the first-level cache.
-_MOST_ROWS, _WIDEST_RADIX, _NARROWEST_STRIP_BYTES = 128, 16, 256
-# A later trip works in place on rows that are a large power of two apart. In huge pages those all
-# fall in the same sets of the second-level cache, and 64 rows take twice as long as 32.
-_MOST_LATER_ROWS = 32
+# One trip combines at most this many rows, in two passes.
+_MOST_ROWS, _WIDEST_RADIX = 256, 16
+# Up to this many rows, a rolling trip takes hardly longer than a copy.
+_MOST_FIRST_ROWS = 64
+# A row of its panel. Longer ones push the panel out of the first-level cache.
+_PANEL_ROW_BYTES = 512
 # In a shorter row, too many of the strips are at an end.
 _SHORTEST_PITCH_BYTES = 2048
-# A long row's first trip transforms blocks of this size. It is cut from eight of them on.
-_FIRST_BLOCK_BYTES, _SHORTEST_CUT_BYTES = 128 * 1024, 1024 * 1024
+# A row is cut from this many blocks on. A near one's have this size.
+_FEWEST_BLOCKS, _NEAR_BLOCK_BYTES = 8, 128 * 1024
 # More cores than this would be bound by memory's bandwidth, where the fewest trips win.
 _MOST_THREADS = 8
 
@@ -46,23 +48,34 @@ def plan_trips(step: Step, x: Spec, inner: int, element: Element) -> Sequence[Pr
     is_plain = not (transform.base or transform.signs) and transform.arithmetic == "float"
     if not (current_target().tuning.transforms_in_trips and is_plain):
         return ()
-    if inner == 1:
-        turns = _along_rows(step, x, element)
-    else:
-        turns = _across_rows(x, element, transform.length, inner * step.stage.parts, scale)
     # Between trips the sums are in the result, where a half type would round them.
-    return turns if len(turns) == 1 or element == compute_type(element) else ()
+    is_wide = element == compute_type(element)
+    if inner == 1:
+        return _along_rows(step, x, element) if is_wide else ()
+    turns = _across_rows(x, element, transform.length, inner * step.stage.parts, scale)
+    return turns if is_wide or len(turns) == 1 else ()
 
 
 def _along_rows(step: Step, x: Spec, element: Element) -> Sequence[Problem]:
-    """Trips are no faster than the one kernel, but it cannot share a row between threads."""
     assert isinstance(step.stage, HadamardRows)
-    length, block = step.stage.transform.length, _FIRST_BLOCK_BYTES // x.dtype.itemsize
-    if length * x.dtype.itemsize < _SHORTEST_CUT_BYTES or x.size // length >= get_num_threads():
+    length, is_far = step.stage.transform.length, _is_far(x, element)
+    block_bytes = rolling_block_bytes(current_target().features) if is_far else _NEAR_BLOCK_BYTES
+    block = block_bytes // x.dtype.itemsize
+    # The one kernel cannot share a row between threads.
+    has_idle_threads = x.size // length < get_num_threads()
+    is_long = length >= _FEWEST_BLOCKS * block
+    stage = replace(step.stage, transform=replace(step.stage.transform, length=block))
+    if is_far and (is_long or length == block):
+        kernel = RollingBlocks(stage.transform, stage.parts, element)
+        arguments = {"streams": True, scoped(0, "scale"): step.arguments["scale"]}
+        first = _turn(kernel, x.size // block, x, arguments)
+        # In place, the one kernel has no result to fetch, and is a tenth faster than two trips.
+        first = replace(first, in_place=has_idle_threads or length == block)
+    elif is_long and has_idle_threads:
+        first = _on_near_blocks(replace(step, stage=stage, transform_length=block), x, element)
+    else:
         return ()
-    lengths = radices(length // block, _MOST_LATER_ROWS)
-    later = _trips(x, element, lengths, block * step.stage.parts, 1.0)
-    return [_on_blocks(step, block, x, element), *later]
+    return [first, *_later_trips(x, element, length // block, block * stage.parts)]
 
 
 def _across_rows(
@@ -74,60 +87,65 @@ def _across_rows(
     # is no obstacle: every stage that `Transform.stages` puts off is within the first block.
     if not fits or tuning.spreads_shuffles:
         return ()
-    if length <= _MOST_ROWS:
-        return _trips(x, element, [length], pitch, scale)
-    if _is_far(x, element) and get_num_threads() > _MOST_THREADS:
+    if length > _MOST_ROWS and _is_far(x, element) and get_num_threads() > _MOST_THREADS:
         return ()
-    if length <= _MOST_ROWS // 2 * _MOST_LATER_ROWS:
-        return _trips(x, element, radices(length, _MOST_ROWS // 2), pitch, scale)
-    # Three trips beat the one kernel only where its strip outgrows the second-level cache.
-    if length * STREAMED_STRIP_BYTES > tuning.second_cache_bytes:
-        return _trips(x, element, radices(length, _MOST_LATER_ROWS), pitch, scale)
-    return ()
-
-
-def _inputs(x: Spec) -> dict[str, Spec | None]:
-    return {"x": x, scoped(0, "signs"): None}
+    first = length if length <= _MOST_ROWS else min(length // _WIDEST_RADIX, _MOST_FIRST_ROWS)
+    trip = _plain_trip if first <= _WIDEST_RADIX else _rolling_trip
+    later = _later_trips(x, element, length // first, pitch * first)
+    return [trip(x, element, first, pitch, scale), *later]
 
 
 def _is_far(x: Spec, element: Element) -> bool:
     return current_target().tuning.streams(2 * x.nbytes, element.size)
 
 
-def _trips(
-    x: Spec, element: Element, lengths: Sequence[int], pitch: int, scale: float
-) -> list[Problem]:
-    turns = []
-    for length in lengths:
-        turns.append(_trip(x, element, length, pitch, scale))
-        pitch, scale = pitch * length, 1.0
-    return turns
+def _inputs(x: Spec) -> dict[str, Spec | None]:
+    return {"x": x, scoped(0, "signs"): None}
 
 
-def _on_blocks(step: Step, block: int, x: Spec, element: Element) -> Problem:
-    assert isinstance(step.stage, HadamardRows)
-    stage = replace(step.stage, transform=replace(step.stage.transform, length=block))
+def _turn(kernel: Kernel, items: int, x: Spec, arguments: Mapping[str, int | float]) -> Problem:
+    return Problem(kernel, items, _inputs(x), {"out": x}, arguments, batched=("x",), in_place=True)
+
+
+def _on_near_blocks(step: Step, x: Spec, element: Element) -> Problem:
+    """Each thread has too few of them for `RollingBlocks` to overlap."""
     real = Spec((x.nbytes // element.size,), checks.dtype_of(element))
+    period = _NEAR_BLOCK_BYTES // element.size
     problem = rows_problem(
-        [replace(step, stage=stage, transform_length=block)],
-        [real],
-        real,
-        rows=1,
-        length=real.size,
-        batch_axes=(),
-        period=block * stage.parts,
+        [step], [real], real, rows=1, length=real.size, batch_axes=(), period=period
     )
     return replace(problem, inputs=_inputs(x), outputs={"out": x})
 
 
-def _trip(x: Spec, element: Element, length: int, pitch: int, scale: float) -> Problem:
-    compute = compute_type(element)
-    fitting = current_target().tuning.first_cache_bytes // 2 // (length * compute.size)
-    narrowest = _NARROWEST_STRIP_BYTES * (2 if length == _MOST_ROWS else 1)
-    width = min(max(fitting * element.size, narrowest), PAGE_BYTES) // element.size
-    kernel = HadamardTrip(tuple(radices(length, _WIDEST_RADIX)), element, compute, width)
-    strips, outer = math.ceil(pitch / width) + 1, x.nbytes // (element.size * length * pitch)
-    streams = _is_far(x, element)
+def _later_trips(x: Spec, element: Element, length: int, pitch: int) -> list[Problem]:
+    turns = []
+    for rows in radices(length, _MOST_ROWS):
+        turns.append(_plain_trip(x, element, rows, pitch, 1.0))
+        pitch *= rows
+    return turns
+
+
+def _plain_trip(x: Spec, element: Element, length: int, pitch: int, scale: float) -> Problem:
+    passes, compute = tuple(radices(length, _WIDEST_RADIX)), compute_type(element)
+    # Two passes rely on the hardware's prefetcher, which follows a page.
+    width = PAGE_BYTES // element.size
+    if len(passes) == 1:
+        fitting = current_target().tuning.first_cache_bytes // 2 // (length * compute.size)
+        width = min(fitting, width)
+    kernel = HadamardTrip(passes, element, compute, width)
+    return _in_strips(kernel, x, element, length, pitch, math.ceil(pitch / width) + 1, scale)
+
+
+def _rolling_trip(x: Spec, element: Element, length: int, pitch: int, scale: float) -> Problem:
+    (first, last), compute = radices(length, _WIDEST_RADIX), compute_type(element)
+    width = _PANEL_ROW_BYTES // compute.size
+    kernel = RollingColumns((first, last), element, compute, width)
+    return _in_strips(kernel, x, element, length, pitch, math.ceil(pitch / width), scale)
+
+
+def _in_strips(
+    kernel: Kernel, x: Spec, element: Element, length: int, pitch: int, strips: int, scale: float
+) -> Problem:
+    outer, streams = x.nbytes // (element.size * length * pitch), _is_far(x, element)
     arguments = {"inner": pitch, "strips": strips, "streams": streams, scoped(0, "scale"): scale}
-    operands = _inputs(x), {"out": x}
-    return Problem(kernel, outer * strips, *operands, arguments, batched=("x",), in_place=True)
+    return _turn(kernel, outer * strips, x, arguments)

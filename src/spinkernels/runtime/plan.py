@@ -3,8 +3,8 @@
 import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -57,7 +57,8 @@ class Problem:
     arithmetic_cost: int = 0
     #: Problems on the same operands that together give the kernel's result sooner. All but the
     #: first work in place on the output. A `Plan` runs them instead of `kernel` and `arguments`,
-    #: so clear them to change those. Exports and strided blocks ignore them.
+    #: so clear them to change those. Exports and strided blocks ignore them, and so does a call
+    #: in place unless the first is `in_place`.
     turns: Sequence["Problem"] = ()
 
     @property
@@ -105,6 +106,11 @@ class Plan:
         self.problem = problem
         turns = [(_pack_block(turn, target), turn.items) for turn in problem.turns or [problem]]
         self.run, self.run_at = (_runner(launch, turns, problem.cost) for launch in launchers())
+        if problem.in_place and problem.turns and not problem.turns[0].in_place:
+            whole = cache(partial(Plan, replace(problem, turns=()), target))
+            run, run_at = self.run, self.run_at
+            self.run = lambda *operands: run(*operands) or whole().run(*operands)
+            self.run_at = lambda *operands: run_at(*operands) or whole().run_at(*operands)
 
 
 def _runner(launch: Run, turns: Sequence[tuple[bytes, int]], work_bytes: int) -> Run:

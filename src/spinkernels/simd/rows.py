@@ -37,9 +37,9 @@ class Span(NamedTuple):
 
     def staggered(self, length: Index) -> Span:
         """Every four unrolled spans in reverse order, as far as the row has four of them."""
-        four = 4 * self.width
-        is_among_four = as_value(self.start) < length - length % four
-        return self._replace(start=self.start ^ where(is_among_four, four - self.width, 0))
+        start, four = as_value(self.start), 4 * self.width
+        is_among_four = start < length - length % four
+        return self._replace(start=start ^ where(is_among_four, four - self.width, 0))
 
     def halved(self) -> Span:
         """The same place in a row that has one element for every two of this one's."""

@@ -29,7 +29,7 @@ def _within_vector(vector: Value, partners: Value, distance: int) -> Value:
     return fma(vector, constant(signs, vector.element), partners)
 
 
-def _across_vectors(vectors: Sequence[Value], distance: int, *, multiplies: bool) -> list[Value]:
+def _between_vectors(vectors: Sequence[Value], distance: int, *, multiplies: bool) -> list[Value]:
     """With `multiplies`, each sum is a multiply-add by 1, which has the same bits."""
     results = list(vectors)
     for low in (index for index in range(len(results)) if not index & distance):
@@ -95,7 +95,7 @@ class Butterflies:
                 vectors = [_within_vector(v, _partners(v, distance), distance) for v in vectors]
             else:
                 distance = 1 << self.vectors.index(stage)
-                vectors = _across_vectors(vectors, distance, multiplies=self._multiplies(stage))
+                vectors = _between_vectors(vectors, distance, multiplies=self._multiplies(stage))
         return list(vectors)
 
     def from_memory(self, load: Callable[[int], Value]) -> list[Value]:
@@ -108,3 +108,9 @@ class Butterflies:
         memory.forget_loads()
         rest = replace(self, stages=self.stages[1:])
         return rest([_within_vector(load(i), partners[i], apart) for i in indices])
+
+
+def across_vectors(vectors: Sequence[Value]) -> list[Value]:
+    """H of these vectors, in each lane on its own."""
+    stages = powers_of_two(1, len(vectors))
+    return Butterflies(stages, [], stages)(vectors)

@@ -8,7 +8,6 @@ Conversion and the scale ride on the first load and the last store.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
 
 from ...simd.control import Variable, loop, when
 from ...simd.elements import BF16, BOOL, I16, I64, POINTER
@@ -25,11 +24,13 @@ from ...simd.target import CACHE_LINE, CONFLICTING_STRIDE
 from ...simd.values import Index, Value, as_value, concatenate, constant, maximum, minimum, where
 from ..pipeline import Scope
 from .base import BasePass
-from .butterflies import Butterflies, eight_integers, powers_of_two
+from .butterflies import eight_integers
 from .stack import Stack
 from .transform import (
+    NARROW_BYTES,
     ButterflyPass,
     Pass,
+    StageQueue,
     Transform,
     base_pass,
     radices,
@@ -41,8 +42,6 @@ from .transform import (
 _LARGEST_SCRATCH_BYTES = 256 * 1024
 # Aligning the last pass's stores costs one more step, which a run of this many repays.
 _STEPS_WORTH_ALIGNING = 16
-# The ends of an aligned run take steps this wide. It is NumPy's alignment.
-_NARROW_BYTES = 16
 # Several shorter results share a page, so they are nearly in order as they are.
 _SHORTEST_DELAYED_BYTES = 4096
 _BYTES_AHEAD = 4096
@@ -81,30 +80,6 @@ class _Block:
         return self.part, self.combine
 
 
-class _StageQueue:
-    """Hands the transform's stages to the passes, in order."""
-
-    def __init__(self, transform: Transform, parts: int, lanes: int, paired: bool) -> None:
-        self._waiting = [stage * parts for stage in transform.stages]
-        self._points, self._paired = transform.power * parts, paired
-        # The lowest index bit tells the vectors of a pair apart, and the next ones their lanes.
-        self._lanes = powers_of_two(1 << paired, lanes << paired)
-
-    def take(self, nearest: int, points: int) -> Butterflies:
-        """For a pass that finishes `points`, from blocks of `nearest`.
-
-        Stages between lanes fit any pass, so each is left for the next one where the order allows.
-        """
-        vectors = [stage for stage in powers_of_two(nearest, points) if stage not in self._lanes]
-        in_reach = list(takewhile(lambda stage: stage < points, self._waiting))
-        needed = vectors if points < self._points else in_reach
-        count = max((i + 1 for i, stage in enumerate(in_reach) if stage in needed), default=0)
-        taken, self._waiting = self._waiting[:count], self._waiting[count:]
-        # A later pass holds a pair as one wide vector.
-        lanes = [*self._lanes, 1] if self._paired and nearest > 1 else self._lanes
-        return Butterflies(taken, lanes, vectors)
-
-
 class _Delayed:
     """Where the finished transform in scratch belongs. It lasts from row to row."""
 
@@ -133,7 +108,7 @@ class _RowWriter:
         self.signs = scope.parameter("signs", scope.compute if transform.signs else None, x.length)
         self.size, inner = transform.length * stage.parts, transform.power * stage.parts
         self.lanes = min(self.x.lanes, inner)
-        self.narrow = _NARROW_BYTES // self.work_type.size
+        self.narrow = NARROW_BYTES // self.work_type.size
         self.multiplies_pairs = x.element == I16 and tuning().uses_avx2_integers and self.lanes == 8
         # Pairing needs a last pass that is two vectors wide.
         pairable = (BF16,) if self.multiplies_pairs else (BF16, I16)
@@ -144,7 +119,7 @@ class _RowWriter:
         output_suits = self.is_long or self._prefers_output(inner // self.first_points)
         self.works_in_output = output_suits and out.element == self.work_type
 
-        stages = _StageQueue(transform, stage.parts, self.lanes, self.paired)
+        stages = StageQueue(transform, stage.parts, self.lanes, self.paired)
         self.first = stages.take(1, self.first_points)
         self.passes = self._later_passes(stages, inner)
         self.delayed = self._delay()
@@ -212,7 +187,7 @@ class _RowWriter:
             return [*unpadded_radices(count // widest), widest]
         return unpadded_radices(count)
 
-    def _later_passes(self, stages: _StageQueue, inner: int) -> list[Pass]:
+    def _later_passes(self, stages: StageQueue, inner: int) -> list[Pass]:
         passes: list[Pass] = []
         points = self.first_points
         for radix in self._radices(inner // points):

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Literal
 
 import numpy as np
@@ -17,6 +18,9 @@ from .base import BasePass
 from .butterflies import Butterflies, powers_of_two
 from .sums import Load, Store
 
+#: A later pass may start at any multiple of this, since a stage that waits for one stays within it.
+#: It is also NumPy's alignment.
+NARROW_BYTES = 16
 _INT16_LIMIT = 32767
 # Sums of this many int16 values are exact in float32, and in int32.
 _EXACT_IN_FLOAT32 = 1 << 9
@@ -121,6 +125,30 @@ class Transform:
             saturating = 2.0 ** (15 + shift)
             total = clamp(total, -saturating, saturating)
         return total.to(I32 if shift < 16 else I64) >> shift
+
+
+class StageQueue:
+    """Hands the transform's stages to the passes, in order."""
+
+    def __init__(self, transform: Transform, parts: int, lanes: int, paired: bool) -> None:
+        self._waiting = [stage * parts for stage in transform.stages]
+        self._points, self._paired = transform.power * parts, paired
+        # The lowest index bit tells the vectors of a pair apart, and the next ones their lanes.
+        self._lanes = powers_of_two(1 << paired, lanes << paired)
+
+    def take(self, nearest: int, points: int) -> Butterflies:
+        """For a pass that finishes `points`, from blocks of `nearest`.
+
+        Stages between lanes fit any pass, so each is left for the next one where the order allows.
+        """
+        vectors = [stage for stage in powers_of_two(nearest, points) if stage not in self._lanes]
+        in_reach = list(takewhile(lambda stage: stage < points, self._waiting))
+        needed = vectors if points < self._points else in_reach
+        count = max((i + 1 for i, stage in enumerate(in_reach) if stage in needed), default=0)
+        taken, self._waiting = self._waiting[:count], self._waiting[count:]
+        # A later pass holds a pair as one wide vector.
+        lanes = [*self._lanes, 1] if self._paired and nearest > 1 else self._lanes
+        return Butterflies(taken, lanes, vectors)
 
 
 def radices(count: int, widest: int) -> list[int]:

@@ -1,0 +1,138 @@
+"""Two passes in one trip through memory, which reads and writes at an even pace throughout.
+
+A panel of rows takes its first pass on the way into scratch, and its last on the way out. Each step
+writes out part of the panel before, and puts part of this one in the lines that it has just freed.
+So there is one panel of scratch, which crosses the second-level cache's bus once each way.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ...simd import memory
+from ...simd.control import Variable, loop, when
+from ...simd.elements import I32, I64, Element
+from ...simd.kernel import Invocation
+from ...simd.rows import Row, Span
+from ...simd.target import CACHE_LINE
+from ...simd.values import Index, Value, as_value, constant, maximum, minimum, where
+from ..pipeline import scoped
+from .butterflies import across_vectors
+from .trips import streams_result, write_ahead
+
+
+class Panel:
+    """Scratch for `first` × `last` rows of `width` elements, each followed by `spare` more."""
+
+    def __init__(
+        self, call: Invocation, first: int, last: int, compute: Element, width: int, spare: int
+    ) -> None:
+        self._first, self._last, self._pitch = first, last, width + spare
+        self._rows = call.scratch(compute, first * last * self._pitch)
+        self._bits, self._rotation = (first * last).bit_length() - 1, Variable(as_value(0))
+
+    def items(self, call: Invocation) -> Iterator[tuple[Value, Value, Value]]:
+        """Each item and one more, with whether it follows one, and whether it is one itself."""
+        for item in map(as_value, loop(call.begin, call.end + 1)):
+            yield item, item > call.begin, item < call.end
+            rotation = self._rotation.value + (self._last.bit_length() - 1)
+            self._rotation.value = rotation % self._bits
+
+    def slots(self, step: Index) -> list[Row]:
+        """For the rows that this step's first pass combines.
+
+        Until then they hold the earlier panel's rows for `first // last` last passes, one after
+        another. That is so because a slot is its row's index, rotated a little more for each panel.
+        """
+        rotation, count = self._rotation.value, self._first * self._last
+        rows = (as_value(step * self._first + part) for part in range(self._first))
+        indices = ((row * (count + 1) >> rotation) & count - 1 for row in rows)
+        return [self._rows.part(index * self._pitch, self._pitch) for index in indices]
+
+
+class _Strip(NamedTuple):
+    """Its elements in a row, counted from the array's start: whole lines, and a part of one."""
+
+    start: Value
+    length: Value
+    end_start: Value
+    end_length: Value
+
+
+@dataclass(frozen=True)
+class RollingColumns:
+    """As `HadamardTrip`, but with two passes. A row has at least two "strips"."""
+
+    #: The first is the wider.
+    radices: tuple[int, int]
+    element: Element
+    compute: Element
+    width: int
+
+    def emit(self, call: Invocation) -> None:
+        (first, last), line = self.radices, CACHE_LINE // self.element.size
+        panel = Panel(call, first, last, self.compute, self.width, spare=line)
+        inner, streams = call.integer("inner"), streams_result(call, self.element)
+        x, out = (Row(call.address(n), self.element, 0, self.compute) for n in ("x", "out"))
+        scale = call.real(scoped(0, "scale")).to(self.compute)
+
+        def read(slots: Sequence[Row], at: Span, place: Span, ahead: Value | None) -> None:
+            places = [place.shifted(part * inner) for part in range(first)]
+            totals = across_vectors([x[i] * scale for i in places])
+            for slot, i, total in zip(slots, places, totals, strict=True):
+                slot[at] = total
+                if ahead is not None:
+                    memory.prefetch(x.at(i.start + ahead), cache_level=2)
+
+        def write(slots: Sequence[Row], at: Span, place: Span) -> None:
+            for group in range(first // last):
+                totals = across_vectors([slot[at] for slot in slots[group * last :][:last]])
+                places = [place.shifted((part * first + group) * inner) for part in range(last)]
+                store_totals(out, places, totals, streams)
+
+        for item, follows, is_real in panel.items(call):
+            earlier, strip, following = (self._strip(call, item + n) for n in (-1, 0, 1))
+            written, taken = where(follows, earlier.length, 0), where(is_real, strip.length, 0)
+            for step in map(as_value, loop(0, last)):
+                slots, group = panel.slots(step), step * first * inner
+                into = step * (first // last) * inner
+                ahead = where(step < last - 1, first * inner, following.start - strip.start - group)
+                for column in map(as_value, loop(0, maximum(written, taken), line)):
+                    at = Span(column, line)
+                    with when(column < written, likely=True):
+                        write(slots, at, at.shifted(earlier.start + into))
+                    with when(column < taken, likely=True):
+                        read(slots, at, at.shifted(strip.start + group), ahead)
+                with when(follows & (earlier.end_length > 0), likely=False):
+                    write(slots, Span(self.width, line), _end(earlier, line).shifted(into))
+                with when(is_real & (strip.end_length > 0), likely=False):
+                    read(slots, Span(self.width, line), _end(strip, line).shifted(group), None)
+        with when(streams):
+            memory.finish_streaming()
+
+    def _strip(self, call: Invocation, item: Value) -> _Strip:
+        """Strips meet at the result's lines. The first and the last take what that leaves."""
+        inner, strips, size = call.integer("inner"), call.integer("strips"), self.element.size
+        head = (-call.address("out").to(I64) & CACHE_LINE - 1) // size
+        origin, number = item // strips * math.prod(self.radices) * inner, item % strips
+        start = head + number * self.width
+        used = minimum(inner - start, self.width)
+        whole = used & -(CACHE_LINE // size)
+        end = where(number == 0, 0, start + whole), where(number == 0, head, used - whole)
+        return _Strip(origin + start, whole, origin + end[0], end[1])
+
+
+def _end(strip: _Strip, line: int) -> Span:
+    return Span(strip.end_start, line, constant(range(line), I32) < strip.end_length.to(I32))
+
+
+def store_totals(out: Row, places: Sequence[Span], totals: Sequence[Value], streams: Value) -> None:
+    """Unless the places are masked, they are aligned wherever `streams` holds."""
+    may_stream = streams & (places[0].mask is None)
+    with when(may_stream):
+        for place, total in zip(places, totals, strict=True):
+            replace(out, bypasses_caches=True)[place] = total
+    with when(~may_stream):
+        for place, total in zip(places, totals, strict=True):
+            write_ahead(out, place, total)
