@@ -170,10 +170,15 @@ def _is_prefetched(moved_bytes: int) -> bool:
     return moved_bytes > (_tuning().prefetched_transpose_bytes or math.inf)
 
 
+def _has_short_half_lines(rows: Axis) -> bool:
+    return 2 * CACHE_LINE <= rows.out_stride <= _tuning().short_half_lines_bytes
+
+
 def _half_lines_pay(plane: Plane, size: int, moved_bytes: int) -> bool:
     """Whether `Method.HALF_LINES` beats the method of this true transpose."""
     height, width = block_shape(size, Method.HALF_LINES)
     is_wide = plane.columns.size >= _FEWEST_HALF_LINES_COLUMNS or plane.columns.size == width
+    is_wide |= _has_short_half_lines(plane.rows) and plane.columns.size >= 2 * width
     fits = has_half_lines(size, _tuning()) and is_wide and plane.rows.size >= height
     if not fits or plane.method == Method.BANDS or plane.streams:
         return False
@@ -190,6 +195,8 @@ def _half_lines_pay(plane: Plane, size: int, moved_bytes: int) -> bool:
 def _half_lines_tile(rows: Axis, moved_bytes: int) -> tuple[int, int]:
     """Each of its rows has a line in flight, so crowded ones come few at a time."""
     height, width = _HALF_LINES_TILE
+    if _has_short_half_lines(rows):
+        return height // 4, width
     if _spreads(rows.out_stride):
         return height, width
     # A far source must still be read several lines at a time.

@@ -100,6 +100,9 @@ class Tuning:
     transposes_whole_lines: bool = False
     #: Whether `Method.HALF_LINES` is used. It suits a CPU whose 64-byte shuffles are dear.
     transposes_half_lines: bool = False
+    #: Up to this length, the result's rows share many lines with each other, which a tile visits
+    #: first and last. So it is lower, to keep them in the first-level cache.
+    short_half_lines_bytes: int = 0
     #: On Zen 4, whose first-level cache has only 8 ways, whole and half lines take half as long
     #: again where the source's rows fall in one set.
     avoids_crowded_source: bool = False
@@ -274,6 +277,7 @@ AVX512_TUNING = replace(
     prefetches_transposed_rows=True,
     unstaged_crowded_bytes=512 * _KIB,
     transposes_half_lines=True,
+    short_half_lines_bytes=256,
     overlaps_float16_norms=True,
     staggers_norms=True,
     shortest_aligned_norm_bytes=1 * _KIB,
