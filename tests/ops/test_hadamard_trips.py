@@ -93,6 +93,7 @@ def test_three_trips_along_a_row_that_one_thread_keeps_whole_in_place(
     rng, set_threads, monkeypatch
 ):
     monkeypatch.setattr(trips, "_MOST_ROWS", 4)
+    monkeypatch.setattr(trips, "_FEWEST_FAR_BLOCKS", 8)
     set_threads(1)
     check(random(rng, (1, 8 * block_length(np.float32)), np.float32), 3, -1, only_far=True)
 
@@ -135,7 +136,7 @@ def test_what_stays_one_kernel(set_threads):
         assert [turns((length, 4096), axis=0) for length in lengths] == [1, 2, 2, 3]
         assert [turns((rows, 1 << 18)) for rows in (1, 2)] == [2, 0]
         block = block_length(np.float32)
-        assert [turns((1 << 14, block * count)) for count in (1, 4, 8)] == [1, 0, 2]
+        assert [turns((1 << 14, block * count)) for count in (1, 32, 64)] == [1, 0, 2]
         # Half types would be rounded between trips.
         assert turns((2048, 4096), np.float16, axis=0) == turns((1, 1 << 22), np.float16) == 0
         assert turns((2048, 4096), axis=0, signs=Spec((2048,), np.dtype(np.float32))) == 0

@@ -31,8 +31,11 @@ _MOST_FIRST_ROWS = 64
 _PANEL_ROW_BYTES = 512
 # In a shorter row, too many of the strips are at an end.
 _SHORTEST_PITCH_BYTES = 2048
-# A row is cut from this many blocks on. A near one's have this size.
-_FEWEST_BLOCKS, _NEAR_BLOCK_BYTES = 8, 128 * 1024
+# A row is cut for idle threads from this many blocks on. A near one's have this size.
+_FEWEST_SHARED_BLOCKS, _NEAR_BLOCK_BYTES = 8, 128 * 1024
+# From this many, a far one is cut for one thread too. A shorter one gains less with a given result
+# than it loses with a new one, whose pages the system has just brought into the caches.
+_FEWEST_FAR_BLOCKS = 64
 # More cores than this would be bound by memory's bandwidth, where the fewest trips win.
 _MOST_THREADS = 8
 
@@ -62,16 +65,15 @@ def _along_rows(step: Step, x: Spec, element: Element) -> Sequence[Problem]:
     block_bytes = rolling_block_bytes(current_target().features) if is_far else _NEAR_BLOCK_BYTES
     block = block_bytes // x.dtype.itemsize
     # The one kernel cannot share a row between threads.
-    has_idle_threads = x.size // length < get_num_threads()
-    is_long = length >= _FEWEST_BLOCKS * block
+    is_shared = x.size // length < get_num_threads() and length >= _FEWEST_SHARED_BLOCKS * block
     stage = replace(step.stage, transform=replace(step.stage.transform, length=block))
-    if is_far and (is_long or length == block):
+    if is_far and (is_shared or length == block or length >= _FEWEST_FAR_BLOCKS * block):
         kernel = RollingBlocks(stage.transform, stage.parts, element)
         arguments = {"streams": True, scoped(0, "scale"): step.arguments["scale"]}
         first = _turn(kernel, x.size // block, x, arguments)
         # In place, the one kernel has no result to fetch, and is a tenth faster than two trips.
-        first = replace(first, in_place=has_idle_threads or length == block)
-    elif is_long and has_idle_threads:
+        first = replace(first, in_place=is_shared or length == block)
+    elif is_shared:
         first = _on_near_blocks(replace(step, stage=stage, transform_length=block), x, element)
     else:
         return ()

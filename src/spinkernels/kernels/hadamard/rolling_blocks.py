@@ -50,7 +50,7 @@ class _BlockWriter:
         element, self._call = kernel.element, call
         radix, lanes = self._radix, self._lanes = widest_radix(), target().lanes(element)
         width, group, self._points = (lanes * radix**power for power in (1, 2, 3))
-        self._width, self._group, self._pitch = width, group, width + lanes
+        self._width, self._group, self._pitch = width, group, width + 2 * lanes
         grouped = replace(kernel.transform, length=group // kernel.parts)
         stages = StageQueue(grouped, kernel.parts, lanes, paired=False)
         self._within_rows, self._between_rows = stages.take(1, width), stages.take(width, group)
@@ -86,14 +86,15 @@ class _BlockWriter:
         spans = [Span(start, self._lanes) for start in range(0, self._width, self._lanes)]
         self._upcoming.advance(self._width // 2)
         totals = self._within_rows([x[i] * self._scale for i in spans])
-        staged = self._staged.part(row * self._pitch, self._pitch)
+        # This pass's arithmetic hides unaligned stores. The next one's would not hide such loads.
+        staged = self._staged.part(row * self._pitch + self._lanes - self._head, self._pitch)
         for i, total in zip(spans, totals, strict=True):
             staged[i] = total
         staged[Span(self._width, self._lanes)] = totals[0]
 
     def _second_pass(self, column: Value, slots: Sequence[Row]) -> None:
         self._upcoming.advance(self._width // 2)
-        starts = (row * self._pitch + self._head + column for row in range(self._radix))
+        starts = (row * self._pitch + self._lanes + column for row in range(self._radix))
         totals = self._between_rows([self._staged[Span(start, self._lanes)] for start in starts])
         wraps = column == self._width - self._lanes
         for chosen, rejoins in (~wraps, False), (wraps, True):
