@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from ..simd import memory
+from ..simd.aliasing import is_just_ahead, staggered
 from ..simd.control import when
 from ..simd.elements import BOOL, F16, F64, I64, Element
 from ..simd.program import tuning
-from ..simd.rows import Row, Span, stored_spans, vectors, vectors_aligned_to
+from ..simd.rows import Row, Span, vectors, vectors_aligned_to
 from ..simd.streaming import prefetch_ahead, prefetch_near
 from ..simd.values import (
     Value,
@@ -174,7 +175,7 @@ class _Writer:
     def _write_singly(self, span: Span) -> None:
         if not self.scope.writes_scratch:
             prefetch_near(self.out, span.start, span.width)
-        for i in stored_spans(span, self.x.lanes, self.x.length):
+        for i in staggered(span, self.x.lanes, self.x.length, is_just_ahead(self.out, self.x)):
             place = i.mirrored(self.x.length) if tuning().writes_norms_backwards else i
             self.out[place] = self._result(place)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ..simd import memory
+from ..simd.aliasing import either_way, is_just_ahead
 from ..simd.control import loop, when
 from ..simd.elements import BOOL, I64
 from ..simd.rows import UNROLL, Row, Span, can_pair, single_vectors, vectors
@@ -43,7 +44,7 @@ def streamed_vectors(scope: Scope, *inputs: Row, unroll: int) -> Iterator[tuple[
     step = max(width, CACHE_LINE // out.element.size)
     head = where(bypasses, head, 0)
     tail = where(bypasses, out.length - (out.length - head) % step, 0)
-    for start in loop(head, tail, width):
+    for start in either_way(head, tail, width, is_just_ahead(out, *inputs)):
         yield replace(out, bypasses_caches=True), Span(start, width, paired=can_pair(out, *inputs))
     for i in _ends(out, head, tail, *inputs, unroll=unroll):
         yield out, i
@@ -55,7 +56,7 @@ def write_aligned(
     walk: Callable[[Callable[[Span], None]], None],
     *inputs: Row,
 ) -> None:
-    """Write in a loop that walks along the next row. `result` reads `inputs`.
+    """Write in a loop that walks along the next row. `result` reads `inputs`, this row first.
 
     `walk` calls its argument for the spans of `vectors` over a row of the result's length. They
     count from the row's start, so that its sums do not depend on any address. Only the stores are
@@ -77,11 +78,15 @@ def write_aligned(
                 for i, vector in results:
                     row[i] = vector
 
+    # The walk's loads are not shifted by `head`. Wider types hardly wait for their stores.
+    backwards = is_just_ahead(out.part(head, 0), inputs[0]) & (out.element.size == 2)
+
     def meanwhile(span: Span) -> None:
         if span.width > out.lanes:
             upcoming.advance(span.width)
             with when(head + span.start < unrolled_stop, likely=True):
-                write(span.shifted(head))
+                start = where(backwards, unrolled_stop - span.width - span.start, head + span.start)
+                write(span._replace(start=start))
 
     walk(meanwhile)
     for start in loop(unrolled_stop, tail, width):

@@ -9,9 +9,10 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from ..simd import memory
+from ..simd.aliasing import is_just_ahead, staggered
 from ..simd.control import Variable, loop, when
 from ..simd.elements import BOOL, I64, POINTER
-from ..simd.rows import Row, Span, stored_spans
+from ..simd.rows import Row, Span
 from ..simd.streaming import prefetch_near
 from ..simd.values import Value, as_value, concatenate, constant
 
@@ -44,12 +45,13 @@ class RowPairs:
         with when(~self._is_waiting.value):
             self._leave_waiting()
         x, start, (earlier_x, earlier_out) = self._x, self._start.value, self._waiting_rows()
+        aliases = is_just_ahead(self._out, x)
 
         def write(span: Span) -> None:
             # The loops for a tail are emitted too, but never run.
             if span.width == x.lanes:
                 return
-            for in_half in stored_spans(span.halved(), x.lanes, x.length // 2):
+            for in_half in staggered(span.halved(), x.lanes, x.length // 2, aliases):
                 i = in_half.shifted(start)
                 # Both are read before either is written, since `out` may be `x`.
                 results = self._waiting_result(earlier_x, i), self._formula(x[i], self._terms, i)

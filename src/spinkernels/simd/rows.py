@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -34,12 +34,6 @@ class Span(NamedTuple):
     def mirrored(self, length: Index) -> Span:
         """As far from the row's end as this is from its start. The tail becomes the head."""
         return self._replace(start=length - self.start - self.width if self.mask is None else 0)
-
-    def staggered(self, length: Index) -> Span:
-        """Every four unrolled spans in reverse order, as far as the row has four of them."""
-        start, four = as_value(self.start), 4 * self.width
-        is_among_four = start < length - length % four
-        return self._replace(start=start ^ where(is_among_four, four - self.width, 0))
 
     def halved(self) -> Span:
         """The same place in a row that has one element for every two of this one's."""
@@ -126,13 +120,6 @@ def single_vectors(span: Span, lanes: int) -> Iterator[Span]:
     for at in range(0, span.width, lanes):
         memory.forget_loads()
         yield span.shifted(at)._replace(width=lanes)
-
-
-def stored_spans(span: Span, lanes: int, length: Index) -> Iterable[Span]:
-    """What to store at this step of a loop that is busy with another row of that length."""
-    if tuning().staggers_norms and span.width > lanes:
-        return [span.staggered(length)]
-    return single_vectors(span, lanes)
 
 
 def vectors_aligned_to(out: Row, *inputs: Row | None) -> Iterator[Span]:

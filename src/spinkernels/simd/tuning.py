@@ -49,6 +49,8 @@ class Tuning:
 
     #: A store that straddles cache lines costs two, and with wide vectors every other one does.
     aligns_stores: bool = False
+    #: Whether gates and norms take the measures in `aliasing.py`. They need 32 registers.
+    avoids_aliasing: bool = False
     #: Whether a masked store is cheap. AVX2's is slow on AMD cores, and elsewhere LLVM would branch
     #: for each lane.
     masks_stores: bool = False
@@ -117,10 +119,6 @@ class Tuning:
     overlaps_float16_norms: bool = False
     #: A long row's end is still in the first-level cache after it is measured, so start there.
     writes_norms_backwards: bool = False
-    #: On Intel cores a load waits for a recent store to the same place in another page. A result
-    #: that was allocated just after its input would make each step wait for the last, so the steps
-    #: are taken whole, and out of order. It needs 32 registers.
-    staggers_norms: bool = False
     #: From this length, a norm's rows push its weight and bias out of the first-level cache. So
     #: they are written in pairs.
     shortest_paired_norm: int | None = None
@@ -279,7 +277,7 @@ AVX512_TUNING = replace(
     transposes_half_lines=True,
     short_half_lines_bytes=256,
     overlaps_float16_norms=True,
-    staggers_norms=True,
+    avoids_aliasing=True,
     shortest_aligned_norm_bytes=1 * _KIB,
     aligns_half_norms=True,
     aligns_near_passes=True,
