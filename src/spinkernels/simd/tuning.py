@@ -140,6 +140,9 @@ class Tuning:
     #: This many of a pass's vectors go through its stages in step. With more, the loads, shuffles
     #: and additions come in runs that are too long for AMD's scheduler to overlap.
     vectors_in_step: int = 16
+    #: Whether int16 is split into its even and odd elements, as bfloat16 is. AVX-512 can instead
+    #: narrow with saturation, straight into memory.
+    pairs_int16: bool = True
     #: Whether a Hadamard's passes work in the result. That keeps scratch out of the first-level
     #: cache, at the cost of unaligned stores.
     transforms_in_output: bool = False
@@ -280,6 +283,7 @@ AVX512_TUNING = replace(
     avoids_aliasing=True,
     shortest_aligned_norm_bytes=1 * _KIB,
     aligns_half_norms=True,
+    pairs_int16=False,
     aligns_near_passes=True,
     unprefetched_row_bytes=(1 * _MIB, 8 * _MIB),
     widest_last_pass_bytes=8 * _MIB,

@@ -111,7 +111,7 @@ class _RowWriter:
         self.narrow = NARROW_BYTES // self.work_type.size
         self.multiplies_pairs = x.element == I16 and tuning().uses_avx2_integers and self.lanes == 8
         # Pairing needs a last pass that is two vectors wide.
-        pairable = (BF16,) if self.multiplies_pairs else (BF16, I16)
+        pairable = (BF16, I16) if tuning().pairs_int16 and not self.multiplies_pairs else (BF16,)
         is_short_type = x.element == out.element and x.element in pairable
         self.paired = is_short_type and inner >= 2 * self.x.lanes and not transform.base
         self.is_long = self.size * self.work_type.size > _LARGEST_SCRATCH_BYTES
@@ -172,6 +172,9 @@ class _RowWriter:
         if self.works_in_output:
             # The first pass needs this row's output at once, so the next row's is fetched.
             outputs = [row.part(row.length, row.length) for row in outputs]
+        elif tuning().delays_results and not self.delayed:
+            # It is stored out of order after all, so even a near one is worth fetching.
+            wants_output = wants_input
         # A streamed result is in scratch, and what follows that is another thread's.
         wants_output = ~scope.streams if wants_output is None else wants_output & ~scope.streams
         # Half types are bound by arithmetic, so asking at each step costs more than it saves.
