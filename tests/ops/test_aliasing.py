@@ -36,7 +36,7 @@ def at_page_offset(like, offset):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_result_just_after_its_input(rng, name, dtype, streams):
     ours, definition = FUNCTIONS[name]
-    choices = {"overlaps_float16_norms": True, "shortest_paired_norm": 2048}
+    choices = {"overlaps_half_norms": True, "shortest_paired_norm": 2048}
     if streams:
         choices |= {"streams_from_gates": True, "aligns_half_norms": True}
         choices |= {"shortest_aligned_norm_bytes": 1}

@@ -12,7 +12,7 @@ from typing import Literal, TypeAlias
 from ..simd import memory
 from ..simd.aliasing import is_just_ahead, staggered
 from ..simd.control import when
-from ..simd.elements import BOOL, F16, F64, I64, Element
+from ..simd.elements import BF16, BOOL, F64, I64, Element
 from ..simd.program import tuning
 from ..simd.rows import Row, Span, vectors, vectors_aligned_to
 from ..simd.streaming import prefetch_ahead, prefetch_near
@@ -116,15 +116,18 @@ class _Writer:
         scope, x, never = self.scope, self.x, constant(False, BOOL)
         if scope.position:
             return never
-        # Near half types are mostly bound by arithmetic, and far rows need a prefetcher.
-        is_cheap = x.element == x.compute or (x.element == F16 and tuning().overlaps_float16_norms)
-        is_short = as_value(x.length) <= tuning().longest_norm_measured_early
-        if not is_cheap and writes != "aligned":
-            if tuning().longest_norm_measured_early:
+        is_half, length = x.element != x.compute, as_value(x.length)
+        is_possible = scope.has_next_row & ~is_nan(self.moments.variance)
+        if is_half and writes != "aligned":
+            # Near half types are mostly bound by arithmetic, so they overlap only on some CPUs.
+            longest = tuning().longest_norm_measured_early
+            is_short = length <= longest
+            if longest:
                 with when(scope.has_next_row & is_short):
                     self._measure_next(lambda _: None)
-            return never
-        is_possible = scope.has_next_row & ~is_nan(self.moments.variance)
+            if not (tuning().overlaps_half_norms and x.element.size == 2):
+                return never
+            is_possible &= ~is_short
         if writes == "aligned":
             if tuning().streams_as_it_computes:
                 # In place, this loop takes a third longer than the one with the prefetcher.
@@ -133,12 +136,14 @@ class _Writer:
                 result = self._prefetching_result if evicts_parameters else self._result
                 write_aligned(scope, result, self._measure_next, x, *self.parameters)
             return is_possible
-        pays = is_possible & (~scope.is_far | (is_short & (x.element != x.compute)))
+        # Far rows need a prefetcher, unless their arithmetic is as slow as memory.
+        pays = is_possible if is_half else is_possible & ~scope.is_far
         shortest = tuning().shortest_overlapped_far_norm
-        if shortest and x.element == x.compute and not scope.writes_scratch:
+        if shortest and not is_half and not scope.writes_scratch:
             is_in_place = x.address.to(I64) == self.out.address.to(I64)
-            pays |= is_possible & (as_value(x.length) >= shortest) & ~is_in_place
-        if writes == "in pairs" and scope.may_finish_late is not None:
+            pays |= is_possible & (length >= shortest) & ~is_in_place
+        # Half a step of bfloat16 is too narrow for its cheap order of lanes.
+        if writes == "in pairs" and scope.may_finish_late is not None and x.element != BF16:
             return self._write_in_pairs(pays & scope.may_finish_late & (self.moments.unit == 1))
         with when(pays):
             self._measure_next(self._write_singly)

@@ -115,8 +115,8 @@ class Tuning:
     #: Up to this length, a half type's norm measures the next row before it writes this one. Such
     #: a row is too short to hide the wait for its own sums, square root and division.
     longest_norm_measured_early: int = 0
-    #: Whether float16 is like float32: a norm writes a row while it measures the next.
-    overlaps_float16_norms: bool = False
+    #: Whether a longer one is like float32's: it writes a row while it measures the next.
+    overlaps_half_norms: bool = False
     #: A long row's end is still in the first-level cache after it is measured, so start there.
     writes_norms_backwards: bool = False
     #: From this length, a norm's rows push its weight and bias out of the first-level cache. So
@@ -279,7 +279,8 @@ AVX512_TUNING = replace(
     unstaged_crowded_bytes=512 * _KIB,
     transposes_half_lines=True,
     short_half_lines_bytes=256,
-    overlaps_float16_norms=True,
+    longest_norm_measured_early=384,
+    overlaps_half_norms=True,
     avoids_aliasing=True,
     shortest_aligned_norm_bytes=1 * _KIB,
     aligns_half_norms=True,
