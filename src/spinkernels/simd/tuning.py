@@ -154,7 +154,7 @@ class Tuning:
     #: Except up to this many bytes moved, for its input and for its result. On Intel cores,
     #: prefetching what is near costs a tenth.
     unprefetched_row_bytes: tuple[int, int] = (0, 0)
-    #: Whether, in a long row, it prefetches the next block.
+    #: Whether, in a long row, it prefetches the next block, beyond the larger of those sizes.
     prefetches_next_block: bool = False
     #: From this size a row's last pass waits for memory, which hides the evictions of the widest
     #: radix. That leaves less for the passes in the third-level cache.
@@ -266,6 +266,7 @@ _SHARED_BY_AVX512 = Tuning(
 AVX512_TUNING = replace(
     _SHARED_BY_AVX512,
     measured_on="Intel Ice Lake",
+    near_bytes=24 * _MIB,
     streamed_lines_bytes=24 * _MIB,
     pages_side_by_side=4,
     near_ahead_bytes=1 * _KIB,
@@ -282,6 +283,7 @@ AVX512_TUNING = replace(
     longest_norm_measured_early=384,
     overlaps_half_norms=True,
     avoids_aliasing=True,
+    shortest_overlapped_far_norm=1,
     shortest_aligned_norm_bytes=1 * _KIB,
     aligns_half_norms=True,
     pairs_int16=False,

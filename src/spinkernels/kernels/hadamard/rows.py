@@ -337,7 +337,9 @@ class _RowWriter:
             # Only the first pass reads memory, which would be idle during the others.
             rows = self.x, self.out
             following = [row.part(start + block.points, block.points) for row in rows]
-            self.next_inputs = far_prefetcher(following, [row.address for row in rows], None)
+            near_bytes = self.scope.upcoming_inputs and max(tuning().unprefetched_row_bytes)
+            is_far = self.scope.moves_more_than(near_bytes) if near_bytes else None
+            self.next_inputs = far_prefetcher(following, [row.address for row in rows], is_far)
         self._finish_parts(block, start, work)
         self._combine_parts(block, start, work, is_whole)
         if fetches_next_block:
