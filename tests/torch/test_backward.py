@@ -176,6 +176,7 @@ def test_a_repeated_call_keeps_its_gradient_and_the_grad_mode():
         (sk.layer_norm, lambda x: F.layer_norm(x, (8,))),
         (lambda x: sk.layer_norm(x, np.int8(8), eps=1), lambda x: F.layer_norm(x, (8,), eps=1)),
         (lambda x: sk.layer_norm(x, x.shape), lambda x: F.layer_norm(x, x.shape)),
+        (lambda x: sk.layer_norm(x, bytes(x.shape)), lambda x: F.layer_norm(x, x.shape)),
         (lambda x: sk.glu(x, np.int64(0), dtype="float32"), lambda x: F.glu(x, 0).float()),
         (lambda x: sk.permute_copy(x, (1, 0)), torch.t),
         (
@@ -199,18 +200,22 @@ def test_checkpointing_sees_a_first_call_and_a_repeat_alike():
 
 
 @pytest.mark.parametrize("kind", ["nested", "sparse"])
-def test_a_learning_tensor_of_another_kind_is_refused_by_name(kind):
-    x = randn(3, 8).requires_grad_()
-    sk.layer_norm(x)
+@pytest.mark.parametrize("learns", [False, True])
+def test_a_repeat_refuses_a_tensor_of_another_kind_by_name(kind, learns):
+    x = randn(3, 8).requires_grad_(learns)
+    sk.swiglu(x, x)
+    sk.swiglu(x, x, out=x.clone())
     other = torch.nested.as_nested_tensor([x]) if kind == "nested" else x.to_sparse()
-    with pytest.raises(TypeError, match=kind):
-        sk.layer_norm(other)
+    for gate, up, out in (other, x, None), (x, other, None), (x, x, other):
+        with pytest.raises(TypeError, match=kind):
+            sk.swiglu(gate, up, out=out)
 
 
-def test_compiled_autograd_traces_the_rule():
+@pytest.mark.parametrize("eps", [1e-5, np.float32(1e-5)])
+def test_compiled_autograd_traces_the_rule(eps):
     inputs = inputs_of("layer_norm", (4, 24))
     inputs[2].requires_grad_(False)
-    ours, aten, _ = FUNCTIONS["layer_norm"]
+    ours, aten = partial(_layer_norm, partial(sk.layer_norm, eps=eps)), FUNCTIONS["layer_norm"][1]
     expected = torch.autograd.grad(aten(*inputs).square().sum(), inputs[:2])
     # The second call is a repeat.
     loss = (ours(*inputs) * ours(*inputs)).sum()

@@ -2,7 +2,7 @@
 
 Where it can, a row's second pass shares a loop with the next row's first, so that reading from
 memory and writing to it overlap. The bits are the same either way. Only which of two NaNs survives
-could differ between two copies of the code, so a row that has any is then filled with one.
+could differ between two copies of the code, so a row whose variance is NaN is filled with one.
 """
 
 from collections.abc import Callable, Sequence

@@ -34,7 +34,8 @@ _SHORTEST_PITCH_BYTES = 2048
 # A row is cut for idle threads from this many blocks on. A near one's have this size.
 _FEWEST_SHARED_BLOCKS, _NEAR_BLOCK_BYTES = 8, 128 * 1024
 # From this many, a far one is cut for one thread too. A shorter one gains less with a given result
-# than it loses with a new one, whose pages the system has just brought into the caches.
+# than it loses with a new one, whose pages the system has just brought into the caches. A row of
+# one block needs no second trip, so it always gains.
 _FEWEST_FAR_BLOCKS = 64
 # More cores than this would be bound by memory's bandwidth, where the fewest trips win.
 _MOST_THREADS = 8

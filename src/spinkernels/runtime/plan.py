@@ -107,6 +107,7 @@ class Plan:
         turns = [(_pack_block(turn, target), turn.items) for turn in problem.turns or [problem]]
         self.run, self.run_at = (_runner(launch, turns, problem.cost) for launch in launchers())
         if problem.in_place and problem.turns and not problem.turns[0].in_place:
+            # The launcher does not say why it refuses, so the one kernel gets any such call.
             whole = cache(partial(Plan, replace(problem, turns=()), target))
             run, run_at = self.run, self.run_at
             self.run = lambda *operands: run(*operands) or whole().run(*operands)

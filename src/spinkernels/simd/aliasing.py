@@ -44,4 +44,6 @@ def staggered(span: Span, lanes: int, length: Index, is_needed: Value) -> Iterab
     if not tuning().avoids_aliasing or span.width == lanes:
         return single_vectors(span, lanes)
     start, stop = as_value(span.start), where(is_needed, length - length % (4 * span.width), 0)
-    return [span._replace(start=where(start < stop, start ^ 3 * span.width, start))]
+    # A step starts at a multiple of its width, which is a power of two.
+    flipped = start ^ (3 * span.width)
+    return [span._replace(start=where(start < stop, flipped, start))]

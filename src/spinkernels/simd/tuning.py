@@ -123,7 +123,7 @@ class Tuning:
     #: they are written in pairs.
     shortest_paired_norm: int | None = None
     #: From this length, a row is written while the next is measured even beyond `near_bytes`. The
-    #: prefetcher is faster for shorter rows, in place, and before another stage.
+    #: prefetcher is faster in place, before another stage, and on AMD cores for shorter rows.
     shortest_overlapped_far_norm: int | None = None
     #: Far from the caches, a norm reads and writes rows this long in one loop, with aligned stores.
     #: In a shorter row, the two ends take as long as that saves.

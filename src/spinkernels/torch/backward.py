@@ -57,7 +57,7 @@ def layer_norm(
     if len(grads) > 1 and (not are_plain(grads) or grads[1].any() or grads[2].any()):
         return None
     (sizes, eps), (x, weight, bias), (_, learns_weight, learns_bias) = options, inputs, needs
-    axes = len(sizes) if isinstance(sizes, (tuple, list)) else 1
+    axes = len(sizes) if isinstance(sizes, (tuple, Sequence)) else 1
     results = _run(_LAYER_NORM, (axes, eps, learns_weight, learns_bias), grads[0], x, weight)
     if results is None or len(results) == 1:
         return results

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, is_grad_enabled
 
@@ -62,7 +63,8 @@ def _reader(operand: Any) -> Callable[[Any], int | None] | None:
     total_bytes = extent_of(operand) * item_bytes
 
     def address(x: Any) -> int | None:
-        if not is_alike(x) or (learns and is_grad_enabled()):
+        # On a nested tensor, torch's guard would abort the process.
+        if getattr(x, "is_nested", True) or not is_alike(x) or (learns and is_grad_enabled()):
             return None
         # A storage can be freed, or shrunk, under its tensor.
         is_whole = x.untyped_storage().nbytes() >= x.storage_offset() * item_bytes + total_bytes
@@ -135,6 +137,10 @@ class Runner:
         shape, takes_out = operands[0].shape, out is not None
         rivals = self._repeats.rivals(shape, plan, takes_out=takes_out)
         if not can_remember(options) or any(_accepts(rival, operands) for rival in rivals):
+            return
+        # A repeat's backward pass gets the options as they are, and Dynamo cannot convert NumPy's.
+        learns = any(getattr(x, "requires_grad", False) for x in operands)
+        if learns and any(isinstance(option, np.generic) for option in options):
             return
         allocators = tuple(map(_allocator, results))
         readers = (

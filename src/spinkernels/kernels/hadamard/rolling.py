@@ -45,10 +45,12 @@ class Panel:
         Until then they hold the earlier panel's rows for `first // last` last passes, one after
         another. That is so because a slot is its row's index, rotated a little more for each panel.
         """
-        rotation, count = self._rotation.value, self._first * self._last
-        rows = (as_value(step * self._first + part) for part in range(self._first))
-        indices = ((row * (count + 1) >> rotation) & count - 1 for row in rows)
+        indices = (self._rotated(as_value(step * self._first + i)) for i in range(self._first))
         return [self._rows.part(index * self._pitch, self._pitch) for index in indices]
+
+    def _rotated(self, row: Value) -> Value:
+        twice = row | (row << self._bits)
+        return (twice >> self._rotation.value) & ((1 << self._bits) - 1)
 
 
 class _Strip(NamedTuple):

@@ -38,7 +38,7 @@ class HadamardTrip:
     memory, for which "strips" counts one more.
     """
 
-    #: A second pass works in the result, while the caches hold the strip. It needs "x" to be "out".
+    #: Two passes are for a later trip. They work in "out" alone, and leave out "scale".
     radices: tuple[int, ...]
     element: Element
     compute: Element
