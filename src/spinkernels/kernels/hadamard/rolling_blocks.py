@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from ...simd import memory
 from ...simd.control import loop, when
@@ -72,20 +73,34 @@ class _BlockWriter:
             for step in loop(0, self._radix):
                 slots = self._panel.slots(step)
                 for row in map(as_value, loop(0, self._radix)):
-                    with when(follows, likely=True):
-                        self._last_pass(slots, row * self._lanes, out, step * self._width)
-                    with when(is_real, likely=True):
-                        start = step * self._group + row * self._width
-                        self._first_pass(x.part(start, self._width), row)
+                    source = x.part(step * self._group + row * self._width, self._width)
+                    start = step * self._width + row * self._lanes
+                    wraps = start == self._group - self._lanes
+                    is_usual = follows & is_real & self._streams & ~wraps
+                    with when(is_usual, likely=True):
+                        results = zip(self._places(start), _last_pass(slots, row), strict=True)
+                        self._first_pass(source, row, [(out.at(i.start), y) for i, y in results])
+                    with when(~is_usual & follows):
+                        self._write(out, self._places(start), _last_pass(slots, row), wraps)
+                    with when(~is_usual & is_real):
+                        self._first_pass(source, row)
                 for column in map(as_value, loop(0, where(is_real, self._width, 0), self._lanes)):
                     self._second_pass(column, slots)
         with when(self._streams):
             memory.finish_streaming()
 
-    def _first_pass(self, x: Row, row: Value) -> None:
+    def _first_pass(self, x: Row, row: Value, streamed: Sequence[tuple[Value, Value]] = ()) -> None:
+        """`streamed` are addresses with their vectors. In a burst they would hold up the loads."""
         spans = [Span(start, self._lanes) for start in range(0, self._width, self._lanes)]
+        stages = self._within_rows.stages
+        in_lanes, vectors = list(takewhile(lambda stage: stage < self._lanes, stages)), []
+        for index, i in enumerate(spans):
+            if streamed:
+                memory.store_past_caches(*streamed[index])
+            (vector,) = replace(self._within_rows, stages=in_lanes)([x[i] * self._scale])
+            vectors.append(memory.pinned(vector))
         self._upcoming.advance(self._width // 2)
-        totals = self._within_rows([x[i] * self._scale for i in spans])
+        totals = replace(self._within_rows, stages=stages[len(in_lanes) :])(vectors)
         # This pass's arithmetic hides unaligned stores. The next one's would not hide such loads.
         staged = self._staged.part(row * self._pitch + self._lanes - self._head, self._pitch)
         for i, total in zip(spans, totals, strict=True):
@@ -103,12 +118,12 @@ class _BlockWriter:
                 for slot, total in zip(slots, vectors, strict=True):
                     slot[Span(column, self._lanes)] = total
 
-    def _last_pass(self, slots: Sequence[Row], column: Value, out: Row, first: Index) -> None:
+    def _places(self, start: Index) -> list[Span]:
+        groups = range(0, self._points, self._group)
+        return [Span(group + start + self._head, self._lanes) for group in groups]
+
+    def _write(self, out: Row, places: Sequence[Span], totals: list[Value], wraps: Value) -> None:
         lanes, head, size = self._lanes, self._head, out.element.size
-        totals = across_vectors([slot[Span(column, lanes)] for slot in slots])
-        starts = range(0, self._points, self._group)
-        places = [Span(start + first + column + head, lanes) for start in starts]
-        wraps = first + column == self._group - lanes
         with when(~wraps, likely=True):
             store_totals(out, places, totals, self._streams)
         with when(wraps, likely=False):
@@ -125,3 +140,7 @@ class _BlockWriter:
         is_end = constant(range(self._lanes), I32) < (self._lanes - self._head).to(I32)
         following = [*wrapped[1:], wrapped[0]]
         return [where(is_end, *pair) for pair in zip(wrapped, following, strict=True)]
+
+
+def _last_pass(slots: Sequence[Row], column: Value) -> list[Value]:
+    return across_vectors([slot[Span(column * slot.lanes, slot.lanes)] for slot in slots])
