@@ -1,6 +1,7 @@
 import gc
 import math
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from spinkernels.ops.plans import using_target
 from spinkernels.runtime import payoff
 from spinkernels.runtime.host import emulating, supported_targets
 from spinkernels.simd.target import TARGETS
+from spinkernels.simd.tuning import AVX2_TUNING, INTEL_AVX2_TUNING
 
 _SEEDED = {
     "derandomize": True,
@@ -32,7 +34,9 @@ _TARGETS = {(t.name, t.tuning): t for t in (*map(emulating, _TUNED), *supported_
 # LLVM splits vectors that are too wide for the host.
 _WIDEST = [emulating(target) for target in _TUNED if target.features.vector_bytes == 64]
 _BEST_OF_EACH_WIDTH = {t.features.vector_bytes: t for t in supported_targets()}
-_WIDTHS = {t.tuning: t for t in (*_WIDEST, *_BEST_OF_EACH_WIDTH.values())}
+_OWN_AVX2 = [t for t in supported_targets() if t.name == "avx2"]
+_AVX2 = [replace(t, tuning=each) for t in _OWN_AVX2 for each in (AVX2_TUNING, INTEL_AVX2_TUNING)]
+_WIDTHS = {t.tuning.measured_on: t for t in (*_WIDEST, *_AVX2, *_BEST_OF_EACH_WIDTH.values())}
 
 
 def _label(target):

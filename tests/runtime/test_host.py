@@ -48,6 +48,9 @@ def test_arm_extensions_come_from_the_kernel(monkeypatch, words, expected):
         ("avx512-vnni", "sapphirerapids", "Intel Ice Lake"),
         # A virtual machine can hide AVX-512.
         ("avx2", "znver4", "AMD Zen 3"),
+        ("avx2", "x86-64-v3", "AMD Zen 3"),
+        ("avx2", "skylake", "Intel Ice Lake without AVX-512"),
+        ("avx2-vnni", "alderlake", "Intel Ice Lake without AVX-512"),
     ],
 )
 def test_the_tuning_follows_the_cpu(name, cpu, measured_on):

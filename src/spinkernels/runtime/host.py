@@ -76,7 +76,8 @@ def supported_targets() -> tuple[Target, ...]:
     # virtual machine may hide some that the name implies.
     if lower:
         best = replace(best.on_cpu(cpu_name()), extensions=reported.flatten())
-    return (*lower, best)
+    # A lower target takes this CPU's tuning, but not its name, which implies every extension.
+    return (*(replace(target, tuning=target.on_cpu(cpu_name()).tuning) for target in lower), best)
 
 
 def emulating(target: Target) -> Target:

@@ -10,6 +10,7 @@ from .tuning import (
     AVX2_VNNI_TUNING,
     AVX512_TUNING,
     DOTPROD_TUNING,
+    INTEL_AVX2_TUNING,
     ZEN4_TUNING,
     ZEN5_TUNING,
     Tuning,
@@ -22,6 +23,8 @@ PAGE_BYTES = 4096
 CONFLICTING_STRIDE = 1024
 #: The lines in a set, in most first-level caches.
 CACHE_WAYS = 8
+# How LLVM's names for other CPUs with AVX2 begin. Intel's have nothing in common.
+_NOT_INTEL = ("znver", "bdver", "x86-64", "generic")
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,8 @@ class Target:
         """This instruction set, scheduled and tuned for the CPU that LLVM calls `cpu`."""
         if cpu.startswith("znver") and self.tuning == AVX512_TUNING:
             return replace(self, cpu=cpu, tuning=ZEN4_TUNING if cpu == "znver4" else ZEN5_TUNING)
+        if self.tuning == AVX2_TUNING and not cpu.startswith(_NOT_INTEL):
+            return replace(self, cpu=cpu, tuning=INTEL_AVX2_TUNING)
         return replace(self, cpu=cpu)
 
     def extended(self, name: str, extension: str) -> "Target":

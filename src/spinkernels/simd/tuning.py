@@ -49,7 +49,7 @@ class Tuning:
 
     #: A store that straddles cache lines costs two, and with wide vectors every other one does.
     aligns_stores: bool = False
-    #: Whether gates and norms take the measures in `aliasing.py`. They need 32 registers.
+    #: Whether gates and norms take the measures in `aliasing.py`.
     avoids_aliasing: bool = False
     #: Whether a masked store is cheap. AVX2's is slow on AMD cores, and elsewhere LLVM would branch
     #: for each lane.
@@ -115,7 +115,8 @@ class Tuning:
     #: Up to this length, a half type's norm measures the next row before it writes this one. Such
     #: a row is too short to hide the wait for its own sums, square root and division.
     longest_norm_measured_early: int = 0
-    #: Whether a longer one is like float32's: it writes a row while it measures the next.
+    #: Whether a longer one is like float32's: it writes a row while it measures the next. That
+    #: needs the whole steps of `avoids_aliasing`, or bfloat16 takes half as long again.
     overlaps_half_norms: bool = False
     #: A long row's end is still in the first-level cache after it is measured, so start there.
     writes_norms_backwards: bool = False
@@ -243,8 +244,25 @@ AVX2_TUNING = Tuning(
     spreads_weight_prefetches=True,
     page_tail_bytes=1536,
 )
-# With VNNI, unpacking costs as much as multiplying four tokens, so staging pays sooner.
-AVX2_VNNI_TUNING = replace(AVX2_TUNING, most_direct_tokens=4)
+# Its CPUs are laptops and desktops. So it takes no size or threshold of the server's outer caches.
+INTEL_AVX2_TUNING = replace(
+    AVX2_TUNING,
+    measured_on="Intel Ice Lake without AVX-512",
+    near_ahead_bytes=1 * _KIB,
+    avoids_aliasing=True,
+    gates_ahead_bytes=0,
+    gate_results_ahead_bytes=2 * _KIB,
+    converts_in_registers=False,
+    prefetches_transposed_rows=True,
+    longest_norm_measured_early=384,
+    overlaps_half_norms=True,
+    shortest_overlapped_far_norm=1,
+    weight_streams=4,
+    weights_ahead_bytes=8 * _KIB,
+)
+# With VNNI, unpacking costs as much as multiplying four tokens, so staging pays sooner. The CPUs
+# that have it but not AVX-512 are Intel's.
+AVX2_VNNI_TUNING = replace(INTEL_AVX2_TUNING, most_direct_tokens=4)
 _SHARED_BY_AVX512 = Tuning(
     streaming_bytes=24 * _MIB,
     prefetches_in_order=True,
