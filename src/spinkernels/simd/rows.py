@@ -89,6 +89,11 @@ class Row:
             memory.store(self.at(place.start), stored, place.mask)
 
 
+def first_lanes(count: Index, lanes: int) -> Value:
+    """A mask that holds in the first `count` of so many lanes."""
+    return constant(range(lanes), I32) < as_value(count).to(I32)
+
+
 def can_pair(*rows: Row) -> bool:
     """Whether an unrolled span of these rows may be `paired`."""
     return all((row.element, row.compute) == (BF16, F32) for row in rows)
@@ -112,7 +117,7 @@ def vectors(*rows: Row | None, unroll: int = UNROLL, in_order: bool = False) -> 
     left = length % lanes
     if isinstance(left, Value) or left:
         with when(as_value(left) > 0):
-            yield Span(done, lanes, constant(range(lanes), I32) < as_value(left).to(I32))
+            yield Span(done, lanes, first_lanes(left, lanes))
 
 
 def single_vectors(span: Span, lanes: int) -> Iterator[Span]:

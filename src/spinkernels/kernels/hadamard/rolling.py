@@ -7,19 +7,19 @@ So there is one panel of scratch, which crosses the second-level cache's bus onc
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...simd import memory
 from ...simd.control import Variable, loop, when
-from ...simd.elements import I32, I64, Element
+from ...simd.elements import I64, Element
 from ...simd.kernel import Invocation
-from ...simd.rows import Row, Span
+from ...simd.rows import Row, Span, first_lanes
 from ...simd.target import CACHE_LINE
-from ...simd.values import Index, Value, as_value, constant, maximum, minimum, where
+from ...simd.values import Index, Value, as_value, maximum, minimum, where
 from ..pipeline import scoped
 from .butterflies import across_vectors
-from .trips import streams_result, write_ahead
+from .trips import store_totals, streams_result
 
 
 class Panel:
@@ -126,15 +126,4 @@ class RollingColumns:
 
 
 def _end(strip: _Strip, line: int) -> Span:
-    return Span(strip.end_start, line, constant(range(line), I32) < strip.end_length.to(I32))
-
-
-def store_totals(out: Row, places: Sequence[Span], totals: Sequence[Value], streams: Value) -> None:
-    """Unless the places are masked, they are aligned wherever `streams` holds."""
-    may_stream = streams & (places[0].mask is None)
-    with when(may_stream):
-        for place, total in zip(places, totals, strict=True):
-            replace(out, bypasses_caches=True)[place] = total
-    with when(~may_stream):
-        for place, total in zip(places, totals, strict=True):
-            write_ahead(out, place, total)
+    return Span(strip.end_start, line, first_lanes(strip.end_length, line))

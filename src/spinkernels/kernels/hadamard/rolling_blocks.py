@@ -6,18 +6,18 @@ from itertools import takewhile
 
 from ...simd import memory
 from ...simd.control import loop, when
-from ...simd.elements import I32, I64, Element
+from ...simd.elements import I64, Element
 from ...simd.kernel import Invocation
 from ...simd.program import features, target
-from ...simd.rows import Row, Span
+from ...simd.rows import Row, Span, first_lanes
 from ...simd.streaming import far_prefetcher
 from ...simd.target import Features
-from ...simd.values import Index, Value, as_value, constant, where
+from ...simd.values import Index, Value, as_value, where
 from ..pipeline import scoped
 from .butterflies import across_vectors
-from .rolling import Panel, store_totals
+from .rolling import Panel
 from .transform import NARROW_BYTES, StageQueue, Transform, widest_radix
-from .trips import streams_result
+from .trips import store_totals, streams_result
 
 
 def rolling_block_bytes(features: Features) -> int:
@@ -137,7 +137,7 @@ class _BlockWriter:
 
     def _rejoined(self, wrapped: Sequence[Value]) -> list[Value]:
         """Each vector's end with the next one's start. Only the last is then still wrapped."""
-        is_end = constant(range(self._lanes), I32) < (self._lanes - self._head).to(I32)
+        is_end = first_lanes(self._lanes - self._head, self._lanes)
         following = [*wrapped[1:], wrapped[0]]
         return [where(is_end, *pair) for pair in zip(wrapped, following, strict=True)]
 

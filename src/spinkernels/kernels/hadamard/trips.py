@@ -1,6 +1,7 @@
 """A few stages of the transform between whole rows, in one trip through them, without scratch."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...simd import memory
@@ -25,9 +26,16 @@ def streams_result(call: Invocation, element: Element) -> Value:
     return (call.integer("streams") != 0) & is_apart & features().streams_stores
 
 
-def write_ahead(out: Row, place: Span, total: Value) -> None:
-    out[place] = total
-    memory.prefetch(out.at(place.start).advance(_RESULT_BYTES_AHEAD))
+def store_totals(out: Row, places: Sequence[Span], totals: Sequence[Value], streams: Value) -> None:
+    """Unless the places are masked, they are aligned wherever `streams` holds."""
+    may_stream = streams & (places[0].mask is None)
+    with when(may_stream):
+        for place, total in zip(places, totals, strict=True):
+            replace(out, bypasses_caches=True)[place] = total
+    with when(~may_stream):
+        for place, total in zip(places, totals, strict=True):
+            out[place] = total
+            memory.prefetch(out.at(place.start).advance(_RESULT_BYTES_AHEAD))
 
 
 @dataclass(frozen=True)
@@ -80,22 +88,15 @@ class HadamardTrip:
     def _one_pass(self, call: Invocation, x: Row, out: Row, upcoming: Row, streams: Value) -> None:
         line, scale = CACHE_LINE // self.element.size, call.real(scoped(0, "scale"))
         starts = [row * call.integer("inner") for row in range(self.length)]
-        for chosen, bypasses in (streams, True), (~streams, False):
-            with when(chosen):
-                for i in vectors(x, unroll=max(line // x.lanes, 1), in_order=True):
-                    places = [i.shifted(start) for start in starts]
-                    for place in places:
-                        memory.prefetch(upcoming.at(place.start), cache_level=2)
-                    totals = across_vectors([x[at] * scale.to(self.compute) for at in places])
-                    is_whole_line = i.mask is None and i.width >= line
-                    for place, total in zip(places, totals, strict=True):
-                        if bypasses:
-                            replace(out, bypasses_caches=is_whole_line)[place] = total
-                        else:
-                            write_ahead(out, place, total)
+        for i in vectors(x, unroll=max(line // x.lanes, 1), in_order=True):
+            places = [i.shifted(start) for start in starts]
+            for place in places:
+                memory.prefetch(upcoming.at(place.start), cache_level=2)
+            totals = across_vectors([x[at] * scale.to(self.compute) for at in places])
+            store_totals(out, places, totals, streams & (i.width >= line))
 
     def _in_place(self, strip: Row, inner: Value) -> None:
-        """Prefetching only harms here: the rows compete for cache sets as it is."""
+        """Prefetching gains next to nothing here: the rows compete for cache sets as it is."""
         first, last = self.radices
         for radix, groups, apart, stride in (first, last, first, 1), (last, first, 1, first):
             for group in loop(0, groups):
