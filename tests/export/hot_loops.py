@@ -116,8 +116,8 @@ def attention_loops(tokens, sharing, size):
     """Its two matrix products, for scores and for values."""
     target = export_target("aarch64-linux-gnu", "cortex-a76")
     q = Spec((1, tokens, sharing, size), np.dtype(np.float32))
-    cache = Spec((1, 1, page_of(size, "float16").nbytes), np.dtype(np.uint8))
-    problem = plan_attend(q, cache, Spec((1,), np.dtype(np.int64)), "float16", NO_WINDOW)
+    cache = Spec((page_of(size, "float16").cache_bytes(tokens, 1),), np.dtype(np.uint8))
+    problem = plan_attend(q, cache, Spec((1,), np.dtype(np.int64)), 1, "float16", NO_WINDOW)
     emit_kernel(program := Program(target), "kernel", problem.kernel, problem.signature)
     return [loop for loop in inner_loops(compiler.assembly(program)) if loop.matching(_WIDENING)]
 

@@ -21,8 +21,8 @@ def expected(q, k, v, window):
 
 def in_pieces(q, k, v, cuts, element, window):
     sequences, tokens, heads, size = k.shape
-    shape = -(-tokens // 64), sequences * heads, page_of(size, element).nbytes
-    pages = guarded(np.zeros(shape, np.uint8), at_end=True)
+    nbytes = page_of(size, element).cache_bytes(tokens, sequences * heads)
+    pages = guarded(np.zeros(nbytes, np.uint8), at_end=True)
     pieces = [
         attention(*(guarded(x[:, a:b], True) for x in (q, k, v)), pages, a, element, window)
         for a, b in zip([0, *cuts], [*cuts, tokens], strict=True)
@@ -35,11 +35,13 @@ def in_pieces(q, k, v, cuts, element, window):
     [
         ("float32", 20, 9, 70, 1e-6),
         ("float16", 64, 3, NO_WINDOW, 1e-3),
+        ("int16", 64, 3, NO_WINDOW, 3e-4),
+        ("int16", 22, 9, 70, 3e-4),
         ("int8", 48, 1, 5, 0.02),
     ],
 )
 def test_it_matches_float64_however_the_tokens_are_cut(
-    every_width, rng, element, size, sharing, window, tolerance
+    every_target, rng, element, size, sharing, window, tolerance
 ):
     q = rng.standard_normal((2, 384, 2 * sharing, size), np.float32) * 2
     k, v = rng.standard_normal((2, 2, 384, 2, size), np.float32)
@@ -51,15 +53,16 @@ def test_it_matches_float64_however_the_tokens_are_cut(
 
 
 @pytest.mark.usefixtures("threads_for_any_job")
+@pytest.mark.parametrize("element", ["float16", "int16"])
 @pytest.mark.parametrize(("sharing", "window"), [(3, NO_WINDOW), (9, 150)])
-def test_threads_that_share_a_head_change_no_bit(rng, set_threads, sharing, window):
+def test_threads_that_share_a_head_change_no_bit(rng, set_threads, element, sharing, window):
     set_threads(4)
     q = rng.standard_normal((1, 640, 3 * sharing, 64), np.float32)
     k, v = rng.standard_normal((2, 1, 640, 3, 64), np.float32)
-    pages = np.zeros((10, 3, page_of(64, "float16").nbytes), np.uint8)
-    whole = attention(q, k, v, pages, 0, "float16", window)
+    pages = np.zeros(page_of(64, element).cache_bytes(640, 3), np.uint8)
+    whole = attention(q, k, v, pages, 0, element, window)
     specs = spec_of(q[:, :1]), spec_of(pages), spec_of(np.array([0], np.int64))
-    problem = shared_between(plan_attend(*specs, "float16", window), threads=4)
+    problem = shared_between(plan_attend(*specs, 3, element, window), threads=4)
     plan, tiles = plan_for(problem), guarded(np.zeros(*problem.outputs["tiles"]), at_end=True)
     # Each call finds the last one's strands, in no order of length.
     for at in rng.permutation(640):
@@ -69,7 +72,8 @@ def test_threads_that_share_a_head_change_no_bit(rng, set_threads, sharing, wind
 
 
 @pytest.mark.parametrize(
-    ("element", "size", "sharing", "window"), [("float16", 64, 3, NO_WINDOW), ("int8", 48, 1, 5)]
+    ("element", "size", "sharing", "window"),
+    [("float16", 64, 3, NO_WINDOW), ("int16", 64, 3, NO_WINDOW), ("int8", 48, 1, 5)],
 )
 def test_what_an_earlier_call_left_in_scratch_changes_no_bit(
     every_width, rng, element, size, sharing, window
@@ -84,6 +88,38 @@ def test_what_an_earlier_call_left_in_scratch_changes_no_bit(
         assert_same_bits(first, whole[:, :count])
 
 
-def test_huge_scores_and_keys_beyond_float16_stay_finite(rng):
+@pytest.mark.parametrize("element", ["float16", "int16"])
+def test_huge_scores_and_keys_beyond_float16_stay_finite(rng, element):
     q, k, v = rng.standard_normal((3, 1, 80, 1, 64), np.float32)
-    assert np.isfinite(in_pieces(q * 1e4, k * 1e6, v, [], "float16", NO_WINDOW)).all()
+    assert np.isfinite(in_pieces(q * 1e4, k * 1e6, v, [], element, NO_WINDOW)).all()
+
+
+@pytest.mark.parametrize("pattern", [np.ones(64), np.eye(64)[7], np.resize([-1, -1, 1], 64)])
+def test_the_largest_sums_of_int16_do_not_overflow(every_width, pattern):
+    """Keys lie along the query or against it, and a block's weights and values are all alike."""
+    q = np.broadcast_to(np.float32(pattern), (1, 128, 3, 64)).copy()
+    k, v = q[:, :, :1].copy(), q[:, :, :1].copy()
+    k[:, 64:] *= -0.25
+    v[:, 64:] *= -3
+    result, exact = in_pieces(q, k, v, [], "int16", NO_WINDOW), expected(q, k, v, NO_WINDOW)
+    np.testing.assert_allclose(result, exact, rtol=0, atol=3e-4)
+
+
+@pytest.mark.parametrize("scale", [0, 1e-10, 1e10])
+def test_int16_is_as_exact_at_any_scale(rng, scale):
+    q, k, v = rng.standard_normal((3, 1, 150, 1, 64), np.float32)
+    operands = q * scale, k / (scale or 1), v * scale
+    result, exact = in_pieces(*operands, [], "int16", NO_WINDOW), expected(*operands, NO_WINDOW)
+    assert np.linalg.norm(result - exact) <= 3e-4 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("element", ["int16", "int8"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("operand", [1, 2], ids=["key", "value"])
+def test_a_bad_key_or_value_reaches_just_the_tokens_that_see_it(rng, element, bad, operand):
+    operands = rng.standard_normal((3, 1, 64, 1, 64), np.float32)
+    clean = in_pieces(*operands, [], element, 10)[0]
+    operands[operand, 0, 21, 0, 5] = bad
+    result, sees = in_pieces(*operands, [], element, 10)[0], np.arange(21, 31)
+    assert np.isnan(result[sees]).all()
+    assert_same_bits(np.delete(result, sees, 0), np.delete(clean, sees, 0))

@@ -1,12 +1,11 @@
 """The keys and values of the tokens so far."""
 
-import math
 import mmap
 from typing import NoReturn
 
 import numpy as np
 
-from ..kernels.attention import BLOCK
+from ..kernels.attention.pages import BLOCK
 from ..matrices.conventions import largest_block
 from ..ops.arrays import Array, in_huge_pages
 from ..ops.attention import page_of
@@ -31,8 +30,8 @@ class Cache:
         self.ids: list[int] = []
         #: Queries and keys are rotated in blocks of this length before an int8 cache.
         self.rotation = largest_block(config.head_size, "default") if element == "int8" else None
-        self._page_shape = sequences * config.kv_heads, page_of(config.head_size, element).nbytes
-        self.pages = [np.empty((0, *self._page_shape), np.uint8)] * config.layers
+        self._sequences = sequences
+        self.pages = [np.empty(0, np.uint8)] * config.layers
         self.addresses = np.zeros(config.layers, np.int64)
         self._room = 0
 
@@ -41,7 +40,7 @@ class Cache:
 
     def __copy__(self) -> "Cache":
         """With pages of its own, so that the two can be continued differently."""
-        twin = Cache(self.config, self.element, self._page_shape[0] // self.config.kv_heads)
+        twin = Cache(self.config, self.element, self._sequences)
         twin.ids, twin.pages = list(self.ids), list(self.pages)
         twin.reserve(len(self))
         return twin
@@ -52,19 +51,23 @@ class Cache:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a cache cannot be pickled; keep its tokens, and run them again")
 
+    def layer_bytes(self, tokens: int) -> int:
+        page = page_of(self.config.head_size, self.element)
+        return page.cache_bytes(tokens, self._sequences * self.config.kv_heads)
+
     def new_pages(self, layers: int, tokens: int) -> list[Array]:
         """Zeros for each layer, in one aligned mapping."""
-        shape = (layers, _blocks(tokens), *self._page_shape)
+        size = self.layer_bytes(tokens)
         # Private, or a forked child would write into its parent's.
-        memory = in_huge_pages(mmap.mmap(-1, math.prod(shape), access=mmap.ACCESS_COPY))
-        return list(np.ndarray(shape, np.uint8, memory))
+        memory = in_huge_pages(mmap.mmap(-1, layers * size, access=mmap.ACCESS_COPY))
+        return list(np.ndarray((layers, size), np.uint8, memory))
 
     def reserve(self, tokens: int) -> None:
         if tokens <= self._room:
             return
         wanted = max(tokens, min(int(_GROWTH * tokens), self.config.context))
-        blocks, used, layers = _blocks(wanted), _blocks(len(self)), self.config.layers
-        together = -(-_MAPPING_BYTES // (blocks * math.prod(self._page_shape)))
+        used, layers = self.layer_bytes(len(self)), self.config.layers
+        together = -(-_MAPPING_BYTES // self.layer_bytes(wanted))
         # Forgotten first, so that an interrupt cannot leave a stale address in use.
         self._room = 0
         for first in range(0, layers, together):
@@ -72,8 +75,4 @@ class Cache:
             for layer, new in enumerate(mapped, first):
                 new[:used] = self.pages[layer][:used]
                 self.pages[layer], self.addresses[layer] = new, new.ctypes.data
-        self._room = blocks * BLOCK
-
-
-def _blocks(tokens: int) -> int:
-    return -(-tokens // BLOCK)
+        self._room = wanted + -wanted % BLOCK

@@ -11,6 +11,7 @@ import numpy as np
 from .. import atomic
 from ..ops import checks
 from ..ops.arrays import Array
+from ..ops.attention import sixteen_bit_element
 from ..ops.norms import rms_norm
 from ..ops.weights import rotated_feedback, round_weight
 from ..weights.basis import basis_for
@@ -157,7 +158,7 @@ def _rounded(
 
     # A tied table is rounded last, for its use as the head.
     embedded = np.asarray(checkpoint[TABLE][ids], np.float32)
-    hidden = _through_layers(config, decoder_for, embedded, "float16")
+    hidden = _through_layers(config, decoder_for, embedded, sixteen_bit_element())
     decoder.round([config.head_name], rms_norm(hidden, checkpoint[FINAL_NORM], config.eps))
     if not config.is_tied:
         decoder.round([TABLE], None)

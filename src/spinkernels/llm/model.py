@@ -10,6 +10,7 @@ import numpy as np
 
 from ..ops import checks
 from ..ops.arrays import Array, as_array
+from ..ops.attention import sixteen_bit_element
 from ..ops.weights import QuantizedWeight
 from ..runtime.threads import get_num_threads
 from .cache import Cache
@@ -55,7 +56,7 @@ class Model:
         is_quantized = isinstance(weights[TABLE], QuantizedWeight)
         self._head = fused_head(self._decoder) if is_quantized else None
         # A float32 model is for checking others against, so by default nothing in it is rounded.
-        unrounded = "float16" if is_quantized else "float32"
+        unrounded = sixteen_bit_element() if is_quantized else "float32"
         self._element = "int8" if kv_bits == 8 else unrounded
         self._idle_layers: dict[tuple[int, int, int], NativeLayers] = {}
 

@@ -116,7 +116,7 @@ class NativeLayers:
         if cache.rotation:
             options = -1, "default", False, None, cache.rotation, None
             self._add(*(self._task(HADAMARD.planner, [x, None], [x], *options) for x in (q, k)))
-        self._add(self._task(plan_append, [k, v, position], [pages], 1, cache.element))
+        self._add(self._task(plan_append, [k, v, position], [pages], pages.size, cache.element))
         if index == config.layers - 1:
             self._first, position = self._skipped, self._kept_position
             self._hidden, q = self._hidden[self._first :], q[:, self._first :]
@@ -128,7 +128,7 @@ class NativeLayers:
         project(DOWN, project(GATE_UP, [self._hidden], norm), SwiGLU())
 
     def _add_attention(self, inputs: list[Array], out: Array, cache: Cache, window: int) -> None:
-        task = self._task(plan_attend, inputs, [out], cache.element, window)
+        task = self._task(plan_attend, inputs, [out], cache.config.kv_heads, cache.element, window)
         if self._tokens == 1:
             problem = self._problem(("shared", window), shared_between, task.problem, self._threads)
             if tiles := problem.outputs.get("tiles"):

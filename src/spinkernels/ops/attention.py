@@ -4,16 +4,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..kernels.attention import BLOCK, STRANDS, Append, Attend, Page
+from ..kernels.attention.pages import BLOCK, Append, Page
+from ..kernels.attention.tiles import MOST_BANDS, STRANDS, Attend
 from ..kernels.rope import Rope
 from ..runtime.plan import Problem, Spec
 from ..simd.elements import BY_NAME
 from .arrays import Array
 from .checks import FLOAT32
 from .operation import Operation
+from .plans import current_target
 
 # Queries that share each key. With four vectors of scores each, six fill AVX-512's registers.
 _PROMPT_ROWS, _MOST_ROWS = 6, 8
+# With fewer than this, threads could not share them evenly.
+_ENOUGH_TILES = 32
 # This many multiplications take about as long as another kernel does to move a byte.
 _PRODUCTS_PER_BYTE = 4
 # Sharing a tile moves its strands between cores, so this much idleness is left as it is.
@@ -26,6 +30,11 @@ def page_of(head_size: int, element: str) -> Page:
     return Page(head_size, BY_NAME[element])
 
 
+def sixteen_bit_element() -> str:
+    """The one in which this target attends faster."""
+    return "int16" if current_target().features.pmaddwd else "float16"
+
+
 def plan_rope(x: Spec, cos: Spec, sin: Spec) -> Problem:
     """`x` is (tokens, heads, head size), and the cosines and sines (tokens, half a head)."""
     tokens, heads, size = x.shape
@@ -33,32 +42,38 @@ def plan_rope(x: Spec, cos: Spec, sin: Spec) -> Problem:
     return Problem(Rope(size), tokens, inputs, {"out": x}, {"heads": heads})
 
 
-def _counts(x: Spec, cache: Spec) -> dict[str, int]:
+def _counts(x: Spec, kv_heads: int) -> dict[str, int]:
     sequences, count, *_ = x.shape
-    heads = cache.shape[1]
-    return {"heads": heads, "heads_each": heads // sequences, "count": count}
+    return {"heads": sequences * kv_heads, "heads_each": kv_heads, "count": count}
 
 
-def plan_append(k: Spec, v: Spec, position: Spec, blocks: int, element: str) -> Problem:
+def plan_append(k: Spec, v: Spec, position: Spec, cache_bytes: int, element: str) -> Problem:
     sequences, _, heads, size = k.shape
     page, rows = page_of(size, element), Spec(k.shape, FLOAT32)
-    cache = Spec((blocks, sequences * heads, page.nbytes), np.dtype(np.uint8))
+    cache = Spec((cache_bytes,), np.dtype(np.uint8))
     inputs = {"k": rows, "v": rows, "position": position}
-    return Problem(Append(page), sequences * heads, inputs, {"cache": cache}, _counts(k, cache))
+    return Problem(Append(page), sequences * heads, inputs, {"cache": cache}, _counts(k, heads))
 
 
-def plan_attend(q: Spec, cache: Spec, position: Spec, element: str, window: int) -> Problem:
-    q, counts = Spec(q.shape, FLOAT32), _counts(q, cache)
-    sharing = q.shape[2] // counts["heads_each"]
+def plan_attend(
+    q: Spec, cache: Spec, position: Spec, kv_heads: int, element: str, window: int
+) -> Problem:
+    q, counts, page = Spec(q.shape, FLOAT32), _counts(q, kv_heads), page_of(q.shape[-1], element)
+    sharing, blocks = q.shape[2] // kv_heads, cache.size // (counts["heads"] * page.nbytes)
     # One token has tiles of equal size. Every larger count shares one kernel.
-    rows = -(-sharing // -(-sharing // _MOST_ROWS)) if counts["count"] == 1 else _PROMPT_ROWS
+    queries = counts["count"] * sharing
+    if is_alone := counts["count"] == 1:
+        band = tile = -(-sharing // -(-sharing // _MOST_ROWS))
+    else:
+        band = _PROMPT_ROWS
+        tile = band * min(max(counts["heads"] * queries // (band * _ENOUGH_TILES), 1), MOST_BANDS)
     return Problem(
-        Attend(page_of(q.shape[-1], element), rows, counts["count"] == 1),
-        counts["heads"] * -(-counts["count"] * sharing // rows),
+        Attend(page, band, is_alone),
+        counts["heads"] * -(-queries // tile),
         {"q": q, "cache": cache, "position": position},
         {"out": q},
-        {**counts, "sharing": sharing, "window": window},
-        arithmetic_cost=q.size * cache.shape[0] * BLOCK // _PRODUCTS_PER_BYTE,
+        {**counts, "sharing": sharing, "tile": tile, "window": window},
+        arithmetic_cost=q.size * blocks * BLOCK // _PRODUCTS_PER_BYTE,
     )
 
 
@@ -80,11 +95,13 @@ def attention(
 
     The three arrays are (sequences, tokens, heads, head size). `k` and `v` may have fewer heads.
     """
-    if not 0 <= position <= len(cache) * BLOCK - q.shape[1]:
+    sequences, count, heads, size = k.shape
+    needed = page_of(size, element).cache_bytes(position + count, sequences * heads)
+    if position < 0 or cache.size < needed:
         raise RuntimeError("the cache has no room for the tokens; this is a bug in spinkernels")
     where = np.array([position], np.int64)
-    _APPEND.call((len(cache), element), cache, k, v, where)
-    attended: Array = _ATTEND.call((element, window), None, q, cache, where)
+    _APPEND.call((cache.size, element), cache, k, v, where)
+    attended: Array = _ATTEND.call((heads, element, window), None, q, cache, where)
     return attended
 
 

@@ -63,6 +63,15 @@ def pmaddwd(a: Value, b: Value) -> Value:
     return _instruction(f"x86.{family}.{name}", I32, a, b)
 
 
+def vpdpwssd(totals: Value, a: Value, b: Value) -> Value:
+    """Add two products of int16 to each int32, which must not overflow."""
+    if target().emulated or not features().vnni:
+        return totals + pmaddwd(a, b)
+    # LLVM would split the form that wraps, but leaves the one that saturates.
+    name = f"x86.avx512.vpdpwssds.{features().vector_bytes * 8}"
+    return _instruction(name, I32, totals, a.view(I32), b.view(I32))
+
+
 def sdot(totals: Value, a: Value, b: Value) -> Value:
     """Add four products of int8 to each int32."""
     a, b = a.view(I8), b.view(I8)

@@ -69,6 +69,8 @@ _EXPONENT_BIAS = {F32: 127, F64: 1023}
 _STEP_BITS = 4
 # From here on, 1 + exp(-x) is 1 in float32.
 _SATURATED_GATE = 20.0
+# From here on, exp(-x) is 0 in float16 even after it has been scaled by 2^60.
+_NEGLIGIBLE_FROM = 64.0
 
 
 def polynomial(x: Value, coefficients: Sequence[float], rough: Value | None = None) -> Value:
@@ -113,10 +115,21 @@ def _exp_in_parts(x: Value, precision: Element) -> tuple[Value, Value]:
     return polynomial(remainder, alternating, rough), power
 
 
-def exp_of_negated(x: Value) -> Value:
+def exp_of_negated(x: Value, precision: Element = F32) -> Value:
     """exp(-x). It is exactly 1 at 0, and exactly 0 far enough above."""
-    factor, power = _exp_in_parts(x, x.element)
+    if tuning().scales_exp and precision in _POWER_OF_TWO:
+        return where(x > _NEGLIGIBLE_FROM, 0.0, _exp_by_scaling(x, precision))
+    factor, power = _exp_in_parts(x, precision)
     return factor * power
+
+
+def _exp_by_scaling(x: Value, precision: Element) -> Value:
+    """exp(-x) for a half type, which can spare the 7 bits at most that rounding the product costs.
+
+    It is twenty times slower in a lane that underflows, unless a mask discards that lane.
+    """
+    exponent = x * (-1 / _LN2)
+    return avx512.scaled(polynomial(avx512.fraction(exponent), _POWER_OF_TWO[precision]), exponent)
 
 
 def one_over_sigmoid(x: Value, precision: Element) -> Value:
@@ -124,11 +137,7 @@ def one_over_sigmoid(x: Value, precision: Element) -> Value:
     if tuning().looks_up_exp and x.element == precision == F32:
         return _one_over_sigmoid_by_table(x)
     if tuning().scales_exp and precision in _POWER_OF_TWO:
-        # Scaling is twenty times slower where it underflows. Rounding the product costs 7 bits at
-        # most, which a half type can spare.
-        exponent = minimum(x, _SATURATED_GATE) * (-1 / _LN2)
-        factor = polynomial(avx512.fraction(exponent), _POWER_OF_TWO[precision])
-        return avx512.scaled(factor, exponent) + 1.0
+        return _exp_by_scaling(minimum(x, _SATURATED_GATE), precision) + 1.0
     factor, power = _exp_in_parts(x, precision)
     return fma(factor, power, 1.0)
 

@@ -47,6 +47,8 @@ class Features:
     min_max_keep_nan: bool = False
     #: Whether the high half of a 32-bit product is one vector instruction.
     multiplies_high: bool = False
+    #: x86's, which multiplies twice as many int16 as a multiply-add does floats.
+    pmaddwd: bool = False
     #: x86's `vpdpbusd`, at the full vector width.
     vnni: bool = False
     #: Arm's `sdot`.
@@ -89,7 +91,7 @@ class Target:
 
 
 _X86 = "x86_64-unknown-linux-gnu"
-_SSE2 = Features("x86", streams_stores=True)
+_SSE2 = Features("x86", streams_stores=True, pmaddwd=True)
 _AVX2 = replace(_SSE2, vector_bytes=32, fma=True, converts_float16=True)
 _NEON = Features(
     "arm",

@@ -259,6 +259,7 @@ INTEL_AVX2_TUNING = replace(
     shortest_overlapped_far_norm=1,
     weight_streams=4,
     weights_ahead_bytes=8 * _KIB,
+    page_tail_bytes=1280,
 )
 # With VNNI, unpacking costs as much as multiplying four tokens, so staging pays sooner. The CPUs
 # that have it but not AVX-512 are Intel's.
@@ -315,6 +316,7 @@ AVX512_TUNING = replace(
     token_block_bytes=1100 * _KIB,
     weight_streams=4,
     weights_ahead_bytes=8 * _KIB,
+    page_tail_bytes=1280,
 )
 _SHARED_BY_WIDE_ZENS = replace(
     _SHARED_BY_AVX512,

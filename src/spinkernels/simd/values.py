@@ -278,5 +278,13 @@ def fold(vector: Value, combine: Callable[[Value, Value], Value], lanes: int = 1
     return vector
 
 
+def reduce_each(rows: Value, count: int, combine: Callable[[Value, Value], Value]) -> Value:
+    """`reduce` of each of `count` rows that lie end to end, with its bits but fewer shuffles."""
+    while half := rows.width // count // 2:
+        lower = [lane for lane in range(rows.width) if not lane & half]
+        rows = combine(rows.shuffle(lower), rows.shuffle(lane + half for lane in lower))
+    return rows
+
+
 def reduce(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     return fold(vector, combine).lane(0)
