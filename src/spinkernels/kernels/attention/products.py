@@ -9,7 +9,7 @@ from ...simd.control import Variable, loop
 from ...simd.elements import F32, I16, I32
 from ...simd.program import features
 from ...simd.rows import Row, Span
-from ...simd.values import Index, Value, constant, fma
+from ...simd.values import Index, Value, concatenate, constant, fma
 from .fetching import Fetcher
 
 
@@ -20,7 +20,7 @@ def multiply(
     wanted_columns: Index,
     ahead: Fetcher,
 ) -> Iterator[tuple[int, Span, Value]]:
-    """Each vector of left·right in float32, with its row and place. Unwanted ones may be left out.
+    """Each span of left·right in float32, after its row and place. Unwanted ones may be left out.
 
     If `left` is int16, every two rows of `right` are interleaved.
     """
@@ -39,8 +39,11 @@ def multiply(
             ahead.after_reading(count * lanes * together * right.element.size)
             part = right.part(step * columns + start * together, count * lanes * together)
             _add_outer_product(totals, [row.at(step) for row in left], part)
-        for row, column in product(range(rows), range(count)):
-            yield row, Span(start + column * lanes, lanes), totals[row][column].value.to(F32)
+        # The caller's code compiles faster on a few wide vectors.
+        joined = count & -count
+        for row, column in product(range(rows), range(0, count, joined)):
+            wide = concatenate([total.value for total in totals[row][column:][:joined]])
+            yield row, Span(start + column * lanes, wide.width), wide.to(F32)
 
 
 def _add_outer_product(totals: list[list[Variable]], factors: list[Value], right: Row) -> None:
