@@ -30,7 +30,7 @@ class CopyRuns:
 
 def _copy_runs(tile: Tile, run_bytes: Value) -> None:
     prefetches = constant(False, BOOL)
-    if tuning().prefetches_transposed_rows:
+    if tuning().prefetches_result_rows:
         prefetches = run_bytes >= LONG_RUN_BYTES
         with when(prefetches):
             for source, out in tile.items():

@@ -40,7 +40,7 @@ _STREAMED_BYTES_AHEAD = 512
 def _store(address: Value, vector: Value, prefetches: bool = True) -> None:
     """Store to one of several rows of the result that are filled side by side."""
     memory.store(address, vector)
-    if prefetches and tuning().prefetches_transposed_rows:
+    if prefetches and tuning().prefetches_result_rows:
         memory.prefetch(address.advance(CACHE_LINE))
 
 
@@ -146,7 +146,7 @@ class Copy:
         )
         streams = (call.integer("streams") != 0) & features().streams_stores
         forms = [(False, constant(True, BOOL))]
-        if tuning().prefetches_transposed_rows:
+        if tuning().prefetches_result_rows:
             # A streamed tile is so tall that prefetched lines would be gone before their turn.
             forms = [(True, ~streams), (False, streams)]
         for prefetches, chosen in forms:

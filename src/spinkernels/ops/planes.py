@@ -104,7 +104,7 @@ def _square_tile(rows: Axis, columns: Axis, item_bytes: int) -> tuple[int, int]:
 def _tile_of_runs(rows: Axis, columns: Axis, run_bytes: int) -> tuple[int, int]:
     if run_bytes < LONG_RUN_BYTES:
         return _square_tile(rows, columns, run_bytes)
-    if _tuning().prefetches_transposed_rows:
+    if _tuning().prefetches_result_rows:
         # Long runs need not fit the cache, but the hardware prefetches only a few source rows.
         return _square_tile(rows, columns, run_bytes // 4)
     # Runs of whole cache lines gain nothing from tiling, so one array is taken in order.

@@ -74,7 +74,7 @@ class Tuning:
     scales_exp: bool = False
     #: How far ahead a gate prefetches its inputs. It costs nothing where they are near.
     gates_ahead_bytes: int = 0
-    #: How far ahead it prefetches its result, for the reason under `prefetches_transposed_rows`.
+    #: How far ahead it prefetches its result, for the reason under `prefetches_result_rows`.
     gate_results_ahead_bytes: int = 0
     #: LLVM lets some chains of an unrolled polynomial run ahead, and AMD's scheduler, which looks
     #: at fewer instructions than LLVM assumes, then finds too little to do.
@@ -86,8 +86,8 @@ class Tuning:
     #: Whether to call the instructions in `avx2.py`, which LLVM does not find by itself.
     uses_avx2_integers: bool = False
     #: On Intel cores stores that miss the first cache wait for one another, and prefetches do not.
-    #: So a transpose prefetches the next line of each row that it writes.
-    prefetches_transposed_rows: bool = False
+    #: So a transpose prefetches the next line of each row that it writes, and a product its tile.
+    prefetches_result_rows: bool = False
     #: AMD's prefetcher loses a transpose's many short streams. So a staged one prefetches both
     #: arrays into the second-level cache, and so does any other beyond this many bytes moved.
     prefetched_transpose_bytes: int | None = None
@@ -253,7 +253,7 @@ INTEL_AVX2_TUNING = replace(
     gates_ahead_bytes=0,
     gate_results_ahead_bytes=2 * _KIB,
     converts_in_registers=False,
-    prefetches_transposed_rows=True,
+    prefetches_result_rows=True,
     longest_norm_measured_early=384,
     overlaps_half_norms=True,
     shortest_overlapped_far_norm=1,
@@ -295,7 +295,7 @@ AVX512_TUNING = replace(
     scales_exp=True,
     narrows_into_memory=True,
     gate_results_ahead_bytes=2 * _KIB,
-    prefetches_transposed_rows=True,
+    prefetches_result_rows=True,
     unstaged_crowded_bytes=512 * _KIB,
     transposes_half_lines=True,
     short_half_lines_bytes=256,

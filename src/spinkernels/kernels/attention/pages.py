@@ -6,6 +6,7 @@ each key and each value has a step of its own.
 
 import math
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 from ...simd import memory
@@ -14,7 +15,7 @@ from ...simd.elements import F16, F32, I8, I64, UNSIGNED, Element
 from ...simd.kernel import Invocation
 from ...simd.program import Effort, features, program
 from ...simd.rows import Row, vectors
-from ...simd.target import PAGE_BYTES
+from ...simd.target import CACHE_LINE, PAGE_BYTES
 from ...simd.values import Index, Value, as_value, clamp, where
 from .integers import LARGEST_VALUE, rounded, step_by_largest, step_by_length
 
@@ -25,6 +26,7 @@ _LARGEST_FLOAT16, _LARGEST_INT8 = 65504.0, 127
 STEP_BYTES = 2 * BLOCK * F32.size
 # The steps of this many pages lie together before them, so that pages stay aligned to the system's.
 _GROUPED = PAGE_BYTES // STEP_BYTES
+_TOKENS_AHEAD = 2
 
 
 class Contents(NamedTuple):
@@ -98,6 +100,10 @@ class Append:
                 contents = page.contents(call, (start + token) // BLOCK, head)
                 slot, offset = (start + token) % BLOCK, row_of_token(call, head, token) * size
                 k, v = (Row(call.address(n).advance(offset, F32), F32, size, F32) for n in "kv")
+                # With many heads, one's tokens lie too far apart for the hardware's prefetcher.
+                ahead = _TOKENS_AHEAD * call.integer("heads_each") * size
+                for x, at in product((k, v), range(0, size, CACHE_LINE // F32.size)):
+                    memory.prefetch(x.at(ahead + at))
                 steps = self._keep_steps(k, v, contents, slot) if page.has_steps else (None, None)
                 self._put_key(_narrowed(k, steps[0], room), contents.keys, slot)
                 self._put_value(_narrowed(v, steps[1], room), contents.values, slot)

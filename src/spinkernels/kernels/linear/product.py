@@ -167,10 +167,20 @@ class _Writer:
                 wanted = [codes.advance(following + share * LINE) for codes, _ in panels]
                 operands = partial(self._staged_operands, staging, start, wanted)
                 sums = self.sums.part((token - first) * self.tile_rows, self.tile_rows)
+                if tuning().prefetches_result_rows:
+                    with when(end == self.groups):
+                        self._prefetch_results(tile, token + self.kernel.tokens, stop)
                 self._microkernel(operands, token).add_run(sums, start, end)
                 with when(end == self.groups):
                     self._add_remainders(sums, panels, token, stop)
                     self._finish(sums, tile * self.tile_rows, token, stop)
+
+    def _prefetch_results(self, tile: Value, first: Index, stop: Value) -> None:
+        output, rows = self.kernel.output, self.call.integer("rows")
+        for token in loop(first, minimum(first + self.kernel.tokens, stop)):
+            row = self.call.address("out").advance(token * rows + tile * self.tile_rows, output)
+            for offset in range(0, self.tile_rows * output.size, LINE):
+                memory.prefetch(row.advance(offset), cache_level=2)
 
     def _staged_operands(
         self, staging: Value, start: Index, wanted: list[Value], group: Index
