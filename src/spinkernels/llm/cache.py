@@ -28,6 +28,7 @@ class Cache:
         self.config, self.element = config, element
         #: The tokens that it holds. Pages beyond them are ignored, so to forget is to shorten this.
         self.ids: list[int] = []
+        self._held_back: list[int] = []
         #: Queries and keys are rotated in blocks of this length before an int8 cache.
         self.rotation = largest_block(config.head_size, "default") if element == "int8" else None
         self._sequences = sequences
@@ -50,6 +51,18 @@ class Cache:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a cache cannot be pickled; keep its tokens, and run them again")
+
+    def hold_back(self, guesses: list[int]) -> None:
+        """Its last tokens are only these guesses, so they do not count until they are confirmed."""
+        self._held_back = guesses
+        del self.ids[len(self) - len(guesses) :]
+
+    def confirm(self, guesses: list[int], ids: list[int]) -> bool:
+        """Count the first guess, if that gives `ids` and nothing else has run since."""
+        is_right = self._held_back is guesses and guesses[:1] == ids[-1:] and self.ids == ids[:-1]
+        if is_right:
+            self.ids.append(guesses.pop(0))
+        return is_right
 
     def layer_bytes(self, tokens: int) -> int:
         page = page_of(self.config.head_size, self.element)

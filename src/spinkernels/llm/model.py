@@ -1,5 +1,6 @@
 """A loaded model: logits, text and chat."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -16,6 +17,7 @@ from ..runtime.threads import get_num_threads
 from .cache import Cache
 from .config import TABLE
 from .decoder import Decoder
+from .guessing import Guesser
 from .native import NativeLayers, fused_head, skippable
 from .sampling import MAX_TOKENS, TEMPERATURE, TOP_K, TOP_P, Sampler
 from .source import Folder, Source, find_folder, open_checkpoint
@@ -25,7 +27,7 @@ from .widths import checked_bits, rounded_to_nearest
 
 # A prompt goes through in pieces of this many tokens, whose buffers stay in the caches.
 _CHUNK = 128
-_IDLE_LAYERS_KEPT = 6
+_IDLE_LAYERS_KEPT = 8
 
 
 def load(source: Source, *, bits: int | None = 8, kv_bits: int = 16) -> "Model":
@@ -59,6 +61,7 @@ class Model:
         unrounded = sixteen_bit_element() if is_quantized else "float32"
         self._element = "int8" if kv_bits == 8 else unrounded
         self._idle_layers: dict[tuple[int, int, int], NativeLayers] = {}
+        self._counts_run: set[int] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The native sequences hold addresses, so a copy builds its own."""
@@ -98,6 +101,7 @@ class Model:
         """
         last_only, cache = checks.flag(last_only, "last_only"), self._checked_cache(cache)
         ids, start = self._checked_ids(ids, len(cache)), len(cache)
+        cache.hold_back([])
         cache.reserve(start + len(ids))
         logits = np.empty((0 if last_only else len(ids), self._config.vocabulary), np.float32)
         try:
@@ -160,16 +164,28 @@ class Model:
         return self._tokenizer.stream(following, after=ids if continues else ())
 
     def _continue(self, ids: list[int], cache: Cache, sampler: Sampler) -> Iterator[int]:
-        for _ in range(sampler.max_tokens):
+        guesser, stop = Guesser(ids, self._counts_run), len(ids) + sampler.max_tokens
+        # In float32, a token's bits would depend on what it is run with.
+        last_guessed = min(stop - 1, self.context) if self._head else 0
+        while len(ids) < stop:
             # The last token is always run, for its logits. The rest are compared every time, since
             # the caller may use the cache between two pieces.
             if cache.ids != ids[:-1]:
                 pairs = zip(cache.ids, ids[:-1], strict=False)
                 del cache.ids[len(list(takewhile(lambda pair: pair[0] == pair[1], pairs))) :]
-            ids.append(sampler(self.logits(ids[len(cache) :], cache, last_only=True)[0]))
-            if ids[-1] in self._tokenizer.end_ids:
-                return
-            yield ids[-1]
+            new, began = ids[len(cache) :], time.perf_counter()
+            guesses = guesser.guesses(max(last_guessed - len(ids), 0)) if len(new) == 1 else []
+            rows = self.logits(new + guesses, cache, last_only=not guesses)
+            cache.hold_back(guesses)
+            guesser.record(len(new + guesses), time.perf_counter() - began)
+            for row in rows:
+                ids.append(sampler(row))
+                if ids[-1] in self._tokenizer.end_ids:
+                    return
+                guesser.add(ids[-1])
+                yield ids[-1]
+                if not cache.confirm(guesses, ids):
+                    break
 
     def _checked_cache(self, cache: Cache | None) -> Cache:
         if cache is None:

@@ -1,0 +1,133 @@
+"""Guessed tokens change nothing that a caller can see, and are run only where they pay."""
+
+import copy
+
+import pytest
+
+from spinkernels import llm
+from spinkernels.llm.guessing import Guesser
+from spinkernels.llm.sampling import Sampler
+from tests.llm.folders import CONTEXT
+from tests.support import assert_same_bits
+
+PROMPT = [10, 11, 12]
+OPTIONS = {"temperature": 0.05, "seed": 1}
+
+
+def one_at_a_time(model, prompt, count, **options):
+    ids, sampler = list(prompt), Sampler(**options)
+    for _ in range(count):
+        ids.append(sampler(model.logits(ids)[-1]))
+    assert not set(ids[len(prompt) :]) & set(model._tokenizer.end_ids)
+    return ids
+
+
+@pytest.fixture(scope="module")
+def text(model):
+    """It fills the context, and goes one token beyond."""
+    return one_at_a_time(model, PROMPT, CONTEXT + 1 - len(PROMPT), **OPTIONS)
+
+
+@pytest.fixture
+def runs(model, text, rng, monkeypatch):
+    """The size of each run, under guesses of which one in five is wrong."""
+    sizes = []
+
+    def guesses(self, most):
+        right = text[len(self._ids) :][: min(most, rng.choice([0, 3, 7]))]
+        sizes.append(1 + len(right))
+        return [token if rng.random() < 0.8 else (token + 1) % 256 for token in right]
+
+    monkeypatch.setattr(Guesser, "guesses", guesses)
+    return sizes
+
+
+def answer(model, cache, max_tokens):
+    return model._continue(list(PROMPT), cache, Sampler(max_tokens, **OPTIONS))
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 150])
+def test_the_answer_and_the_cache_are_those_of_single_tokens(model, text, runs, count):
+    ids, cache = list(PROMPT), model.new_cache()
+    for token in answer(model, cache, count):
+        assert cache.ids == ids
+        ids.append(token)
+    assert ids == text[: len(PROMPT) + count]
+    assert len(runs) <= max(count * 2 // 3, 4)
+    assert_same_bits(model.logits([5], cache), model.logits([*ids[:-1], 5])[-1:])
+
+
+def test_an_answer_goes_on_to_the_very_end_of_the_context(model, text, runs):
+    ids = list(PROMPT)
+    with pytest.raises(ValueError, match=f"{CONTEXT + 1} tokens"):
+        ids.extend(answer(model, model.new_cache(), 500))
+    assert ids == text
+
+
+def test_a_right_guess_of_an_end_token_ends_the_answer(model, text, runs, monkeypatch):
+    for end in sorted(set(text[len(PROMPT) : 40]) - set(PROMPT)):
+        monkeypatch.setattr(model._tokenizer, "end_ids", {end})
+        ids = PROMPT + list(answer(model, cache := model.new_cache(), 100))
+        assert ids == cache.ids == text[: text.index(end)]
+
+
+@pytest.mark.parametrize("use", ["append", "overwrite", "copy", "answer"])
+def test_guesses_are_dropped_if_the_cache_is_used_between_pieces(model, text, runs, rng, use):
+    ids, cache = list(PROMPT), model.new_cache()
+    rival = answer(model, cache, 100)
+    for token in answer(model, cache, 100):
+        if use == "answer":
+            next(rival)
+        elif use == "copy":
+            assert_same_bits(model.logits([7], copy.copy(cache)), model.logits([*ids, 7])[-1:])
+        elif rng.random() < 0.5:
+            model.logits([7, 8], cache)
+            # Shortened again, it has the ids that it had, but not the guesses' pages.
+            if use == "overwrite":
+                del cache.ids[-2:]
+        ids.append(token)
+    assert ids == text[: len(ids)]
+
+
+def test_a_float32_model_never_guesses(checkpoint, monkeypatch):
+    limits = []
+    monkeypatch.setattr(Guesser, "guesses", lambda _, most: limits.append(most) or [])
+    list(llm.load(checkpoint, bits=None).generate(PROMPT, max_tokens=9, temperature=0))
+    assert set(limits) == {0}
+
+
+def simulate(prompt, following, seconds, compiled):
+    """The runs that an answer takes, where a run of each size has these `seconds`."""
+    guesser, sizes, waiting = Guesser(prompt, compiled), [], list(following)
+    while waiting:
+        guesses = guesser.guesses(len(waiting) - 1)
+        sizes.append(1 + len(guesses))
+        guesser.record(sizes[-1], seconds[sizes[-1]])
+        for guess in [*guesses, None]:
+            guesser.add(token := waiting.pop(0))
+            if token != guess:
+                break
+    return sizes
+
+
+CHEAP, DEAR = {1: 0.01, 4: 0.012, 8: 0.016}, {1: 0.01, 4: 0.045, 8: 0.09}
+
+
+@pytest.mark.parametrize("repeated", [list(range(200)), [1, 2] * 100, [1] * 200])
+def test_repeated_text_takes_few_runs(repeated):
+    assert len(simulate(repeated[:200], repeated, CHEAP, {4, 8})) < 40
+
+
+def test_guessing_stops_where_it_does_not_pay(rng):
+    repeated, unpredictable = list(range(200)), rng.integers(12, size=900).tolist()
+    assert len([size for size in simulate(repeated, repeated, DEAR, {4, 8}) if size > 1]) <= 4
+    # Finding out costs a little, and so does each run of luck.
+    assert sum(map(CHEAP.get, simulate([0], unpredictable, CHEAP, {4, 8}))) < 1.02 * 900 * CHEAP[1]
+    assert simulate([0], repeated[1:], CHEAP, {4, 8}) == [1] * 199
+
+
+def test_a_short_answer_compiles_nothing_and_a_later_one_need_not():
+    repeated, compiled = list(range(200)), set()
+    assert simulate(repeated, repeated[:20], CHEAP, compiled) == [1] * 20
+    assert 8 in simulate(repeated, repeated, CHEAP, compiled)
+    assert len(simulate(repeated, repeated[:20], CHEAP, compiled)) < 10
