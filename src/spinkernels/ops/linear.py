@@ -129,11 +129,11 @@ def plan_tokens(
 def _tiling(count: int, rows: int, bits: int, record_bytes: int) -> tuple[int, int, bool, int]:
     """A tile's panels and tokens, whether it is staged, and the tokens in a block."""
     tuning = current_target().tuning
+    panels, tokens = tuning.staged_tile
     # Whole bytes need no unpacking, so staging them pays only later.
     if count <= tuning.most_direct_tokens * (2 if bits == 8 else 1):
-        tokens = min(1 << (count - 1).bit_length(), tuning.staged_tile[1])
-        return max(1, tuning.weight_streams // tokens), tokens, False, max(count, 1)
-    panels, tokens = tuning.staged_tile
+        few = min(1 << (count - 1).bit_length(), tokens)
+        return min(tuning.weight_streams, panels * tokens // few), few, False, max(count, 1)
     # A block's tokens are read again for every tile of rows, so they should stay in the cache.
     longest = min(max(tuning.token_block_bytes // record_bytes, 8 * tokens), MOST_BLOCK_TOKENS)
     if rows < _ENOUGH_TILES * panels * PANEL:

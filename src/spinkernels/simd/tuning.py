@@ -191,7 +191,7 @@ class Tuning:
     staged_weight_bytes: int = 16 * _KIB
     #: The tokens that share one unpacking of the weight.
     token_block_bytes: int = 512 * _KIB
-    #: One token reads this many panels side by side.
+    #: A few tokens read this many panels side by side, or as many as the registers have sums for.
     weight_streams: int = 1
     #: How far ahead of a few tokens the weight is prefetched, in all those streams together.
     weights_ahead_bytes: int = 2 * _KIB
@@ -313,6 +313,7 @@ AVX512_TUNING = replace(
     delays_results=True,
     tiles_without_borders=True,
     staged_tile=(3, 8),
+    most_direct_tokens=8,
     token_block_bytes=1100 * _KIB,
     weight_streams=4,
     weights_ahead_bytes=8 * _KIB,
