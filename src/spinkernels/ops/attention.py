@@ -8,6 +8,7 @@ from ..kernels.attention.pages import BLOCK, Append, Page
 from ..kernels.attention.tiles import MOST_BANDS, STRANDS, Attend
 from ..kernels.rope import Rope
 from ..runtime.plan import Problem, Spec
+from ..runtime.threads import get_num_threads
 from ..simd.elements import BY_NAME
 from .arrays import Array
 from .checks import FLOAT32
@@ -16,8 +17,8 @@ from .plans import current_target
 
 # Queries that share each key. With four vectors of scores each, six fill AVX-512's registers.
 _PROMPT_ROWS, _MOST_ROWS = 6, 8
-# With fewer than this, threads could not share them evenly.
-_ENOUGH_TILES = 32
+# Large tiles are faster, but threads need a few each to finish together.
+_TILES_FOR_A_FURTHER_THREAD = 4
 # This many multiplications take about as long as another kernel does to move a byte.
 _PRODUCTS_PER_BYTE = 4
 # Sharing a tile moves its strands between cores, so this much idleness is left as it is.
@@ -65,8 +66,8 @@ def plan_attend(
     if is_alone := counts["count"] == 1:
         band = tile = -(-sharing // -(-sharing // _MOST_ROWS))
     else:
-        band = _PROMPT_ROWS
-        tile = band * min(max(counts["heads"] * queries // (band * _ENOUGH_TILES), 1), MOST_BANDS)
+        band, fewest = _PROMPT_ROWS, 1 + _TILES_FOR_A_FURTHER_THREAD * (get_num_threads() - 1)
+        tile = band * min(max(counts["heads"] * queries // (band * fewest), 1), MOST_BANDS)
     return Problem(
         Attend(page, band, is_alone),
         counts["heads"] * -(-queries // tile),

@@ -201,6 +201,8 @@ class Tuning:
     prefetches_for_one_token: bool = True
     #: The cache level into which attention prefetches its next page.
     page_cache_level: int = 1
+    #: For several tokens, in this many streams. Each takes an instruction in the innermost loop.
+    prompt_page_streams: int = 1
     #: One token leaves this much of each stream's end to the hardware prefetcher. That runs about
     #: as far ahead and, unlike an instruction, holds none of the first cache's few buffers.
     page_tail_bytes: int = 0
@@ -259,7 +261,6 @@ INTEL_AVX2_TUNING = replace(
     shortest_overlapped_far_norm=1,
     weight_streams=4,
     weights_ahead_bytes=8 * _KIB,
-    page_tail_bytes=1280,
 )
 # With VNNI, unpacking costs as much as multiplying four tokens, so staging pays sooner. The CPUs
 # that have it but not AVX-512 are Intel's.
@@ -317,6 +318,7 @@ AVX512_TUNING = replace(
     token_block_bytes=1100 * _KIB,
     weight_streams=4,
     weights_ahead_bytes=8 * _KIB,
+    prompt_page_streams=4,
     page_tail_bytes=1280,
 )
 _SHARED_BY_WIDE_ZENS = replace(

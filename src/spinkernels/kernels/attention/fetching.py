@@ -20,7 +20,8 @@ class Fetcher:
         length = page.nbytes // _TAILED_STREAMS
         has_tails = from_memory and length >= PAGE_BYTES and length % (PAGE_BYTES // 2) == 0
         tail = tuning().page_tail_bytes * has_tails
-        self._streams = _TAILED_STREAMS if tail else tuning().weight_streams if from_memory else 1
+        usual = tuning().weight_streams if from_memory else tuning().prompt_page_streams
+        self._streams = _TAILED_STREAMS if tail else usual
         self._page, self._upcoming, self._pace = page, upcoming, CACHE_LINE // reads
         self._wanted, self._fetched = page.nbytes - self._streams * tail, Variable(as_value(0))
         self._pause_bytes = _PAUSE_BYTES * from_memory
@@ -37,17 +38,17 @@ class Fetcher:
 
     def finish(self) -> None:
         """What is left if less than a whole page has been read."""
-        for offset in loop(self._fetched.value, self._wanted, CACHE_LINE):
+        for offset in loop(self._fetched.value, self._wanted // self._streams, CACHE_LINE):
             self._prefetch(offset)
 
     def _advance(self, size: int) -> None:
-        for start in range(0, size, CACHE_LINE):
+        each = size // self._streams
+        for start in range(0, each, CACHE_LINE):
             self._prefetch(self._fetched.value)
-            self._fetched.value += min(size - start, CACHE_LINE) * self._pace // CACHE_LINE
+            self._fetched.value += min(each - start, CACHE_LINE) * self._pace // CACHE_LINE
 
     def _prefetch(self, offset: Index) -> None:
-        if (streams := self._streams) > 1:
-            line = offset // CACHE_LINE
-            offset = line % streams * (self._page.nbytes // streams) + line // streams * CACHE_LINE
-        address = self._upcoming.keys.address.advance(offset)
-        memory.prefetch(address, cache_level=tuning().page_cache_level)
+        """That far into every stream."""
+        first = self._upcoming.keys.address.advance(offset)
+        for start in range(0, self._page.nbytes, self._page.nbytes // self._streams):
+            memory.prefetch(first.advance(start), cache_level=tuning().page_cache_level)
