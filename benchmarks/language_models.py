@@ -23,7 +23,7 @@ from spinkernels.llm.native import NativeLayers
 from spinkernels.llm.source import COMPRESSED_WEIGHTS, find_folder
 from spinkernels.ops.plans import plan_for
 
-from . import language_report, limits
+from . import answers, language_report, limits
 from . import llama_cpp_peer as peer
 
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
@@ -222,6 +222,10 @@ def _measure(files, part, everything, rounds):
         yield from quality(files, everything=everything)
     elif part == "profile":
         yield from (profile(files, length) for length in (256, 2000))
+    elif part == "answers":
+        sk.set_num_threads(2)
+        model = llm.load(files.ours())
+        yield [answers.speed_up(model, text) for text in answers.prompts(files.text).values()]
     elif part == "start":
         yield start(files)
     else:
@@ -231,7 +235,7 @@ def _measure(files, part, everything, rounds):
 
 
 def main():
-    parts = ["quality", "speed", "long", "start", "profile"]
+    parts = ["quality", "speed", "long", "answers", "start", "profile"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, required=True, help="UTF-8, of 2,048 tokens or more")
     parser.add_argument("--work", type=Path, required=True, help="keeps the models and results")

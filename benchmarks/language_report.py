@@ -4,6 +4,7 @@ from importlib import metadata
 
 from spinkernels.cli.info import machine_facts
 
+from .answers import prompts
 from .report import DOCS, fill_in, table
 
 _OURS, _THEIRS = "#2b6cb0", "#8a8f98"
@@ -38,6 +39,10 @@ def write(results):
     steps = ["Model", "After", "Products", "Attention", "Norms, gate and rounding", "Other"]
     fill_in(
         speed=f"{machine}\n\n{table(speeds, (_speed_row(*row) for row in rows('speed', 'long')))}",
+        answers=table(
+            ["Model", *prompts("")],
+            ([m, *(f"{ratio:.2f}" for ratio in ratios)] for m, *ratios in rows("answers")),
+        ),
         quality=table(
             ["Model", "Method", "MB", "KL"],
             ([m, how, f"{size / 1e6:.1f}", f"{kl:.4f}"] for m, how, size, kl in rows("quality")),
