@@ -126,6 +126,11 @@ def test_guessing_stops_where_it_does_not_pay(rng):
     assert simulate([0], repeated[1:], CHEAP, {4, 8}) == [1] * 199
 
 
+def test_a_frozen_clock_is_no_obstacle():
+    repeated = list(range(200))
+    assert len(simulate(repeated, repeated, dict.fromkeys(CHEAP, 0.0), {4, 8})) < 40
+
+
 def test_a_short_answer_compiles_nothing_and_a_later_one_need_not():
     repeated, compiled = list(range(200)), set()
     assert simulate(repeated, repeated[:20], CHEAP, compiled) == [1] * 20

@@ -20,6 +20,8 @@ _FIRST_CHANCE, _LEARNING_RATE = 0.4, 0.1
 _FEWEST_TIMES, _MOST_TIMES = 2, 4
 # Until a count is timed, each guess is taken to add this share of one token's time.
 _ASSUMED_COST = 0.1
+# A caller's tests may have frozen the clock.
+_SHORTEST_SECONDS = 1e-9
 
 
 class Guesser:
@@ -58,7 +60,7 @@ class Guesser:
     def record(self, count: int, seconds: float) -> None:
         """That a run of so many tokens took so long."""
         if count in self._times:
-            self._times[count].append(seconds)
+            self._times[count].append(max(seconds, _SHORTEST_SECONDS))
             self._compiled.add(count)
 
     def _remember(self, token: int) -> None:
