@@ -73,6 +73,7 @@ def threads_for_any_job(monkeypatch):
     """A tiny job would otherwise never be worth a second thread."""
     for name in ("BYTES_PER_THREAD", "LARGE_JOB_BYTES", "_WORTH_WAKING_BYTES"):
         monkeypatch.setattr(f"spinkernels.runtime.threads.{name}", 1)
+    monkeypatch.setattr("spinkernels.runtime.sequence._GRAIN_COST", 1)
 
 
 def pytest_collection_finish():

@@ -51,6 +51,7 @@ def test_float32_matches_transformers(variant):
     assert error(model.logits(IDS, last_only=True), expected[-1:]) <= 1e-4
 
 
+@pytest.mark.usefixtures("threads_for_any_job")
 @pytest.mark.parametrize("kv_bits", [16, 8])
 def test_the_native_sequence_has_the_plain_decoders_bits(variant, set_threads, kv_bits):
     folder, floats = variant

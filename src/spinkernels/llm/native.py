@@ -21,7 +21,7 @@ from ..ops.plans import current_target
 from ..ops.stages import Linear, RMSNorm, Stage, SwiGLU, parameters_of
 from ..ops.weights import plan_unpack, unpacking_options
 from ..runtime.plan import Problem, Spec
-from ..runtime.sequence import NativeSequence, Task
+from ..runtime.sequence import Group, NativeSequence, Task
 from .cache import Cache
 from .config import DOWN, FINAL_NORM, GATE_UP, OUTPUT, QKV, TABLE, in_layer
 from .decoder import Decoder
@@ -64,7 +64,7 @@ class NativeLayers:
         self._first = 0
         self._buffers: dict[object, Array] = {}
         self._problems: dict[object, Problem] = {}
-        self._groups: list[list[Task]] = []
+        self._groups: list[Group] = []
         self._hidden = self._buffer("hidden", config.width)
         self._cos, self._sin = (self._buffer(n, config.head_size // 2) for n in ("cos", "sin"))
         self._ids = np.zeros(tokens, np.int64)
@@ -109,25 +109,45 @@ class NativeLayers:
         norm = RMSNorm(weight=norm_weight("input_layernorm"), eps=config.eps)
         projected = project(QKV, [self._hidden], norm)
         q, k, v = (x.reshape(1, self._tokens, -1, config.head_size) for x in projected)
-        if config.norms_heads:
-            pairs = (q, norm_weight("self_attn.q_norm")), (k, norm_weight("self_attn.k_norm"))
-            self._add(*(self._task(RMS_NORM.planner, [x, w], [x], config.eps) for x, w in pairs))
-        self._add(*(self._task(plan_rope, [x[0], self._cos, self._sin], [x]) for x in (q, k)))
-        if cache.rotation:
-            options = -1, "default", False, None, cache.rotation, None
-            self._add(*(self._task(HADAMARD.planner, [x, None], [x], *options) for x in (q, k)))
-        self._add(self._task(plan_append, [k, v, position], [pages], pages.size, cache.element))
+        (q, for_q), (k, for_k) = (
+            self._head_steps(x, n, index, cache) for x, n in zip((q, k), "qk")
+        )
+        if self._tokens > 1:
+            for pair in zip(for_q, for_k, strict=True):
+                self._add(*pair)
+            for_q = for_k = []
+        append = self._task(plan_append, [k, v, position], [pages], pages.size, cache.element)
+        self._add(append, first=for_k)
         if index == config.layers - 1:
             self._first, position = self._skipped, self._kept_position
             self._hidden, q = self._hidden[self._first :], q[:, self._first :]
         attended = self._buffer("attended", config.heads * config.head_size)
-        self._add_attention([q, pages, position], attended, cache, config.windows[index])
+        attend = self._attention([q, pages, position], attended, cache, config.windows[index])
+        self._add(attend, first=for_q)
         project(OUTPUT, [attended])
 
         norm = RMSNorm(weight=norm_weight("post_attention_layernorm"), eps=config.eps)
         project(DOWN, project(GATE_UP, [self._hidden], norm), SwiGLU())
 
-    def _add_attention(self, inputs: list[Array], out: Array, cache: Cache, window: int) -> None:
+    def _head_steps(
+        self, x: Array, name: str, layer: int, cache: Cache
+    ) -> tuple[Array, list[Task]]:
+        """What queries or keys go through after their product, and where that leaves them."""
+        config, steps, out = self._decoder.config, [], x
+        if self._tokens == 1:
+            # As preparations, these steps must leave their input as it is.
+            out = self._buffer(f"turned {name}", x.size).reshape(x.shape)
+        if config.norms_heads:
+            weight = self._decoder.weights[in_layer(layer, f"self_attn.{name}_norm.weight")]
+            steps.append(self._task(RMS_NORM.planner, [x, weight], [out], config.eps))
+            x = out
+        steps.append(self._task(plan_rope, [x[0], self._cos, self._sin], [out]))
+        if cache.rotation:
+            options = -1, "default", False, None, cache.rotation, None
+            steps.append(self._task(HADAMARD.planner, [out, None], [out], *options))
+        return out, steps
+
+    def _attention(self, inputs: list[Array], out: Array, cache: Cache, window: int) -> Task:
         task = self._task(plan_attend, inputs, [out], cache.config.kv_heads, cache.element, window)
         if self._tokens == 1:
             problem = self._problem(("shared", window), shared_between, task.problem, self._threads)
@@ -136,7 +156,7 @@ class NativeLayers:
                 # Each tile counts its finished strands from zero.
                 states.fill(0)
                 task = Task(problem, [*inputs, out, states])
-        self._add(task)
+        return task
 
     def _add_products(
         self, names: dict[str, str], inputs: Sequence[Array], first: Sequence[Stage], *, adds: bool
@@ -149,7 +169,7 @@ class NativeLayers:
         key = (*names, matrices[0].basis, self._first)
         problem = self._problem(key, plan_stages, stages, *map(_spec, operands))
         records = self._buffer("records", problem.outputs["out"].shape[-1], np.dtype(np.uint8))
-        self._add(Task(problem, [*operands, records]))
+        rounding = Task(problem, [*operands, records])
         for (kind, name), w in zip(names.items(), matrices, strict=True):
             bias = weights.get(f"{name}.bias")
             results.append(self._hidden if adds else self._buffer(kind, len(w)))
@@ -159,11 +179,15 @@ class NativeLayers:
             assert isinstance(kernel, Product)
             streamed = task._replace(stream=w.packed.codes, parts=kernel.panels)
             tasks.append(task if kernel.staged else streamed)
-        self._add(*tasks)
+        self._add(*tasks, first=[rounding])
         return results
 
-    def _add(self, *tasks: Task) -> None:
-        self._groups.append(list(tasks))
+    def _add(self, *tasks: Task, first: Sequence[Task] = ()) -> None:
+        """For one token, a thread does the steps in `first` sooner than it could wait for them."""
+        if self._tokens == 1:
+            self._groups.append(Group(tasks, first))
+        else:
+            self._groups += [*(Group([step]) for step in first), Group(tasks)]
 
     def _task(
         self,

@@ -6,7 +6,7 @@ starts late or never delays nobody.
 """
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import pairwise
@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 
 from ..simd import memory
 from ..simd.control import Repeat, Variable, loop, when
-from ..simd.elements import I32, I64, POINTER
+from ..simd.elements import BOOL, I32, I64, POINTER
 from ..simd.kernel import Invocation
-from ..simd.target import CACHE_LINE, Target
+from ..simd.target import CACHE_LINE, PAGE_BYTES, Target
 from ..simd.values import Index, Value, as_value, constant, maximum, minimum, where
 from .compiler import function_address, load_kernel
 from .native import Words, call
@@ -28,16 +28,19 @@ from .pool import held_lock
 
 _WORD = np.dtype(np.int64)
 # The table holds a record for each group, then one for each task, then the lists that they point
-# to by counting words from its start. "after" is the number of items that must be done first.
-_GROUP_FIELDS = ("first_task", "stop_task", "after", "streams")
+# to by counting words from its start. "after" and "until" count the items that are done when it
+# may begin, and when it ends.
+_GROUP_FIELDS = ("first_preparation", "first_task", "stop_task", "after", "until", "streams")
 # A thread takes at least "grain" items at a time. Its share lies between two of the "bounds".
-_TASK_FIELDS = ("kernel", "operands", "arguments", "grain", "bounds")
+# Where threads have operands of their own, their lists are "operands_pitch" apart.
+_TASK_FIELDS = ("kernel", "operands", "operands_pitch", "arguments", "grain", "bounds")
 # What a thread prefetches while it waits: "parts" runs of "bytes", which are "pitch" apart.
 _STREAM_FIELDS = ("start", "parts", "pitch", "bytes")
 # Each counter has two cache lines to itself, since x86 fetches them in pairs.
 _COUNTER_WORDS = 2 * CACHE_LINE // 8
-# Less work than this, counted as `Problem.cost` is, is not worth a piece of its own.
-_GRAIN_COST = 8 * 1024
+# Less work than this, counted as `Problem.cost` is, is not worth a piece of its own. A thread
+# that takes one from another's share starts cold, and the two then exchange its cursor's line.
+_GRAIN_COST = 64 * 1024
 _WARMED_BYTES = 64 * 1024
 # A wait longer than some tens of microseconds means that a thread has lost its core.
 _SPINS, _NAP_MICROSECONDS = 3000, 50
@@ -52,6 +55,15 @@ class Task(NamedTuple):
     #: waiting thread prefetches the start of its share.
     stream: NDArray[Any] | None = None
     parts: int = 1
+
+
+class Group(NamedTuple):
+    """Tasks that do not depend on each other."""
+
+    tasks: Sequence[Task]
+    #: Steps too small to wait for. Each thread that takes part first runs them all, in order, on
+    #: its own copies of their outputs. Only this group sees those, and it must not write the inputs.
+    preparations: Sequence[Task] = ()
 
 
 class _Work(NamedTuple):
@@ -90,19 +102,20 @@ def _bounds(works: tuple[_Work, ...], threads: int) -> _Bounds:
 
 
 class NativeSequence:
-    """Runs groups of tasks in order. The tasks in a group do not depend on each other.
+    """Runs groups in order. It serves one caller at a time, and keeps every array alive."""
 
-    It serves one caller at a time, and keeps every array alive.
-    """
-
-    def __init__(self, groups: Sequence[Sequence[Task]], threads: int, target: Target) -> None:
-        self._tasks = tasks = [task for group in groups for task in group]
+    def __init__(self, groups: Sequence[Group], threads: int, target: Target) -> None:
+        self._tasks = tasks = [task for g in groups for task in (*g.preparations, *g.tasks)]
+        self._threads = threads
+        #: For the address and size of a preparation's output, a row for each thread.
+        self._copies: dict[tuple[int, int], NDArray[np.uint8]] = {}
         #: For each array, where its address lies in the table.
         self._slots: dict[int, list[int]] = {}
         # A model's layers share their problems, so there are few to look at.
         problems = {id(task.problem): task.problem for task in tasks}
         loaded = {key: _load(problem, target) for key, problem in problems.items()}
-        bounds = [_bounds(tuple(loaded[id(t.problem)].work for t in g), threads) for g in groups]
+        works = (tuple(loaded[id(task.problem)].work for task in group.tasks) for group in groups)
+        bounds = [_bounds(each, threads) for each in works]
         self._table = np.array(self._words(groups, loaded, bounds), _WORD)
         self._counters = np.zeros((threads + 2) * _COUNTER_WORDS, _WORD)
         sleep, lock = _sleeping()
@@ -118,10 +131,7 @@ class NativeSequence:
         self._plan = Plan(runner, target)
 
     def _words(
-        self,
-        groups: Sequence[Sequence[Task]],
-        loaded: dict[int, _Loaded],
-        bounds: Sequence[_Bounds],
+        self, groups: Sequence[Group], loaded: dict[int, _Loaded], bounds: Sequence[_Bounds]
     ) -> list[int]:
         group_words: list[int] = []
         task_words: list[int] = []
@@ -133,26 +143,47 @@ class NativeSequence:
             return lists_start + len(lists) - len(words)
 
         first = done = 0
-        for group, shares, streams in zip(
+        for (tasks, preparations), shares, streams in zip(
             groups, bounds, _coming_streams(groups, bounds), strict=True
         ):
-            group_words += first, first + len(group), done, listed(streams)
-            first += len(group)
-            for (problem, operands, *_), edges in zip(group, shares, strict=True):
-                kernel, arguments, grain, *_ = loaded[id(problem)]
-                addresses = self._addresses(problem, operands, lists_start + len(lists))
-                task_words += kernel, listed(addresses), listed(arguments), grain, listed(edges)
-                done += problem.items
+            steps, own = [*preparations, *tasks], self._own_outputs(preparations)
+            group_words += first, first + len(preparations), first + len(steps)
+            until = done + sum(task.problem.items for task in tasks)
+            group_words += done, until, listed(streams)
+            first, done = first + len(steps), until
+            wholes = [[task.problem.items] for task in preparations]
+            for task, edges in zip(steps, [*wholes, *shares], strict=True):
+                kernel, arguments, grain, *_ = loaded[id(task.problem)]
+                pitch, threads = (len(task.operands), self._threads) if own else (0, 1)
+                shared = self._addresses(task, lists_start + len(lists), threads)
+                addresses = [own[x][t] if x in own else x for t in range(threads) for x in shared]
+                task_words += kernel, listed(addresses), pitch, listed(arguments), grain
+                task_words.append(listed(edges))
         return group_words + task_words + lists
 
-    def _addresses(
-        self, problem: Problem, operands: Sequence[NDArray[Any] | None], first: int
-    ) -> list[int]:
+    def _own_outputs(self, preparations: Sequence[Task]) -> dict[int, range]:
+        """For the address of each output, that of each thread's copy."""
+        outputs = (x for p, operands, *_ in preparations for x in operands[len(p.inputs) :])
+        own = {}
+        for address, size in {(x.ctypes.data, x.nbytes) for x in outputs if x is not None}:
+            if (address, size) not in self._copies:
+                # A page apart, for the reason that threads' scratch is.
+                pitch = size + -size % CACHE_LINE + PAGE_BYTES
+                self._copies[address, size] = np.empty((self._threads, pitch), np.uint8)
+            copies = self._copies[address, size]
+            start = copies.ctypes.data + -copies.ctypes.data % CACHE_LINE
+            own[address] = range(start, start + copies.size, copies.shape[1])
+        return own
+
+    def _addresses(self, task: Task, first: int, lists: int) -> list[int]:
+        """The table will have so many lists of them, from word `first` on."""
+        problem, operands, *_ = task
         specs = [*problem.inputs.values(), *problem.outputs.values()]
+        stop = first + lists * len(specs)
         for slot, (array, spec) in enumerate(zip(operands, specs, strict=True), first):
             if array is not None and spec is not None and array.flags.c_contiguous:
                 is_right = (array.size, array.dtype) == (spec.size, spec.dtype)
-                self._slots.setdefault(id(array), []).append(slot)
+                self._slots.setdefault(id(array), []).extend(range(slot, stop, len(specs)))
             else:
                 is_right = array is None and spec is None
             if not is_right:
@@ -171,11 +202,11 @@ class NativeSequence:
             raise RuntimeError("the sequence does not fit its plan; this is a bug in spinkernels")
 
 
-def _coming_streams(groups: Sequence[Sequence[Task]], bounds: Sequence[_Bounds]) -> list[list[int]]:
+def _coming_streams(groups: Sequence[Group], bounds: Sequence[_Bounds]) -> list[list[int]]:
     """For each group and thread, the `_STREAM_FIELDS` of its next share that has a stream."""
     coming, streams = [(0, 0, 0, 0)] * (len(bounds[0][0]) - 1), []
     for group, shares in zip(groups[::-1], bounds[::-1], strict=True):
-        for (problem, _, stream, parts), edges in zip(group[::-1], shares[::-1], strict=True):
+        for (problem, _, stream, parts), edges in zip(group.tasks[::-1], shares[::-1], strict=True):
             for thread, (start, stop) in enumerate(pairwise(edges)):
                 if stream is not None and start < stop:
                     stride = stream.strides[0]
@@ -210,14 +241,31 @@ class _Walk:
                 warmed.value = where(warming.value == stream["start"], warmed.value, 0)
                 warming.value = stream["start"]
                 _wait(call, group["after"], stream, warmed)
-                finished = Variable(as_value(0))
-                for turn in loop(me, me + threads):
-                    owner = where(turn >= threads, turn - threads, turn)
-                    for index in loop(group["first_task"], group["stop_task"]):
-                        task = _record(tasks, index, _TASK_FIELDS)
-                        _work_on_share(call, task, index, owner, finished)
-                with when(finished.value > 0):
-                    _counter(call, 0).atomic("add", "count", finished.value)
+                _take_part(call, group, tasks, as_value(me))
+
+
+def _take_part(invocation: Invocation, group: Words, tasks: Value, me: Value) -> None:
+    """This thread's share, and then what is left of the others'."""
+    threads = invocation.integer("threads")
+    turn, is_prepared = Variable(me), Variable(constant(False, BOOL))
+    with Repeat() as turns:
+        owner = where(turn.value >= threads, turn.value - threads, turn.value)
+        finished = Variable(as_value(0))
+        for index in loop(group["first_task"], group["stop_task"]):
+            task = _record(tasks, index, _TASK_FIELDS)
+            for begin, end in _claims(invocation, task, index, owner):
+                # Only now, with work in hand, are the inputs sure to stay as they are.
+                with when(~is_prepared.value):
+                    _prepare(invocation, group, tasks, me)
+                    is_prepared.value = constant(True, BOOL)
+                _run(invocation, task, me, begin, end)
+                finished.value += end - begin
+        with when(finished.value > 0):
+            # The last to finish is the one that all wait for, so it looks at no other cursor.
+            before = _counter(invocation, 0).atomic("add", "count", finished.value)
+            turns.stop_if(before + finished.value == group["until"])
+        turn.value += 1
+        turns.stop_if(turn.value == me + threads)
 
 
 def _record(first: Value, index: Index, fields: Sequence[str]) -> Words:
@@ -249,9 +297,23 @@ def _wait(invocation: Invocation, after: Value, stream: Words, warmed: Variable)
             call(invocation.integer("sleep"), I32, lock, _NAP_MICROSECONDS, uninterrupted)
 
 
-def _work_on_share(
-    invocation: Invocation, task: Words, index: Index, owner: Value, finished: Variable
-) -> None:
+def _prepare(invocation: Invocation, group: Words, tasks: Value, me: Index) -> None:
+    """A preparation's one bound is its number of items."""
+    for index in loop(group["first_preparation"], group["first_task"]):
+        task = _record(tasks, index, _TASK_FIELDS)
+        items = memory.load(invocation.address("table").advance(task["bounds"], I64), I64)
+        _run(invocation, task, me, 0, items)
+
+
+def _run(invocation: Invocation, task: Words, me: Index, begin: Index, end: Index) -> None:
+    words = task["operands"] + me * task["operands_pitch"], task["arguments"]
+    operands, arguments = (invocation.address("table").advance(word, I64) for word in words)
+    call(task["kernel"], I32, operands, arguments, begin, end, invocation.spare)
+
+
+def _claims(
+    invocation: Invocation, task: Words, index: Index, owner: Value
+) -> Iterator[tuple[Value, Value]]:
     """A cursor holds a task's index above the next item to take, so it is never reset."""
     cursor, table = _counter(invocation, owner + 1), invocation.address("table")
     start, stop = (memory.load(table.advance(task["bounds"] + owner + i, I64), I64) for i in (0, 1))
@@ -264,6 +326,4 @@ def _work_on_share(
         wanted = maximum((stop - begin) // 2, task["grain"])
         end = where(invocation.integer("threads") == 1, stop, minimum(begin + wanted, stop))
         with when(cursor.replace("count", seen, base + end)):
-            operands, arguments = (table.advance(task[at], I64) for at in ("operands", "arguments"))
-            call(task["kernel"], I32, operands, arguments, begin, end, invocation.spare)
-            finished.value += end - begin
+            yield begin, end
