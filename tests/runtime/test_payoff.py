@@ -52,6 +52,12 @@ def test_a_job_that_was_measured_cold_still_rests(speedup, cold):
     assert speedup(20e-6, [20e-6, 20e-6, 120e-6], jobs=50_000, cold=cold) > 0.9
 
 
+@pytest.mark.parametrize("cold", [None, 30e-6])
+def test_threads_that_are_steadily_a_little_slower_rest(speedup, cold):
+    # Without rests, this would be 0.8.
+    assert speedup(20e-6, [25e-6], jobs=50_000, cold=cold) > 0.95
+
+
 def test_a_job_that_gains_from_a_second_cache_keeps_its_threads(speedup):
     assert speedup(100e-6, [40e-6], cold=100e-6) > 2.45
 
@@ -61,7 +67,10 @@ def test_a_long_job_never_runs_alone_to_be_measured(speedup):
 
 
 def test_a_rare_stall_starts_no_rest(speedup):
-    assert speedup(100e-6, [50e-6] * 999 + [10e-3]) == pytest.approx(100 / 59.95)
+    shared, measuring = 20_000, payoff._RUNS_TO_MEASURE
+    expected = (shared + measuring) * 100 / (shared * 59.95 + measuring * 100)
+    got = speedup(100e-6, [50e-6] * 999 + [10e-3], jobs=shared + measuring)
+    assert got == pytest.approx(expected)
 
 
 def test_one_run_on_data_in_the_caches_does_not_rest_threads_for_long(speedup):

@@ -15,18 +15,19 @@ _REST_FACTOR = 50
 _LONGEST_REST_SECONDS = 0.5
 # A longer job outlasts the scheduler's turns, and the other threads take over the late one's share.
 _LONGEST_AFFECTED_SECONDS = 0.01
-# A job that keeps beating a perfect speed-up was probably measured cold, which hides any loss. So
-# after this many such runs for each thread, it runs alone a few times, and the fastest counts.
+# A job's first time alone is cold, which hides any loss. So is one that threads keep beating by more
+# than their number. After this many such runs for each thread, it runs alone a few times, and the
+# fastest counts.
 _DOUBTS_PER_THREAD, _RUNS_TO_MEASURE = 256, 4
 
 
 class TimeAlone:
     """How long one kind of job takes on one thread. Until it has run so, that is a guess."""
 
-    __slots__ = ("_doubts", "_is_measured", "runs_wanted", "seconds")
+    __slots__ = ("_doubts", "_is_measured", "_is_warm", "runs_wanted", "seconds")
 
     def __init__(self) -> None:
-        self.seconds, self._is_measured = math.inf, False
+        self.seconds, self._is_measured, self._is_warm = math.inf, False, False
         self._doubts = self.runs_wanted = 0
 
     def measured(self, seconds: float) -> None:
@@ -37,14 +38,15 @@ class TimeAlone:
             self.seconds = (3 * self.seconds + seconds) / 4 if self._is_measured else seconds
         self._is_measured = True
 
-    def undercut(self, threads: int, seconds: float) -> None:
-        """These threads have just done the job in less time than their number explains."""
-        if not self._is_measured:
+    def compare(self, threads: int, seconds: float) -> None:
+        """These threads have just done the job in this time."""
+        is_undercut = threads * seconds < self.seconds
+        if is_undercut and not self._is_measured:
             self.seconds = threads * seconds
-        elif threads * seconds < _LONGEST_AFFECTED_SECONDS:
+        if (is_undercut or not self._is_warm) and threads * seconds < _LONGEST_AFFECTED_SECONDS:
             self._doubts += 1
             if self._doubts >= threads * _DOUBTS_PER_THREAD:
-                self._doubts, self.runs_wanted = 0, _RUNS_TO_MEASURE
+                self._doubts, self.runs_wanted, self._is_warm = 0, _RUNS_TO_MEASURE, True
 
 
 class Payoff:
@@ -59,8 +61,7 @@ class Payoff:
 
     def record(self, alone: TimeAlone, threads: int, seconds: float, now: float) -> None:
         """A job on several threads has just finished."""
-        if threads * seconds < alone.seconds:
-            alone.undercut(threads, seconds)
+        alone.compare(threads, seconds)
         credit = self._credit + alone.seconds - seconds
         if credit < -_MOST_DEBT_SECONDS:
             self._rests_until = now + min(-credit * _REST_FACTOR, _LONGEST_REST_SECONDS)
