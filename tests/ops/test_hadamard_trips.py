@@ -19,6 +19,7 @@ from tests.ops.test_far_rows import check_anywhere, far
 from tests.support import assert_same_bits, bfloat16, tuned, wide
 
 pytestmark = pytest.mark.usefixtures("every_width")
+IN_TRIPS = {"transforms_in_trips": True, "prefers_trips": True}
 
 
 def turns(shape, dtype=np.float32, axis=-1, block=None, signs=None):
@@ -35,7 +36,7 @@ def check(x, expected_turns, axis, only_far=False, **options):
     tolerance = 2**-7 if x.itemsize == 2 else 1e-5
     assert np.abs(wide(expected) - exact).max() <= tolerance * np.abs(exact).max()
     for streams in (True,) if only_far else (False, True):
-        with far(streams), tuned(transforms_in_trips=True, **in_order):
+        with far(streams), tuned(**IN_TRIPS, **in_order):
             assert turns(x.shape, x.dtype, axis, options.get("block")) == expected_turns
             check_anywhere(transform, x, expected)
 
@@ -100,7 +101,7 @@ def test_three_trips_along_a_row_that_one_thread_keeps_whole_in_place(
 
 def test_strided_and_overlapping_arrays(rng):
     whole = rng.standard_normal((257, 1024), np.float32)
-    with tuned(transforms_in_trips=True, spreads_shuffles=False):
+    with tuned(**IN_TRIPS, spreads_shuffles=False):
         expected = sk.hadamard(whole[:256].T.copy()).T
         assert_same_bits(sk.hadamard(whole[:256, ::2], axis=0), expected[:, ::2])
         assert_same_bits(sk.hadamard(whole[:256], axis=0, out=whole[1:]), expected)
@@ -109,7 +110,7 @@ def test_strided_and_overlapping_arrays(rng):
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")
 def test_an_interrupt_never_leaves_an_array_half_done(rng):
     x, earlier = rng.standard_normal((512, 1024), np.float32), signal.getsignal(signal.SIGALRM)
-    with tuned(transforms_in_trips=True, spreads_shuffles=False):
+    with tuned(**IN_TRIPS, spreads_shuffles=False):
         assert turns(x.shape, axis=0) == 2
         # Unscaled, each whole transform makes the norm √512 times as large, and a part of one less.
         transform = partial(sk.hadamard, axis=0, scale=1.0)
@@ -129,8 +130,17 @@ def test_an_interrupt_never_leaves_an_array_half_done(rng):
             signal.signal(signal.SIGALRM, earlier)
 
 
+def test_without_a_preference_only_far_arrays_take_trips_and_columns_only_one(set_threads):
+    set_threads(2)
+    choices = {**IN_TRIPS, "prefers_trips": False}
+    with tuned(**choices, spreads_shuffles=False, streaming_bytes=24 << 20):
+        shapes = (256, 4096), (256, 1 << 16), (512, 1 << 16)
+        assert [turns(shape, axis=0) for shape in shapes] == [0, 1, 0]
+        assert turns((1, 1 << 20)) == 0 < turns((1, 1 << 22))
+
+
 def test_what_stays_one_kernel(set_threads):
-    with tuned(transforms_in_trips=True, spreads_shuffles=False, streaming_bytes=24 << 20):
+    with tuned(**IN_TRIPS, spreads_shuffles=False, streaming_bytes=24 << 20):
         set_threads(2)
         lengths = (256, 512, 1 << 14, 1 << 15)
         assert [turns((length, 4096), axis=0) for length in lengths] == [1, 2, 2, 3]

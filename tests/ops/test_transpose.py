@@ -161,6 +161,10 @@ def test_large_matrices_with_odd_sides(rng, dtype):
     check(random_bits(rng, (2100 // np.dtype(dtype).itemsize | 1, 4203), dtype), (1, 0))
 
 
+def zen_5():
+    return using_target(emulating(TARGETS["avx512-vnni"].on_cpu("znver5")))
+
+
 def check_method(x, method):
     """Swap the last two axes, between unreadable pages."""
     expected = x.swapaxes(1, 2)
@@ -178,8 +182,22 @@ def check_method(x, method):
     "shape", [(1, 723, 1085), (1, 9001, 65), (1, 521, 4111), (17, 515, 67), (5, 577, 257)]
 )
 def test_whole_lines(rng, dtype, shape):
-    with using_target(emulating(TARGETS["avx512-vnni"].on_cpu("znver5"))):
+    with zen_5(), tuned(transposes_half_lines=False):
         check_method(random_bits(rng, shape, dtype), Method.WHOLE_LINES)
+
+
+@pytest.mark.parametrize(
+    ("shape", "method"),
+    [
+        ((1, 723, 1085), Method.HALF_LINES),
+        ((1, 720, 1085), Method.WHOLE_LINES),
+        # These rows fall in the cache sets that rows of 512 do.
+        ((1, 513, 700), Method.WHOLE_LINES),
+    ],
+)
+def test_zen_5_takes_half_lines_only_for_a_skewed_result(rng, shape, method):
+    with zen_5():
+        check_method(random_bits(rng, shape, np.uint32), method)
 
 
 @pytest.mark.parametrize(
@@ -238,7 +256,7 @@ def check_at_every_offset_from_a_cache_line(rng, x):
 )
 def test_whole_lines_at_any_size(rng, dtype, shape):
     x = random_bits(rng, shape, dtype)
-    with using_target(emulating(TARGETS["avx512-vnni"].on_cpu("znver5"))):
+    with zen_5(), tuned(transposes_half_lines=False):
         check_method(x, Method.WHOLE_LINES)
         check_at_every_offset_from_a_cache_line(rng, x)
 

@@ -7,6 +7,7 @@ from ..simd.control import Variable, loop
 from ..simd.elements import F64, Element
 from ..simd.functions import normal_cdf, normal_density, sigmoid_and_slope
 from ..simd.kernel import Invocation
+from ..simd.program import tuning
 from ..simd.rows import Accumulator, Row, Span, vectors
 from ..simd.streaming import Prefetcher, prefetch_near
 from ..simd.values import Index, Value, as_value, constant, fma, minimum
@@ -120,7 +121,7 @@ class NormBackward:
         upcoming = Prefetcher([x.part(length, length), grad.part(length, length)])
         for i in vectors(x, grad, weight, in_order=bool(sums)):
             upcoming.advance(i.width)
-            prefetch_near(of_x, i.start, i.width)
+            prefetch_near(of_x, i.start, i.width, tuning().norms_ahead_bytes)
             given, standard, weighted = grad[i], unit(i), of_unit(i)
             of_x[i] = fma(standard, slope, weighted - mean if centres else weighted) * gain
             if "weight" in sums:

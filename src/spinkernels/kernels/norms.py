@@ -7,6 +7,7 @@ could differ between two copies of the code, so a row whose variance is NaN is f
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, TypeAlias
 
 from ..simd import memory
@@ -15,7 +16,7 @@ from ..simd.control import when
 from ..simd.elements import BF16, BOOL, F64, I64, Element
 from ..simd.program import tuning
 from ..simd.rows import Row, Span, vectors, vectors_aligned_to
-from ..simd.streaming import prefetch_ahead, prefetch_near
+from ..simd.streaming import prefetch_near
 from ..simd.values import (
     Value,
     as_value,
@@ -134,7 +135,8 @@ class _Writer:
                 is_possible &= scope.streams
             with when(is_possible):
                 result = self._prefetching_result if evicts_parameters else self._result
-                write_aligned(scope, result, self._measure_next, x, *self.parameters)
+                walk = partial(self._measure_next, is_far=True)
+                write_aligned(scope, result, walk, x, *self.parameters)
             return is_possible
         # Far rows need a prefetcher, unless their arithmetic is as slow as memory.
         pays = is_possible if is_half else is_possible & ~scope.is_far
@@ -164,22 +166,23 @@ class _Writer:
 
     def _prefetching_result(self, i: Span) -> Value:
         # These are only a cache away, and fetched earlier they would be evicted again.
-        for row in self.parameters if tuning().near_ahead_bytes else ():
-            prefetch_ahead(row, i.start, i.width, tuning().near_ahead_bytes // 2)
+        for row in self.parameters:
+            prefetch_near(row, i.start, i.width, tuning().norms_ahead_bytes // 2)
         return self._result(i)
 
-    def _measure_next(self, meanwhile: Callable[[Span], None]) -> None:
+    def _measure_next(self, meanwhile: Callable[[Span], None], *, is_far: bool = False) -> None:
         following = self.scope.upcoming_inputs[0]
+        ahead = tuning().far_norms_ahead_bytes if is_far else tuning().norms_ahead_bytes
 
         def step(span: Span) -> None:
-            prefetch_near(following, span.start, span.width)
+            prefetch_near(following, span.start, span.width, ahead)
             meanwhile(span)
 
         self.measurer.measure_ahead(following, step)
 
     def _write_singly(self, span: Span) -> None:
         if not self.scope.writes_scratch:
-            prefetch_near(self.out, span.start, span.width)
+            prefetch_near(self.out, span.start, span.width, tuning().norms_ahead_bytes)
         for i in staggered(span, self.x.lanes, self.x.length, is_just_ahead(self.out, self.x)):
             place = i.mirrored(self.x.length) if tuning().writes_norms_backwards else i
             self.out[place] = self._result(place)

@@ -12,6 +12,7 @@ from ..simd import memory
 from ..simd.aliasing import is_just_ahead, staggered
 from ..simd.control import Variable, loop, when
 from ..simd.elements import BOOL, I64, POINTER
+from ..simd.program import tuning
 from ..simd.rows import Row, Span
 from ..simd.streaming import prefetch_near
 from ..simd.values import Value, as_value, concatenate, constant
@@ -56,7 +57,7 @@ class RowPairs:
                 # Both are read before either is written, since `out` may be `x`.
                 results = self._waiting_result(earlier_x, i), self._formula(x[i], self._terms, i)
                 for out, result in zip((earlier_out, self._out), results, strict=True):
-                    prefetch_near(out, i.start, i.width)
+                    prefetch_near(out, i.start, i.width, tuning().norms_ahead_bytes)
                     out[i] = result
 
         walk(write)

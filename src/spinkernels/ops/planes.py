@@ -21,8 +21,6 @@ from .plans import current_target
 
 # Beyond the caches, a tile reads a page from each source row and writes a few lines to each other.
 _STREAMED_TILE_BYTES = 4096, 256
-# Without a buffer it writes only one line, so that it reads few enough rows side by side.
-_STREAMED_LINES_TILE_BYTES = 4096, CACHE_LINE
 _BUFFERED_TILE = 64, 128
 # Strips are long in the source's rows. A far one reads only a few of those at a time.
 _NEAR_STRIP_BYTES, _FAR_STRIP = (4096, 128), (1024, 64)
@@ -182,6 +180,9 @@ def _half_lines_pay(plane: Plane, size: int, moved_bytes: int) -> bool:
     fits = has_half_lines(size, _tuning()) and is_wide and plane.rows.size >= height
     if not fits or plane.method == Method.BANDS or plane.streams:
         return False
+    is_skewed = _as_caches_see(plane.rows.out_stride, size) % CACHE_LINE != 0
+    if _tuning().half_lines_only_skewed and not is_skewed:
+        return False
     if _gives_way_to_crowded_source(plane.columns, size, moved_bytes):
         return False
     if moved_bytes <= _tuning().second_cache_bytes:
@@ -280,8 +281,8 @@ def _in_lines(plane: Plane, size: int, moved_bytes: int) -> Plane:
         columns = columns._replace(source_stride=_as_caches_see(columns.source_stride, size))
     is_streamed = moved_bytes > _tuning().streaming_transpose_bytes
     if _streams_lines(plane, size, moved_bytes):
-        height, width = (span // size for span in _STREAMED_LINES_TILE_BYTES)
-        return plane._replace(method=Method.WHOLE_LINES, tile=(height, width), streams=True)
+        tile = PAGE_BYTES // size, _tuning().streamed_lines_together * CACHE_LINE // size
+        return plane._replace(method=Method.WHOLE_LINES, tile=tile, streams=True)
     if is_streamed and rows.out_stride > _STREAMED_TILE_BYTES[1]:
         height, width = (span // size for span in _STREAMED_TILE_BYTES)
         return plane._replace(tile=(height, width), buffered=True, streams=True)

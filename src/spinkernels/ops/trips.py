@@ -50,7 +50,9 @@ def plan_trips(step: Step, x: Spec, inner: int, element: Element) -> Sequence[Pr
     assert isinstance(step.stage, HadamardRows)
     transform, scale = step.stage.transform, step.arguments["scale"]
     is_plain = not (transform.base or transform.signs) and transform.arithmetic == "float"
-    if not (current_target().tuning.transforms_in_trips and is_plain):
+    tuning = current_target().tuning
+    pays = tuning.transforms_in_trips and (tuning.prefers_trips or _is_far(x, element))
+    if not (pays and is_plain):
         return ()
     # Between trips the sums are in the result, where a half type would round them.
     is_wide = element == compute_type(element)
@@ -90,7 +92,8 @@ def _across_rows(
     # is no obstacle: every stage that `Transform.stages` puts off is within the first block.
     if not fits or tuning.spreads_shuffles:
         return ()
-    if length > _MOST_ROWS and _is_far(x, element) and get_num_threads() > _MOST_THREADS:
+    is_crowded = _is_far(x, element) and get_num_threads() > _MOST_THREADS
+    if length > _MOST_ROWS and (is_crowded or not tuning.prefers_trips):
         return ()
     first = length if length <= _MOST_ROWS else min(length // _WIDEST_RADIX, _MOST_FIRST_ROWS)
     trip = _plain_trip if first <= _WIDEST_RADIX else _rolling_trip

@@ -140,10 +140,10 @@ def prefetch_ahead(row: Row, start: Index, length: int, ahead: Index, cache_leve
         memory.prefetch(row.at(start).advance(ahead + line), cache_level=cache_level)
 
 
-def prefetch_near(row: Row, start: Index, length: int) -> None:
-    """`prefetch_ahead`, where it pays to bring in what the outer caches already hold."""
-    if tuning().near_ahead_bytes:
-        prefetch_ahead(row, start, length, tuning().near_ahead_bytes)
+def prefetch_near(row: Row, start: Index, length: int, ahead: int) -> None:
+    """Bring in what the outer caches already hold. `ahead` is the tuning's, and 0 for never."""
+    if ahead:
+        prefetch_ahead(row, start, length, ahead)
 
 
 class Prefetcher:

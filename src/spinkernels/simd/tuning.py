@@ -22,6 +22,9 @@ class Tuning:
     streaming_transpose_bytes: int = 48 * _MIB
     #: From this size `StreamedCopy`, which needs none, is used where it can be.
     streamed_lines_bytes: int | None = None
+    #: The lines that it writes to a row at one visit. With more, it reads more rows side by side.
+    #: With one, Zen 5 takes up to two thirds longer where the result's rows compete for cache sets.
+    streamed_lines_together: int = 1
     #: For half types, whose arithmetic hides ordinary stores, it multiplies `streaming_bytes`.
     half_streaming_factor: float = 1
     #: The hardware prefetches about this many rows at once.
@@ -29,8 +32,11 @@ class Tuning:
 
     #: One core draws faster on memory if a far input is prefetched this many pages at a time.
     pages_side_by_side: int = 1
-    #: How far ahead norms and Hadamards prefetch from the outer caches into the first-level one.
+    #: How far ahead a Hadamard prefetches from the outer caches into the first-level one.
     near_ahead_bytes: int = 0
+    #: The same for a norm, and for the input of one that writes aligned lines, which is far.
+    norms_ahead_bytes: int = 0
+    far_norms_ahead_bytes: int = 0
     #: Whether the next row is prefetched while a result is stored past the caches. On Intel cores
     #: the two compete for the same few buffers, so that is left to the stage's arithmetic.
     prefetches_while_streaming: bool = True
@@ -102,6 +108,8 @@ class Tuning:
     transposes_whole_lines: bool = False
     #: Whether `Method.HALF_LINES` is used. It suits a CPU whose 64-byte shuffles are dear.
     transposes_half_lines: bool = False
+    #: Whether it serves only results whose rows do not all start alike in their cache lines.
+    half_lines_only_skewed: bool = False
     #: Up to this length, the result's rows share many lines with each other, which a tile visits
     #: first and last. So it is lower, to keep them in the first-level cache.
     short_half_lines_bytes: int = 0
@@ -165,6 +173,9 @@ class Tuning:
     stacked_row_bytes: int | None = None
     #: Whether long rows, and axes other than the last, go by `HadamardTrip`. See `plan_trips`.
     transforms_in_trips: bool = False
+    #: Whether they do so even where the array is near, or another axis needs several trips. On
+    #: Zen 5, two threads that exchange a near row between trips are slower than one.
+    prefers_trips: bool = False
     #: A Hadamard's last pass stores out of order, with too little arithmetic to hide the cache
     #: misses. So a result in scratch waits there, and is stored in order in the next first pass.
     delays_results: bool = False
@@ -251,6 +262,8 @@ INTEL_AVX2_TUNING = replace(
     AVX2_TUNING,
     measured_on="Intel Ice Lake without AVX-512",
     near_ahead_bytes=1 * _KIB,
+    norms_ahead_bytes=1 * _KIB,
+    far_norms_ahead_bytes=1 * _KIB,
     avoids_aliasing=True,
     gates_ahead_bytes=0,
     gate_results_ahead_bytes=2 * _KIB,
@@ -290,6 +303,8 @@ AVX512_TUNING = replace(
     streamed_lines_bytes=24 * _MIB,
     pages_side_by_side=4,
     near_ahead_bytes=1 * _KIB,
+    norms_ahead_bytes=1 * _KIB,
+    far_norms_ahead_bytes=1 * _KIB,
     prefetches_while_streaming=False,
     streams_from_gates=True,
     streams_in_every_pass=True,
@@ -311,6 +326,7 @@ AVX512_TUNING = replace(
     unprefetched_row_bytes=(1 * _MIB, 8 * _MIB),
     widest_last_pass_bytes=8 * _MIB,
     transforms_in_trips=True,
+    prefers_trips=True,
     delays_results=True,
     tiles_without_borders=True,
     staged_tile=(3, 8),
@@ -323,24 +339,24 @@ AVX512_TUNING = replace(
 )
 _SHARED_BY_WIDE_ZENS = replace(
     _SHARED_BY_AVX512,
-    spreads_shuffles=True,
     adds_on_multipliers=True,
     looks_up_exp=True,
     transposes_whole_lines=True,
+    transposes_half_lines=True,
     runs_follow_source_bytes=0,
     stacked_row_bytes=16 * _MIB,
     strip_rows_ahead=24,
     staged_tile=(2, 8),
     most_direct_tokens=8,
     token_block_bytes=1400 * _KIB,
-    weights_ahead_bytes=6 * _KIB,
     page_cache_level=2,
 )
 ZEN4_TUNING = replace(
     _SHARED_BY_WIDE_ZENS,
     measured_on="AMD Zen 4",
+    spreads_shuffles=True,
+    weights_ahead_bytes=6 * _KIB,
     prefetched_transpose_bytes=6 * _MIB,
-    transposes_half_lines=True,
     avoids_crowded_source=True,
     writes_norms_backwards=True,
     vectors_in_step=4,
@@ -350,7 +366,23 @@ ZEN4_TUNING = replace(
 ZEN5_TUNING = replace(
     _SHARED_BY_WIDE_ZENS,
     measured_on="AMD Zen 5",
+    streamed_lines_bytes=24 * _MIB,
+    streamed_lines_together=2,
+    pages_side_by_side=4,
+    near_ahead_bytes=1 * _KIB,
+    far_norms_ahead_bytes=4 * _KIB,
+    streams_from_gates=True,
+    streams_in_every_pass=True,
     gates_ahead_bytes=2 * _KIB,
+    gate_results_ahead_bytes=2 * _KIB,
+    half_lines_only_skewed=True,
+    shortest_aligned_norm_bytes=8 * _KIB,
+    aligns_half_norms=True,
+    pairs_int16=False,
+    aligns_near_passes=True,
+    transforms_in_trips=True,
+    tiles_without_borders=True,
+    weights_ahead_bytes=8 * _KIB,
     prefetched_transpose_bytes=12 * _MIB,
     unprefetched_staging_bytes=10 * _MIB,
     unprefetched_row_bytes=(1 * _MIB, 8 * _MIB),

@@ -354,7 +354,7 @@ class _RowWriter:
             prefetch_ahead(self.x, start, block.points, _BYTES_AHEAD, cache_level=2)
             prefetch_ahead(work, 0, block.points, _BYTES_AHEAD, cache_level=2)
         if self.scope.upcoming_inputs and not self.scope.position:
-            prefetch_near(self.x, start, block.points)
+            prefetch_near(self.x, start, block.points, tuning().near_ahead_bytes)
         if self.delayed:
             with when(self.delayed.is_waiting.value):
                 self._deliver(self.delayed, start % self.size, work, block.points)
