@@ -204,6 +204,8 @@ class Tuning:
     token_block_bytes: int = 512 * _KIB
     #: A few tokens read this many panels side by side, or as many as the registers have sums for.
     weight_streams: int = 1
+    #: At least this many where the tokens fill a tile, and so are bound by arithmetic.
+    full_tile_streams: int = 1
     #: How far ahead of a few tokens the weight is prefetched, in all those streams together.
     weights_ahead_bytes: int = 2 * _KIB
     #: Whether those prefetches go between a group's steps, and not in one burst before them.
@@ -349,19 +351,19 @@ _SHARED_BY_WIDE_ZENS = replace(
     staged_tile=(2, 8),
     most_direct_tokens=8,
     token_block_bytes=1400 * _KIB,
-    page_cache_level=2,
+    weights_ahead_bytes=6 * _KIB,
 )
 ZEN4_TUNING = replace(
     _SHARED_BY_WIDE_ZENS,
     measured_on="AMD Zen 4",
     spreads_shuffles=True,
-    weights_ahead_bytes=6 * _KIB,
     prefetched_transpose_bytes=6 * _MIB,
     avoids_crowded_source=True,
     writes_norms_backwards=True,
     vectors_in_step=4,
     spreads_weight_prefetches=True,
     prefetches_for_one_token=False,
+    page_cache_level=2,
 )
 ZEN5_TUNING = replace(
     _SHARED_BY_WIDE_ZENS,
@@ -382,7 +384,7 @@ ZEN5_TUNING = replace(
     aligns_near_passes=True,
     transforms_in_trips=True,
     tiles_without_borders=True,
-    weights_ahead_bytes=8 * _KIB,
+    full_tile_streams=2,
     prefetched_transpose_bytes=12 * _MIB,
     unprefetched_staging_bytes=10 * _MIB,
     unprefetched_row_bytes=(1 * _MIB, 8 * _MIB),
