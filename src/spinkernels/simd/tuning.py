@@ -52,6 +52,8 @@ class Tuning:
     #: The same for just a Hadamard, but of any float type, and also at the end of a chain. It keeps
     #: one pace through all its passes, since on Intel cores a burst leaves no buffer for the input.
     streams_in_every_pass: bool = False
+    #: Whether a call in place, which streams nothing, prefetches the next row in order instead.
+    refetches_in_place: bool = False
 
     #: A store that straddles cache lines costs two, and with wide vectors every other one does.
     aligns_stores: bool = False
@@ -375,6 +377,7 @@ ZEN5_TUNING = replace(
     far_norms_ahead_bytes=4 * _KIB,
     streams_from_gates=True,
     streams_in_every_pass=True,
+    refetches_in_place=True,
     gates_ahead_bytes=2 * _KIB,
     gate_results_ahead_bytes=2 * _KIB,
     half_lines_only_skewed=True,

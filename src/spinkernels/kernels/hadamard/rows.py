@@ -153,7 +153,8 @@ class _RowWriter:
         if self.is_long or not scope.upcoming_inputs:
             return idle, idle
         if self.evenly_streamed:
-            return scope.input_prefetcher(None), idle
+            again = Prefetcher(scope.upcoming_inputs, ~scope.streams)
+            return scope.input_prefetcher(None), again if tuning().refetches_in_place else idle
         if not self.passes:
             return scope.in_order_prefetcher(), idle
         if scope.delivery and scope.delivery.pending:
