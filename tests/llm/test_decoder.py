@@ -11,7 +11,7 @@ from spinkernels import llm
 from spinkernels.llm.native import skippable
 from spinkernels.ops.linear import product_problem
 from tests.llm.folders import CONTEXT, VOCABULARY, edit_json, save_model
-from tests.support import assert_same_bits
+from tests.support import assert_same_bits, tuned
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=140)
 LLAMA3 = {
@@ -73,6 +73,20 @@ def test_the_native_sequence_has_the_plain_decoders_bits(variant, set_threads, k
             cache = model.new_cache()
             lasts = [model.logits(ids, cache, last_only=True) for ids in np.split(IDS, [first])]
             assert_same_bits(np.vstack(lasts), expected[[first - 1, -1]])
+
+
+def test_a_model_too_large_for_the_caches_has_the_same_bits(compressed):
+    def run(limit):
+        with tuned(largest_cached_model_bytes=limit):
+            model = llm.load(compressed)
+            cache = model.new_cache()
+            logits = np.vstack([model.logits(ids, cache) for ids in np.split(IDS[:5], [4])])
+            tasks = model._idle_layers.popitem()[1]._sequence._tasks
+        return logits, any(getattr(task.problem.kernel, "is_uncached", False) for task in tasks)
+
+    (expected, is_hinted), (got, is_uncached) = run(None), run(1)
+    assert (is_hinted, is_uncached) == (False, True)
+    assert_same_bits(got, expected)
 
 
 def test_skipping_tokens_needs_no_further_product_kernel(every_target):

@@ -60,6 +60,7 @@ class NativeLayers:
     ) -> None:
         self._decoder, self._tokens, config = decoder, tokens, decoder.config
         self._threads, self._skipped = threads, skipped
+        self._model_bytes = sum(weight.nbytes for weight in decoder.weights.values())
         #: New steps and buffers are for the tokens from this one on. The last layer moves it.
         self._first = 0
         self._buffers: dict[object, Array] = {}
@@ -109,9 +110,8 @@ class NativeLayers:
         norm = RMSNorm(weight=norm_weight("input_layernorm"), eps=config.eps)
         projected = project(QKV, [self._hidden], norm)
         q, k, v = (x.reshape(1, self._tokens, -1, config.head_size) for x in projected)
-        (q, for_q), (k, for_k) = (
-            self._head_steps(x, n, index, cache) for x, n in zip((q, k), "qk")
-        )
+        q, for_q = self._head_steps(q, "q", index, cache)
+        k, for_k = self._head_steps(k, "k", index, cache)
         if self._tokens > 1:
             for pair in zip(for_q, for_k, strict=True):
                 self._add(*pair)
@@ -174,7 +174,7 @@ class NativeLayers:
             bias = weights.get(f"{name}.bias")
             results.append(self._hidden if adds else self._buffer(kind, len(w)))
             options = (len(records),), len(w), w.basis.columns, w.bits, FLOAT32, _spec(bias), adds
-            problem = self._problem(options, product_problem, *options)
+            problem = self._problem(options, product_problem, *options, self._model_bytes)
             kernel, task = problem.kernel, Task(problem, [records, *w.packed, bias, results[-1]])
             assert isinstance(kernel, Product)
             streamed = task._replace(stream=w.packed.codes, parts=kernel.panels)

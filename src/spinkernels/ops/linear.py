@@ -151,8 +151,12 @@ def product_problem(
     dtype: checks.DType,
     bias: Spec | None = None,
     adds: bool = False,
+    model_bytes: int = 0,
 ) -> Problem:
-    """`batch` is the shape of the tokens, without their last axis."""
+    """`batch` is the shape of the tokens, without their last axis.
+
+    `model_bytes` of weights are read before this one is needed again.
+    """
     count = math.prod(batch)
     records, bias = _records(batch, columns), bias_spec(bias, rows)
     out = Spec((*batch, rows), checks.float_dtype(dtype, "x"))
@@ -162,8 +166,10 @@ def product_problem(
     if could_saturate(current_target().features, bits):
         spare_bytes = block * safe_token_bytes(records.shape[-1], columns // GROUP)
     elements = checks.element_of(out.dtype), bias and checks.element_of(bias.dtype)
+    largest_cached = current_target().tuning.largest_cached_model_bytes or math.inf
+    is_uncached = model_bytes > largest_cached and not staged
     return Problem(
-        Product(bits, *elements, panels, tokens, staged) if out.size else None,
+        Product(bits, *elements, panels, tokens, staged, is_uncached) if out.size else None,
         -(-rows // (panels * PANEL)) * -(-count // block),
         {"tokens": records, **weight, "bias": bias},
         {"out": out},

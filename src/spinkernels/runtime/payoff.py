@@ -15,9 +15,9 @@ _REST_FACTOR = 50
 _LONGEST_REST_SECONDS = 0.5
 # A longer job outlasts the scheduler's turns, and the other threads take over the late one's share.
 _LONGEST_AFFECTED_SECONDS = 0.01
-# A job's first time alone is cold, which hides any loss. So is one that threads keep beating by more
-# than their number. After this many such runs for each thread, it runs alone a few times, and the
-# fastest counts.
+# A time alone that was measured cold hides any loss. The first one is, and so is any that threads
+# keep beating by more than their number. After this many runs for each thread against such a time,
+# the job runs alone a few times, and the fastest counts.
 _DOUBTS_PER_THREAD, _RUNS_TO_MEASURE = 256, 4
 
 

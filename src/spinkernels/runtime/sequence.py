@@ -62,7 +62,7 @@ class Group(NamedTuple):
 
     tasks: Sequence[Task]
     #: Steps too small to wait for. Each thread that takes part first runs them all, in order, on
-    #: its own copies of their outputs. Only this group sees those, and it must not write the inputs.
+    #: its own copies of their outputs. Only this group sees those. It must not write their inputs.
     preparations: Sequence[Task] = ()
 
 
@@ -227,11 +227,7 @@ class _Walk:
     """An item is one thread's walk through the groups."""
 
     def emit(self, call: Invocation) -> None:
-        threads, groups, table = (
-            call.integer("threads"),
-            call.integer("groups"),
-            call.address("table"),
-        )
+        groups, table = call.integer("groups"), call.address("table")
         tasks = table.advance(groups * len(_GROUP_FIELDS), I64)
         for me in loop(call.begin, call.end):
             warming, warmed = Variable(as_value(0)), Variable(as_value(0))

@@ -83,6 +83,11 @@ def prefetch(address: Value, *, cache_level: int = 1) -> None:
     )
 
 
+def prefetch_once(address: Value) -> None:
+    """`prefetch`, for a line that the outer caches need not keep."""
+    prefetch(address, cache_level=4)
+
+
 def pause() -> None:
     """Tell the core that this loop only waits, so that it yields to its other hardware thread."""
     if program().target.triple.startswith("x86"):

@@ -214,6 +214,9 @@ class Tuning:
     spreads_weight_prefetches: bool = False
     #: One token does so little else that AMD's own prefetcher is faster when it is left alone.
     prefetches_for_one_token: bool = True
+    #: A larger model's weights would only push all else out of the caches, so they are prefetched
+    #: past them. Then they stay far, so this must exceed the largest cache that such a CPU has.
+    largest_cached_model_bytes: int | None = None
     #: The cache level into which attention prefetches its next page.
     page_cache_level: int = 1
     #: For several tokens, in this many streams. Each takes an instruction in the innermost loop.
@@ -388,6 +391,7 @@ ZEN5_TUNING = replace(
     transforms_in_trips=True,
     tiles_without_borders=True,
     full_tile_streams=2,
+    largest_cached_model_bytes=128 * _MIB,
     prefetched_transpose_bytes=12 * _MIB,
     unprefetched_staging_bytes=10 * _MIB,
     unprefetched_row_bytes=(1 * _MIB, 8 * _MIB),

@@ -47,6 +47,8 @@ class Product:
     tokens: int
     #: Whether weights are unpacked once into scratch for a block's tiles, or by each in registers.
     staged: bool
+    #: Whether no cache would keep the weight until it is next needed.
+    is_uncached: bool = False
 
     def emit(self, call: Invocation) -> None:
         program().effort = Effort.LIGHT
@@ -116,11 +118,12 @@ class _Writer:
         starts = [codes.advance(group * (bits * LINE) + ahead) for codes, _ in panels]
         lines = [start.advance(line * LINE) for line in range(bits) for start in starts]
         steps = QUADS if tuning().spreads_weight_prefetches else 1
+        prefetch = memory.prefetch_once if self.kernel.is_uncached else memory.prefetch
 
         def operands(step: int) -> list[Value]:
             for index, line in enumerate(lines):
                 if index * steps // len(lines) == step:
-                    memory.prefetch(line)
+                    prefetch(line)
             return unpacked(step)
 
         return operands
