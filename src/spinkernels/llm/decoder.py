@@ -4,6 +4,7 @@ It serves float32 models and calibration, and is the oracle that `native` must m
 """
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,10 @@ class Decoder:
         """The products that share the input `x`."""
         weights = self.weights
         return [_product(x, weights[f"{n}.weight"], weights.get(f"{n}.bias")) for n in names]
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(weight.nbytes for weight in self.weights.values())
 
     def angles(self, position: int, tokens: int) -> tuple[Array, Array]:
         """Rope's cosines and sines, each of shape (tokens, half a head)."""

@@ -75,7 +75,7 @@ class Model:
     @property
     def nbytes(self) -> int:
         """Of the weights."""
-        return sum(weight.nbytes for weight in self._decoder.weights.values())
+        return self._decoder.nbytes
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:

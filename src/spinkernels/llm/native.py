@@ -60,7 +60,6 @@ class NativeLayers:
     ) -> None:
         self._decoder, self._tokens, config = decoder, tokens, decoder.config
         self._threads, self._skipped = threads, skipped
-        self._model_bytes = sum(weight.nbytes for weight in decoder.weights.values())
         #: New steps and buffers are for the tokens from this one on. The last layer moves it.
         self._first = 0
         self._buffers: dict[object, Array] = {}
@@ -174,7 +173,7 @@ class NativeLayers:
             bias = weights.get(f"{name}.bias")
             results.append(self._hidden if adds else self._buffer(kind, len(w)))
             options = (len(records),), len(w), w.basis.columns, w.bits, FLOAT32, _spec(bias), adds
-            problem = self._problem(options, product_problem, *options, self._model_bytes)
+            problem = self._problem(options, product_problem, *options, self._decoder.nbytes)
             kernel, task = problem.kernel, Task(problem, [records, *w.packed, bias, results[-1]])
             assert isinstance(kernel, Product)
             streamed = task._replace(stream=w.packed.codes, parts=kernel.panels)

@@ -92,8 +92,8 @@ def _across_rows(
     # is no obstacle: every stage that `Transform.stages` puts off is within the first block.
     if not fits or tuning.spreads_shuffles:
         return ()
-    is_crowded = _is_far(x, element) and get_num_threads() > _MOST_THREADS
-    if length > _MOST_ROWS and (is_crowded or not tuning.prefers_trips):
+    is_bound_by_memory = _is_far(x, element) and get_num_threads() > _MOST_THREADS
+    if length > _MOST_ROWS and (is_bound_by_memory or not tuning.prefers_trips):
         return ()
     first = length if length <= _MOST_ROWS else min(length // _WIDEST_RADIX, _MOST_FIRST_ROWS)
     trip = _plain_trip if first <= _WIDEST_RADIX else _rolling_trip
