@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from spinkernels.ops.arrays import spec_of
-from spinkernels.ops.attention import NO_WINDOW, attention, page_of, plan_attend, shared_between
+from spinkernels.ops.attention import NO_WINDOW, attention, page_of, plan_attend
 from spinkernels.ops.plans import plan_for
 from tests.safety.test_guard_pages import guarded
 from tests.support import assert_same_bits, wide
@@ -54,6 +54,25 @@ def test_it_matches_float64_however_the_tokens_are_cut(
 
 @pytest.mark.usefixtures("threads_for_any_job")
 @pytest.mark.parametrize("element", ["float16", "int16"])
+@pytest.mark.parametrize(
+    ("threads", "sequences", "heads", "window"),
+    [(1, 1, 8, NO_WINDOW), (1, 1, 11, 150), (2, 3, 7, NO_WINDOW), (3, 1, 5, 70)],
+)
+def test_heads_that_are_read_together_give_what_each_does_alone(
+    rng, set_threads, element, threads, sequences, heads, window
+):
+    set_threads(threads)
+    q = rng.standard_normal((sequences, 400, 2 * heads, 16), np.float32)
+    k, v = rng.standard_normal((2, sequences, 400, heads, 16), np.float32)
+    together = in_pieces(q, k, v, [1, 3, 64, 65, 254, 257, 258, 396, 399], element, window)
+    for s, h in np.ndindex(sequences, heads):
+        own = q[s, None, :, 2 * h : 2 * h + 2], k[s, None, :, h, None], v[s, None, :, h, None]
+        alone = in_pieces(*own, [], element, window)
+        assert_same_bits(together[s, None, :, 2 * h : 2 * h + 2], alone)
+
+
+@pytest.mark.usefixtures("threads_for_any_job")
+@pytest.mark.parametrize("element", ["float16", "int16"])
 @pytest.mark.parametrize(("sharing", "window"), [(3, NO_WINDOW), (9, 150)])
 def test_threads_that_share_a_head_change_no_bit(rng, set_threads, element, sharing, window):
     set_threads(4)
@@ -62,7 +81,7 @@ def test_threads_that_share_a_head_change_no_bit(rng, set_threads, element, shar
     pages = np.zeros(page_of(64, element).cache_bytes(640, 3), np.uint8)
     whole = attention(q, k, v, pages, 0, element, window)
     specs = spec_of(q[:, :1]), spec_of(pages), spec_of(np.array([0], np.int64))
-    problem = shared_between(plan_attend(*specs, 3, element, window), threads=4)
+    problem = plan_attend(*specs, 3, element, window, sharers=4)
     plan, tiles = plan_for(problem), guarded(np.zeros(*problem.outputs["tiles"]), at_end=True)
     # Each call finds the last one's strands, in no order of length.
     for at in rng.permutation(640):

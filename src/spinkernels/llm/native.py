@@ -11,7 +11,7 @@ import numpy as np
 
 from ..kernels.linear.product import Product
 from ..ops.arrays import Array, allocate, spec_of
-from ..ops.attention import plan_append, plan_attend, plan_rope, shared_between
+from ..ops.attention import plan_append, plan_attend, plan_rope
 from ..ops.checks import FLOAT32
 from ..ops.fuse import Pipeline, fuse, plan_stages
 from ..ops.hadamard import HADAMARD
@@ -147,14 +147,13 @@ class NativeLayers:
         return out, steps
 
     def _attention(self, inputs: list[Array], out: Array, cache: Cache, window: int) -> Task:
-        task = self._task(plan_attend, inputs, [out], cache.config.kv_heads, cache.element, window)
-        if self._tokens == 1:
-            problem = self._problem(("shared", window), shared_between, task.problem, self._threads)
-            if tiles := problem.outputs.get("tiles"):
-                states = self._buffer("tiles", tiles.size, tiles.dtype)
-                # Each tile counts its finished strands from zero.
-                states.fill(0)
-                task = Task(problem, [*inputs, out, states])
+        options = cache.config.kv_heads, cache.element, window, self._threads
+        task = self._task(plan_attend, inputs, [out], *options)
+        if tiles := task.problem.outputs.get("tiles"):
+            states = self._buffer("tiles", tiles.size, tiles.dtype)
+            # Each tile counts its finished strands from zero.
+            states.fill(0)
+            task = Task(task.problem, [*inputs, out, states])
         return task
 
     def _add_products(

@@ -1,11 +1,9 @@
 """Planning rope and attention. They serve `spinkernels.llm`, and are not public."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from ..kernels.attention.pages import BLOCK, Append, Page
-from ..kernels.attention.tiles import MOST_BANDS, STRANDS, Attend
+from ..kernels.attention.tiles import MOST_BANDS, MOST_HEADS, STRANDS, Attend
 from ..kernels.rope import Rope
 from ..runtime.plan import Problem, Spec
 from ..runtime.threads import get_num_threads
@@ -57,36 +55,41 @@ def plan_append(k: Spec, v: Spec, position: Spec, cache_bytes: int, element: str
 
 
 def plan_attend(
-    q: Spec, cache: Spec, position: Spec, kv_heads: int, element: str, window: int
+    q: Spec,
+    cache: Spec,
+    position: Spec,
+    kv_heads: int,
+    element: str,
+    window: int,
+    sharers: int = 1,
 ) -> Problem:
+    """If one token's whole tiles would leave one of so many threads idle, they share each tile."""
     q, counts, page = Spec(q.shape, FLOAT32), _counts(q, kv_heads), page_of(q.shape[-1], element)
-    sharing, blocks = q.shape[2] // kv_heads, cache.size // (counts["heads"] * page.nbytes)
+    heads, sharing, threads = counts["heads"], q.shape[2] // kv_heads, get_num_threads()
     # One token has tiles of equal size. Every larger count shares one kernel.
     queries = counts["count"] * sharing
     if is_alone := counts["count"] == 1:
         band = tile = -(-sharing // -(-sharing // _MOST_ROWS))
     else:
-        band, fewest = _PROMPT_ROWS, 1 + _TILES_FOR_A_FURTHER_THREAD * (get_num_threads() - 1)
-        tile = band * min(max(counts["heads"] * queries // (band * fewest), 1), MOST_BANDS)
+        band, fewest = _PROMPT_ROWS, 1 + _TILES_FOR_A_FURTHER_THREAD * (threads - 1)
+        tile = band * min(max(heads * queries // (band * fewest), 1), MOST_BANDS)
+    tiles = -(-queries // tile)
+    is_shared = is_alone and -(heads * tiles) % sharers > heads * tiles * _IDLE_SHARE
+    kernel, spans, outputs = Attend(page, band, is_alone, is_shared), heads, {"out": q}
+    if is_shared:
+        outputs["tiles"] = Spec((heads * tiles, kernel.tile_bytes), np.dtype(np.uint8))
+    # A head with several tiles stays alone, so that its pages are still near for the next one.
+    elif tiles == 1:
+        spans = min(threads * -(-heads // (threads * MOST_HEADS)), heads)
+    positions = cache.size // (heads * page.nbytes) * BLOCK
     return Problem(
-        Attend(page, band, is_alone),
-        counts["heads"] * -(-queries // tile),
+        kernel,
+        spans * tiles * (STRANDS if is_shared else 1),
         {"q": q, "cache": cache, "position": position},
-        {"out": q},
-        {**counts, "sharing": sharing, "tile": tile, "window": window},
-        arithmetic_cost=q.size * blocks * BLOCK // _PRODUCTS_PER_BYTE,
+        outputs,
+        {**counts, "sharing": sharing, "tile": tile, "spans": spans, "window": window},
+        arithmetic_cost=q.size * positions // _PRODUCTS_PER_BYTE,
     )
-
-
-def shared_between(problem: Problem, threads: int) -> Problem:
-    """`plan_attend`'s, in finer items if its own would leave a thread idle. See `shares_tiles`."""
-    assert isinstance(problem.kernel, Attend)
-    if -problem.items % threads <= problem.items * _IDLE_SHARE:
-        return problem
-    kernel = replace(problem.kernel, shares_tiles=True)
-    tiles = Spec((problem.items, kernel.tile_bytes), np.dtype(np.uint8))
-    outputs = {**problem.outputs, "tiles": tiles}
-    return replace(problem, kernel=kernel, items=problem.items * STRANDS, outputs=outputs)
 
 
 def attention(

@@ -7,6 +7,7 @@ begins, so that nothing waits for one row's maximum or square root.
 import math
 import operator
 from collections.abc import Callable, Iterator
+from copy import copy
 from typing import NamedTuple
 
 from ...simd import memory
@@ -34,21 +35,31 @@ class Strand(NamedTuple):
 
 
 class Queries:
-    """A tile's `rows`, which are whole bands and at most `room`, with scratch for one block."""
+    """One head's `rows` of a tile, whole bands and at most `room`, with scratch for one block."""
 
-    def __init__(self, call: Invocation, page: Page, band: int, room: int, rows: Index) -> None:
+    def __init__(
+        self, call: Invocation, page: Page, band: int, room: int, rows: Index, heads: int
+    ) -> None:
+        """There is space for so many `heads`, whose rows have the same positions. See `of`."""
         self.rows, self._band, self._lanes = rows, band, target().lanes(F32)
         self._page, self._window = page, call.integer("window")
         self.positions = call.scratch(I64, room)
-        self._queries = call.scratch(I16 if page.is_paired else F32, room * page.head_size)
+        self._queries = call.scratch(I16 if page.is_paired else F32, heads * room * page.head_size)
+        self._query_steps, self._room = call.scratch(F32, heads * room), room
         self._scores = call.scratch(F32, room * BLOCK)
         self._weights = call.scratch(I16, room * BLOCK) if page.is_paired else self._scores
         #: For each row, a vector that is still to be reduced.
         self._by_lane = call.scratch(F32, room * self._lanes)
         #: What each row's totals so far are multiplied by, as a block is added.
         self._decays = call.scratch(F32, room)
-        self._query_steps, self._weight_steps = call.scratch(F32, room), call.scratch(F32, room)
-        self._inverse_steps = call.scratch(F32, room)
+        self._weight_steps, self._inverse_steps = call.scratch(F32, room), call.scratch(F32, room)
+
+    def of(self, member: Index) -> "Queries":
+        """Those of the tile's head number `member`."""
+        own, room, size = copy(self), self._room, self._page.head_size
+        own._queries = self._queries.part(member * (room * size), room * size)
+        own._query_steps = self._query_steps.part(member * room, room)
+        return own
 
     def put(self, row: Index, q: Row, position: Value) -> None:
         size, self.positions[row] = self._page.head_size, position

@@ -29,11 +29,13 @@ from ...simd.values import (
 )
 from .blocks import Queries, Strand
 from .fetching import Fetcher
-from .pages import BLOCK, VALUE_MULTIPLE, Contents, Page, row_of_token
+from .pages import BLOCK, VALUE_MULTIPLE, Page, row_of_token
 
 STRANDS = 4
 #: With fewer, a long context waits for the outer caches. More would overfill the first-level one.
 MOST_BANDS = 4
+#: A block's pages adjoin, and memory gives a run of several a tenth to a fifth faster than one.
+MOST_HEADS = 8
 # Below every score, but finite, so that the difference of two is never NaN.
 _LOWEST = -3e38
 
@@ -43,7 +45,8 @@ class Attend:
     """out = softmax(q·kᵀ / √head size)·v, over the last "window" positions up to each token's own.
 
     Each of the cache's "heads" serves "sharing" queries of every token. An item is a tile of "tile"
-    such queries, which fetch each page once between them.
+    such queries, which fetch each page once between them. The heads are cut into even "spans" of up
+    to `MOST_HEADS`, and a tile has the same queries for each head of one span.
     """
 
     page: Page
@@ -51,14 +54,19 @@ class Attend:
     band: int
     #: Whether there is one token. A tile is then one band, and its pages come from memory.
     is_alone: bool
-    #: Whether an item is one strand of a tile. Each tile then has `tile_bytes` of the output
-    #: "tiles", which begin as zeros, and the thread that finishes its last strand merges them.
+    #: Whether an item is one strand of a tile of one head. Each tile then has `tile_bytes` of the
+    #: output "tiles", which begin as zeros. The thread that finishes its last strand merges them.
     shares_tiles: bool = False
 
     @property
     def rows(self) -> int:
-        """The most in a tile."""
+        """The most for one head of a tile."""
         return self.band * (1 if self.is_alone else MOST_BANDS)
+
+    @property
+    def heads(self) -> int:
+        """The most in a tile."""
+        return 1 if self.shares_tiles else MOST_HEADS
 
     @property
     def strand_floats(self) -> int:
@@ -68,11 +76,11 @@ class Attend:
 
     @property
     def tile_bytes(self) -> int:
-        """A line that counts the finished strands, and then the strands.
+        """A line that counts the finished strands, and then each head's strands.
 
         The count is never reset: every call leaves it at a multiple of `STRANDS`.
         """
-        return CACHE_LINE + STRANDS * self.strand_floats * F32.size
+        return CACHE_LINE + self.heads * STRANDS * self.strand_floats * F32.size
 
     def emit(self, call: Invocation) -> None:
         program().effort = Effort.LIGHT
@@ -81,13 +89,15 @@ class Attend:
                 number, turn = item // STRANDS, item % STRANDS
                 state = call.address("tiles").advance(number * self.tile_bytes)
                 tile = _Tile(self, call, number, state)
-                tile.attend(turn, turn + 1)
+                tile.attend(turn, turn + 1, STRANDS)
                 finished = memory.atomic("add", state, 1) + 1
                 with when(finished % STRANDS == 0):
                     tile.merge()
             else:
                 tile = _Tile(self, call, item, call.scratch(I8, self.tile_bytes).address)
-                tile.attend(0, STRANDS)
+                # One token reads in memory's order. A larger tile keeps one strand in the cache.
+                stride = 1 if self.is_alone else STRANDS
+                tile.attend(0, stride, stride)
                 tile.merge()
 
 
@@ -96,54 +106,64 @@ class _Tile:
         self.kernel, self.page, self.call, self.state = kernel, kernel.page, call, state
         band, self.lanes = kernel.band, target().lanes(F32)
         size = band if kernel.is_alone else call.integer("tile")
-        count = call.integer("count") * call.integer("sharing")
-        tiles = (count + (size - 1)) // size
-        self.head, first = number // tiles, number % tiles * size
-        self.next_tiles_head = self.head + (first + size >= count).to(I64)
-        self.bands = 1 if kernel.is_alone else (minimum(count - first, size) + (band - 1)) // band
-        self.queries = Queries(call, self.page, band, kernel.rows, self.bands * band)
-        self.offsets = call.scratch(I64, kernel.rows)
-        for row in loop(0, self.queries.rows):
-            # A short last band repeats its last query.
-            self._start_row(row, minimum(first + row, count - 1))
+        self.count = call.integer("count") * call.integer("sharing")
+        tiles = (self.count + (size - 1)) // size
+        span, self.first = number // tiles, number % tiles * size
+        heads, spans = (1, 1) if kernel.shares_tiles else map(call.integer, ("heads", "spans"))
+        self.head, stop = span * heads // spans, (span + 1) * heads // spans
+        self.heads = 1 if kernel.shares_tiles else stop - self.head
+        self.next_tiles_head = where(self.first + size >= self.count, stop, self.head)
+        rows = minimum(self.count - self.first, size)
+        self.bands = 1 if kernel.is_alone else (rows + (band - 1)) // band
+        self.queries = Queries(call, self.page, band, kernel.rows, self.bands * band, kernel.heads)
+        position = memory.load(call.address("position"), I64)
+        for member in loop(0, self.heads):
+            for row in loop(0, self.queries.rows):
+                token, q = self._row_of("q", member, row)
+                self.queries.of(member).put(row, q, position + token)
 
-    def attend(self, first_turn: Index, stop_turn: Index) -> None:
-        """The strands take their turns in the order of their first blocks."""
+    def attend(self, first_turn: Index, stop_turn: Index, stride: int) -> None:
+        """A turn takes one block in every `stride`, from so many after the first."""
         positions = self.queries.positions
         first_block = maximum(positions[0] + 1 - self.call.integer("window"), 0) // BLOCK
         blocks = positions[self.queries.rows - 1] // BLOCK + 1
         for first in map(as_value, loop(first_block + first_turn, first_block + stop_turn)):
-            strand = self._strand(first % STRANDS)
-            self._clear(strand)
+            for block in loop(first, first + STRANDS, stride):
+                for member in loop(0, self.heads):
+                    self._clear(self._strand(member, block % STRANDS))
             # These only say which page to prefetch.
-            has_next_strand = minimum(first_block + STRANDS, blocks) > first + 1
-            afterwards = where(has_next_strand, first + 1, first_block)
-            for block in loop(first, blocks, STRANDS):
-                goes_on = blocks > block + STRANDS
-                next_head = where(goes_on | has_next_strand, self.head, self.next_tiles_head)
-                next_block = where(goes_on, block + STRANDS, afterwards)
-                self._add_block(strand, block, self.page.contents(self.call, next_block, next_head))
+            has_next_turn = minimum(first_block + stride, blocks) > first + 1
+            afterwards = where(has_next_turn, first + 1, first_block)
+            for block in loop(first, blocks, stride):
+                goes_on = blocks > block + stride
+                next_head = where(goes_on | has_next_turn, self.head, self.next_tiles_head)
+                self._add_block(block, where(goes_on, block + stride, afterwards), next_head)
 
-    def _add_block(self, strand: Strand, block: Index, upcoming: Contents) -> None:
-        contents = self.page.contents(self.call, block, self.head)
-        ahead = Fetcher(self.page, upcoming, self.bands, from_memory=self.kernel.is_alone)
-        self.queries.add_block(strand, block, contents, ahead)
-        if self.kernel.is_alone:
-            ahead.finish()
+    def _add_block(self, block: Index, next_block: Value, next_head: Value) -> None:
+        for member in loop(0, self.heads):
+            head, is_last = self.head + member, as_value(member + 1) == self.heads
+            following = where(is_last, next_block, block), where(is_last, next_head, head + 1)
+            upcoming = self.page.contents(self.call, *following)
+            ahead = Fetcher(self.page, upcoming, self.bands, from_memory=self.kernel.is_alone)
+            contents = self.page.contents(self.call, block, head)
+            strand = self._strand(member, block % STRANDS)
+            self.queries.of(member).add_block(strand, block, contents, ahead)
+            if self.kernel.is_alone:
+                ahead.finish()
 
-    def _strand(self, number: Index) -> Strand:
+    def _strand(self, member: Index, number: Index) -> Strand:
         floats, rows = self.kernel.strand_floats, self.kernel.rows
-        room = Row(self.state.advance(CACHE_LINE).advance(number * floats, F32), F32, floats, F32)
-        totals, sums = rows * self.page.width, rows * self.lanes
+        start = self.state.advance(CACHE_LINE).advance((member * STRANDS + number) * floats, F32)
+        room, totals, sums = Row(start, F32, floats, F32), rows * self.page.width, rows * self.lanes
         return Strand(room.part(0, totals), room.part(totals, sums), room.part(totals + sums, rows))
 
-    def _start_row(self, row: Index, query: Value) -> None:
+    def _row_of(self, name: str, member: Index, row: Index) -> tuple[Value, Row]:
+        """A row's token, and its part of an operand. A short last band repeats its last query."""
         call, size, sharing = self.call, self.page.head_size, self.call.integer("sharing")
+        query = minimum(self.first + row, self.count - 1)
         token = query // sharing
-        offset = (row_of_token(call, self.head, token) * sharing + query % sharing) * size
-        self.offsets[row] = offset
-        q = Row(call.address("q").advance(offset, F32), F32, size, F32)
-        self.queries.put(row, q, memory.load(call.address("position"), I64) + token)
+        offset = (row_of_token(call, self.head + member, token) * sharing + query % sharing) * size
+        return token, Row(call.address(name).advance(offset, F32), F32, size, F32)
 
     def _clear(self, strand: Strand) -> None:
         for row in loop(0, self.queries.rows):
@@ -152,22 +172,24 @@ class _Tile:
             strand.largest[row] = constant(_LOWEST, F32)
 
     def merge(self) -> None:
-        """A strand that a row has no score in adds an exact zero."""
-        strands = [self._strand(number) for number in range(STRANDS)]
-        for row in loop(0, self.queries.rows):
-            largest = concatenate([strand.largest[Span(row, 1)] for strand in strands])
-            shares = exp_of_negated(reduce(largest, maximum) - largest)
+        for member in loop(0, self.heads):
+            strands = [self._strand(member, number) for number in range(STRANDS)]
+            for row in loop(0, self.queries.rows):
+                self._merge_row(strands, row, self._row_of("out", member, row)[1])
 
-            def merged(parts: list[Value], shares: Value = shares) -> Value:
-                total = constant(0, F32, parts[0].width)
-                for number, part in enumerate(parts):
-                    total = fma(part, shares.shuffle([number] * part.width), total)
-                return total
+    def _merge_row(self, strands: list[Strand], row: Index, out: Row) -> None:
+        """A strand that the row has no score in adds an exact zero."""
+        largest = concatenate([strand.largest[Span(row, 1)] for strand in strands])
+        shares = exp_of_negated(reduce(largest, maximum) - largest)
 
-            sums = merged([strand.sums[Span(row * self.lanes, self.lanes)] for strand in strands])
-            scale = 1.0 / reduce(sums, operator.add)
-            out = Row(self.call.address("out"), F32, 0, F32)
-            out = out.part(self.offsets[row], self.page.head_size)
-            for i in vectors(out, unroll=1):
-                place = i.shifted(row * self.page.width)
-                out[i] = merged([strand.totals[place] for strand in strands]) * scale
+        def merged(parts: list[Value]) -> Value:
+            total = constant(0, F32, parts[0].width)
+            for number, part in enumerate(parts):
+                total = fma(part, shares.shuffle([number] * part.width), total)
+            return total
+
+        sums = merged([strand.sums[Span(row * self.lanes, self.lanes)] for strand in strands])
+        scale = 1.0 / reduce(sums, operator.add)
+        for i in vectors(out, unroll=1):
+            place = i.shifted(row * self.page.width)
+            out[i] = merged([strand.totals[place] for strand in strands]) * scale
