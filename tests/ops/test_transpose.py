@@ -182,7 +182,8 @@ def check_method(x, method):
     "shape", [(1, 723, 1085), (1, 9001, 65), (1, 521, 4111), (17, 515, 67), (5, 577, 257)]
 )
 def test_whole_lines(rng, dtype, shape):
-    with zen_5(), tuned(transposes_half_lines=False):
+    others = {"follows_crowded_source": False, "streaming_transpose_bytes": 1 << 30}
+    with zen_5(), tuned(transposes_half_lines=False, **others):
         check_method(random_bits(rng, shape, dtype), Method.WHOLE_LINES)
 
 
@@ -198,6 +199,32 @@ def test_whole_lines(rng, dtype, shape):
 def test_zen_5_takes_half_lines_only_for_a_skewed_result(rng, shape, method):
     with zen_5():
         check_method(random_bits(rng, shape, np.uint32), method)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "method"),
+    [
+        # These sources are crowded. In the last two, the results are too.
+        ((1, 17, 1024), np.uint32, Method.LINES),
+        ((2, 384, 513), np.uint32, Method.LINES),
+        ((1, 300, 511), np.uint64, Method.LINES),
+        ((1, 512, 1024), np.uint32, Method.STAGED),
+        ((1, 513, 1024), np.uint64, Method.STAGED),
+        # These are far, and only the first has a skewed result with long rows of float32's size.
+        ((1, 3001, 1101), np.uint32, Method.HALF_LINES),
+        ((1, 2049, 1601), np.uint32, Method.LINES),
+        ((1, 1301, 1303), np.uint64, Method.LINES),
+    ],
+)
+def test_zen_5_chooses_a_method_for_crowded_and_far_rows(rng, shape, dtype, method):
+    with zen_5():
+        check_method(random_bits(rng, shape, dtype), method)
+
+
+def test_a_far_plane_may_be_narrow_though_its_result_has_long_rows(rng):
+    x = random_bits(rng, (9, 11, 33, 1001), np.uint32)
+    with zen_5():
+        check(x, (3, 2, 1, 0))
 
 
 @pytest.mark.parametrize(
@@ -256,7 +283,7 @@ def check_at_every_offset_from_a_cache_line(rng, x):
 )
 def test_whole_lines_at_any_size(rng, dtype, shape):
     x = random_bits(rng, shape, dtype)
-    with zen_5(), tuned(transposes_half_lines=False):
+    with zen_5(), tuned(transposes_half_lines=False, follows_crowded_source=False):
         check_method(x, Method.WHOLE_LINES)
         check_at_every_offset_from_a_cache_line(rng, x)
 

@@ -20,7 +20,8 @@ from ..simd.tuning import Tuning
 from .plans import current_target
 
 # Beyond the caches, a tile reads a page from each source row and writes a few lines to each other.
-_STREAMED_TILE_BYTES = 4096, 256
+# The second is for `Tuning.avoids_short_streams`.
+_STREAMED_TILE_BYTES, _STREAMED_SQUARE_BYTES = (4096, 256), (1024, 1024)
 _BUFFERED_TILE = 64, 128
 # Strips are long in the source's rows. A far one reads only a few of those at a time.
 _NEAR_STRIP_BYTES, _FAR_STRIP = (4096, 128), (1024, 64)
@@ -33,8 +34,12 @@ _NEAR_WHOLE_LINES, _FAR_WHOLE_LINES = 4, 8
 # An array whose rows compete for cache sets is best taken in order: the result by a tile of this
 # many lines, and the source by one of this many rows.
 _CROWDED_RESULT_LINES, _CROWDED_SOURCE_ROWS = 64, 16
+# A tile along a crowded source takes up to so many bytes from each of so many of its rows.
+_ALONG_SOURCE_TILE = 512, 256
+# With fewer of the result's rows open, it visits too little of each of the source's.
+_FEWEST_OPEN_ROWS = 32
 _SHORT_SOURCE_ROW = 4 * CACHE_LINE
-_HALF_LINES_TILE = 128, 512
+_HALF_LINES_TILE, _FAR_HALF_LINES_TILE = (128, 512), (512, 128)
 # In a shorter row, the steps of `Method.HALF_LINES` that overlap at its ends cost too much.
 _FEWEST_HALF_LINES_COLUMNS = 64
 # A wider staged tile would not fit the first-level cache.
@@ -115,8 +120,7 @@ def _staging_pays(rows: Axis, columns: Axis, size: int, moved_bytes: int) -> boo
     if columns.size < _tuning().streams_followed:
         return False
     if columns.source_stride % CONFLICTING_STRIDE == 0:
-        # Large elements take few instructions to transpose, so far from the caches the copy loses.
-        most_bytes = math.inf if size < 8 else 8 * cache
+        most_bytes = math.inf if size < 8 else _tuning().most_staged_float64_bytes
         return cache < moved_bytes <= most_bytes
     # It suits a crowded result too, where a square's rows are fewer than the ways of a cache set.
     is_crowded = size == 4 and rows.out_stride % (size * CONFLICTING_STRIDE) == 0
@@ -178,12 +182,14 @@ def _half_lines_pay(plane: Plane, size: int, moved_bytes: int) -> bool:
     is_wide = plane.columns.size >= _FEWEST_HALF_LINES_COLUMNS or plane.columns.size == width
     is_wide |= _has_short_half_lines(plane.rows) and plane.columns.size >= 2 * width
     fits = has_half_lines(size, _tuning()) and is_wide and plane.rows.size >= height
-    if not fits or plane.method == Method.BANDS or plane.streams:
+    if not fits or plane.method in (Method.BANDS, Method.HALF_LINES) or plane.streams:
         return False
     is_skewed = _as_caches_see(plane.rows.out_stride, size) % CACHE_LINE != 0
     if _tuning().half_lines_only_skewed and not is_skewed:
         return False
     if _gives_way_to_crowded_source(plane.columns, size, moved_bytes):
+        return False
+    if plane.follows_source and _tuning().follows_crowded_source:
         return False
     if moved_bytes <= _tuning().second_cache_bytes:
         return True
@@ -262,6 +268,19 @@ def _in_crowded_strips(plane: Plane, size: int, moved_bytes: int) -> Plane | Non
     return plane._replace(tile=tile, follows_source=True)
 
 
+def _along_crowded_source(plane: Plane, size: int) -> Plane | None:
+    """In tiles as high as the first cache has room for a line of each of the result's rows."""
+    rows, columns = plane.rows, plane.columns
+    is_crowded = _as_caches_see(columns.source_stride, size) % _FILLING_STRIDE == 0
+    is_wide = size >= 4 and columns.size > _CROWDED_SOURCE_ROWS
+    period = math.gcd(_as_caches_see(rows.out_stride, size), PAGE_BYTES)
+    room = _tuning().first_cache_bytes // period
+    if not (is_crowded and is_wide and room >= _FEWEST_OPEN_ROWS):
+        return None
+    tile = min(room, _ALONG_SOURCE_TILE[0] // size), _ALONG_SOURCE_TILE[1]
+    return plane._replace(tile=tile, follows_source=True)
+
+
 def _streams_lines(plane: Plane, size: int, moved_bytes: int) -> bool:
     """Whether `StreamedCopy` pays. Where a row is short, too many of its lines are at an end."""
     is_far = moved_bytes > (_tuning().streamed_lines_bytes or math.inf)
@@ -270,6 +289,17 @@ def _streams_lines(plane: Plane, size: int, moved_bytes: int) -> bool:
     # For single bytes it gains a tenth, and takes a quarter of a second to compile.
     suits_size = size > 2 or (size == 2 and plane.columns.source_stride % _ONE_SET_STRIDE != 0)
     return is_far and is_long and suits_size and plane.rows.out_stride % CACHE_LINE == 0
+
+
+def _beyond_the_caches(plane: Plane, size: int) -> Plane:
+    rows, spans = plane.rows, _STREAMED_TILE_BYTES
+    if _tuning().avoids_short_streams and size >= 4:
+        fits = has_half_lines(size, _tuning()) and plane.columns.size >= _FEWEST_HALF_LINES_COLUMNS
+        if fits and _spreads(_as_caches_see(rows.out_stride, size)):
+            return plane._replace(method=Method.HALF_LINES, tile=_FAR_HALF_LINES_TILE)
+        if rows.size * size > _SHORT_SOURCE_ROW:
+            spans = _STREAMED_SQUARE_BYTES
+    return plane._replace(tile=(spans[0] // size, spans[1] // size), buffered=True, streams=True)
 
 
 def _in_lines(plane: Plane, size: int, moved_bytes: int) -> Plane:
@@ -284,8 +314,9 @@ def _in_lines(plane: Plane, size: int, moved_bytes: int) -> Plane:
         tile = PAGE_BYTES // size, _tuning().streamed_lines_together * CACHE_LINE // size
         return plane._replace(method=Method.WHOLE_LINES, tile=tile, streams=True)
     if is_streamed and rows.out_stride > _STREAMED_TILE_BYTES[1]:
-        height, width = (span // size for span in _STREAMED_TILE_BYTES)
-        return plane._replace(tile=(height, width), buffered=True, streams=True)
+        return _beyond_the_caches(plane, size)
+    if _tuning().follows_crowded_source and (along_source := _along_crowded_source(plane, size)):
+        return along_source
     if lines := _whole_lines_width(rows, columns, size, moved_bytes):
         tile = _whole_lines_tile(rows, columns, size, lines)
         # In short rows, most prefetches would fall beyond the end.

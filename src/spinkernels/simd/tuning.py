@@ -20,6 +20,9 @@ class Tuning:
     streaming_bytes: int = 48 * _MIB
     #: The same for a transpose, which then needs a buffer of a third of a megabyte or more.
     streaming_transpose_bytes: int = 48 * _MIB
+    #: Whether it is slow to stream short pieces of rows that start anywhere in their cache lines.
+    #: Such a result of large elements then takes tall half lines if it can, or else square tiles.
+    avoids_short_streams: bool = False
     #: From this size `StreamedCopy`, which needs none, is used where it can be.
     streamed_lines_bytes: int | None = None
     #: The lines that it writes to a row at one visit. With more, it reads more rows side by side.
@@ -103,6 +106,8 @@ class Tuning:
     unprefetched_staging_bytes: int = 0
     #: Up to this many, it is not staged just because its result's rows compete for cache sets.
     unstaged_crowded_bytes: int = 4 * _MIB
+    #: Large elements take few instructions to transpose, so beyond this many the copy loses.
+    most_staged_float64_bytes: int = 8 * _MIB
     #: Whether a transpose's tiles are long strips of the source, which its prefetcher can follow.
     #: They also serve most arrays whose rows compete for cache sets, with `Method.WIDE_LINES`.
     transposes_in_strips: bool = False
@@ -118,6 +123,8 @@ class Tuning:
     #: On Zen 4, whose first-level cache has only 8 ways, whole and half lines take half as long
     #: again where the source's rows fall in one set.
     avoids_crowded_source: bool = False
+    #: Whether such a source is read along a few rows, with a line of many result rows left open.
+    follows_crowded_source: bool = False
     #: From this many bytes moved, a permute of long runs may read in order, not write in order.
     runs_follow_source_bytes: int | None = None
     #: Whether `Method.BANDS` is used.
@@ -372,6 +379,7 @@ ZEN4_TUNING = replace(
 ZEN5_TUNING = replace(
     _SHARED_BY_WIDE_ZENS,
     measured_on="AMD Zen 5",
+    streaming_transpose_bytes=24 * _MIB,
     streamed_lines_bytes=24 * _MIB,
     streamed_lines_together=2,
     pages_side_by_side=4,
@@ -383,6 +391,9 @@ ZEN5_TUNING = replace(
     gates_ahead_bytes=2 * _KIB,
     gate_results_ahead_bytes=2 * _KIB,
     half_lines_only_skewed=True,
+    follows_crowded_source=True,
+    most_staged_float64_bytes=24 * _MIB,
+    avoids_short_streams=True,
     shortest_aligned_norm_bytes=8 * _KIB,
     aligns_half_norms=True,
     pairs_int16=False,
