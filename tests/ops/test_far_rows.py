@@ -230,6 +230,23 @@ def test_a_wider_strip_of_columns_changes_no_bit(rng, dtype, length):
             assert_same_bits(sk.hadamard(x, axis=0), expected)
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((2, 8, 37), np.float32),
+        ((1, 12, 300), np.float64),
+        ((3, 96, 70), np.float16),
+        ((1, 512, 533), np.float32),
+    ],
+)
+def test_a_strip_whose_first_pass_reads_the_array_changes_no_bit(rng, shape, dtype):
+    x, signs = rng.standard_normal(shape).astype(dtype), rng.choice([-1.0, 1.0], shape[1])
+    expected = sk.hadamard(x.swapaxes(1, 2).copy(), signs=signs).swapaxes(1, 2).copy()
+    for streams in (False, True):
+        with far(streams), tuned(fuses_strips=True):
+            check_anywhere(partial(sk.hadamard, axis=1, signs=signs), x, expected)
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_a_norm_really_stores_past_the_caches(dtype):
     # LLVM drops the hint without a word where it lacks a pattern, or merges two branches' stores.

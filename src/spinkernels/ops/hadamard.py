@@ -242,8 +242,7 @@ def _problem(step: Step, x: Spec, axis: int, element: Element) -> Problem:
         return replace(problem, kernel=long_columns, items=x.size // length, arguments=arguments)
     if inner > 1:
         tuning = current_target().tuning
-        column_bytes = transform.length * transform.work_type(compute).size
-        width = strip_width(column_bytes, element, inner * parts, tuning)
+        width = strip_width(transform, element, inner * parts, tuning)
         columns = HadamardColumns(transform, element, compute, width)
         is_large = tuning.streams(2 * x.nbytes, element.size)
         streams = is_large and min(width, inner * parts) * element.size >= STREAMED_STRIP_BYTES

@@ -192,6 +192,9 @@ class Tuning:
     strip_rows_ahead: int = 8
     #: Its strip may outgrow the second-level cache up to this size, to take more of each row.
     widened_strip_bytes: int = 0
+    #: Whether a strip's first pass reads the array itself, and its scratch is padded so that later
+    #: ones can be as wide. It then pays to take a kilobyte of each row.
+    fuses_strips: bool = False
     #: Up to this order a base matrix is spelled out in the code. Above it, a loop keeps the time
     #: to compile short.
     largest_unrolled_order: int = 40
@@ -399,6 +402,7 @@ ZEN5_TUNING = replace(
     pairs_int16=False,
     aligns_near_passes=True,
     transforms_in_trips=True,
+    fuses_strips=True,
     tiles_without_borders=True,
     full_tile_streams=2,
     largest_cached_model_bytes=128 * _MIB,

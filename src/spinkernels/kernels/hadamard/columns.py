@@ -4,14 +4,13 @@ A strip of columns is gathered into scratch, transformed there, and scattered to
 serves an axis that is not the last, and rows whose Sylvester factor is narrower than a vector.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ...simd import memory
 from ...simd.control import loop, when
 from ...simd.convert import convert
-from ...simd.elements import I64, Element
+from ...simd.elements import I64, Element, compute_type
 from ...simd.kernel import Invocation
 from ...simd.program import features, target, tuning
 from ...simd.rows import Row, Span, vectors
@@ -20,14 +19,15 @@ from ...simd.streaming import prefetch_stream_ends, stream
 from ...simd.target import CACHE_LINE
 from ...simd.tuning import Tuning
 from ...simd.values import Index, Value, as_value, concatenate, maximum, minimum, where
-from ..pipeline import Scope, scoped
-from .butterflies import Butterflies, powers_of_two
+from ..pipeline import Scope
 from .rows import HadamardRows
-from .transform import ButterflyPass, Pass, Transform, base_pass, unpadded_radices
+from .strip import Strip
+from .transform import Transform
 
 # A strip should fit the second-level cache, yet read several cache lines from each row.
 _STRIP_BYTES = 1024 * 1024
 _NARROWEST_STRIP, _WIDEST_STRIP = 32, 256
+_FUSED_STRIP_BYTES = 1024
 #: A strip is stored past the caches only if it takes at least this much of each row.
 STREAMED_STRIP_BYTES = 4 * CACHE_LINE
 # Rows that are far apart defeat the hardware's prefetcher.
@@ -35,99 +35,19 @@ _NEAR_ROW_BYTES = 1024
 _OUTPUT_ROWS_AHEAD = 2
 
 
-class _Strip:
-    """Scratch for `columns` problems side by side, and the passes over it."""
-
-    def __init__(
-        self, call: Invocation, transform: Transform, compute: Element, columns: int
-    ) -> None:
-        self.transform, self.compute = transform, compute
-        element = transform.work_type(compute)
-        lanes = target().lanes(element)
-        stages = (powers_of_two(1, radix) for radix in unpadded_radices(transform.power))
-        self._passes: list[Pass] = [
-            *(ButterflyPass(Butterflies(each, [], each), lanes) for each in stages),
-            *base_pass(call, transform, element, columns),
-        ]
-        self.columns = columns
-        self._work = call.scratch(element, transform.length * columns)
-        self._scale = transform.entry_scale(call.real(scoped(0, "scale")), compute)
-        self._signs = call.address(scoped(0, "signs")) if transform.signs else None
-
-    def index_in(self, slot: Index) -> Index:
-        """The element that a slot holds.
-
-        The passes take a slot's bits from low to high, so the nth bit stands for the nth stage.
-        """
-        moves: dict[int, int] = defaultdict(int)
-        for bit, stage in enumerate(self.transform.stages):
-            moves[stage.bit_length() - 1 - bit] |= 1 << bit
-        index = slot & (moves.pop(0, 0) | -self.transform.power)
-        for shift, mask in moves.items():
-            index += (slot & mask) << shift if shift > 0 else (slot & mask) >> -shift
-        return index
-
-    def _signed(self, value: Value, side: str, position: Index) -> Value:
-        if self._signs is None or self.transform.signs != side:
-            return value
-        return value * memory.load(self._signs.advance(position, self.compute), self.compute)
-
-    def put(self, slot: Index, column: Index, value: Value, position: Index) -> None:
-        """Fill a slot of some columns. `position` is its element's place on the whole axis."""
-        value = self._signed(value, "input", position)
-        value = value if self._scale is None else value * self._scale
-        self._work[Span(slot * self.columns + column, value.width)] = value.to(self._work.element)
-
-    def get(self, slot: Index, column: Index, width: int, position: Index) -> Value:
-        total = self._work[Span(slot * self.columns + column, width)]
-        return self._signed(self.transform.finish(total), "output", position)
-
-    def run(
-        self,
-        used: Index,
-        gather: Callable[[Index], None] | None = None,
-        scatter: Callable[[Index], None] | None = None,
-    ) -> None:
-        """Transform the first `used` columns, moving each slot in and out while it is hot."""
-
-        def finish_block(passes: Sequence[Pass], start: Index, size: int) -> None:
-            if not passes:
-                if gather:
-                    gather(start)
-                return
-            *earlier, last = passes
-            stride = size // last.radix
-            for part in loop(0, last.radix):
-                finish_block(earlier, start + part * stride, stride)
-            for first in loop(start, start + stride):
-                for column in loop(0, used, last.width):
-                    self._apply(last, first * self.columns + column, stride * self.columns)
-                if scatter and size == self.transform.length:
-                    for part in loop(0, last.radix):
-                        scatter(first + part * stride)
-
-        finish_block(self._passes, 0, self.transform.length)
-        if scatter and not self._passes:
-            scatter(0)
-
-    def _apply(self, step: Pass, first: Index, stride: int) -> None:
-        def span(part: Index) -> Span:
-            return Span(first + part * stride, step.width)
-
-        step.apply(
-            lambda part: self._work[span(part)],
-            lambda part, value: self._work.__setitem__(span(part), value),
-        )
-
-
-def strip_width(column_bytes: int, element: Element, inner: int, tuning: Tuning) -> int:
-    """For an array of `inner` columns, each of which takes `column_bytes` in scratch."""
-    fitting = 1 << max(_STRIP_BYTES // column_bytes, 1).bit_length() - 1
+def strip_width(transform: Transform, element: Element, inner: int, tuning: Tuning) -> int:
+    """For an array of `inner` columns."""
+    column_bytes = transform.length * transform.work_type(compute_type(element)).size
+    fitting = _STRIP_BYTES // column_bytes
     streamed = STREAMED_STRIP_BYTES // element.size
     # A single wide strip would leave a second thread with nothing to do.
     if inner >= 2 * streamed and streamed * column_bytes <= tuning.widened_strip_bytes:
         fitting = max(fitting, streamed)
-    return min(max(fitting, _NARROWEST_STRIP), _WIDEST_STRIP)
+    # With a base matrix, arithmetic is the limit, and more scratch gains nothing.
+    if tuning.fuses_strips and not transform.base:
+        room = tuning.widened_strip_bytes // column_bytes
+        fitting = max(fitting, min(_FUSED_STRIP_BYTES // element.size, inner // 2, room))
+    return 1 << min(max(fitting, _NARROWEST_STRIP), _WIDEST_STRIP).bit_length() - 1
 
 
 @dataclass(frozen=True)
@@ -145,7 +65,8 @@ class HadamardColumns:
     width: int
 
     def emit(self, call: Invocation) -> None:
-        strip = _Strip(call, self.transform, self.compute, self.width)
+        is_fused = tuning().fuses_strips
+        strip = Strip(call, self.transform, self.compute, self.width, is_fused=is_fused)
         inner, strips = call.integer("inner"), call.integer("strips")
         streams = (call.integer("streams") != 0) & features().streams_stores
         staged = call.scratch(self.element, strip.columns).address
@@ -162,7 +83,7 @@ class HadamardColumns:
     def _emit_strip(
         self,
         call: Invocation,
-        strip: _Strip,
+        strip: Strip,
         outer: Value,
         first_column: Value,
         used: Value,
@@ -183,14 +104,30 @@ class HadamardColumns:
                 for offset in loop(-(start.to(I64) & CACHE_LINE - 1), used_bytes, CACHE_LINE):
                     memory.prefetch(start.advance(offset), cache_level=2)
 
-        def gather(slot: Index) -> None:
-            prefetch("x", slot + tuning().strip_rows_ahead)
-            index = strip.index_in(slot)
-            x = Row(address("x", index), self.element, used, loaded_type)
-            for i in vectors(x, unroll=2, in_order=True):
-                strip.put(slot, i.start, x[i], first_position + index)
+        def prefetch_share(slot: Index, i: Span, part: int) -> None:
+            """The parts of all steps share the coming rows' lines between them, in order."""
+            size, ahead = self.element.size, tuning().strip_rows_ahead
+            row_bytes, share = strip.columns * size, part * i.width * size
+            if share % CACHE_LINE == 0:
+                done = i.start * (size * strip.together)
+                coming = strip.index_in(slot + done // row_bytes + (ahead + share // row_bytes))
+                line = address("x", coming).advance(done % row_bytes + share % row_bytes)
+                memory.prefetch(line, cache_level=2)
 
-        def scatter(slot: Index) -> None:
+        def gather(slot: Index) -> None:
+            if is_single := strip.together == 1:
+                prefetch("x", slot + tuning().strip_rows_ahead)
+            indices = [strip.index_in(slot + part) for part in range(strip.together)]
+            rows = [Row(address("x", index), self.element, used, loaded_type) for index in indices]
+            positions, into = [first_position + index for index in indices], strip.row(slot)
+            for i in vectors(*rows, unroll=2 if is_single else 1, in_order=True):
+                for part, value in enumerate(strip.entering([x[i] for x in rows], positions)):
+                    into[Span(part * strip.columns + i.start, i.width)] = value
+                    # Between the stores: in one burst, they cost up to a tenth more.
+                    if not is_single:
+                        prefetch_share(slot, i, part)
+
+        def scatter(slot: Index, totals: Row) -> None:
             with when(~streams):
                 prefetch("out", slot + _OUTPUT_ROWS_AHEAD)
             index = strip.index_in(slot)
@@ -199,12 +136,14 @@ class HadamardColumns:
             with when(is_whole_lines):
                 line = CACHE_LINE // self.element.size
                 for column in loop(0, used, line):
-                    result = convert(strip.get(slot, column, line, position), self.element)
+                    result = convert(
+                        strip.leaving(totals[Span(column, line)], position), self.element
+                    )
                     memory.store_past_caches(destination.advance(column, self.element), result)
             with when(~is_whole_lines):
                 out = Row(where(streams, staged, destination), self.element, used, loaded_type)
                 for i in vectors(out, unroll=2, in_order=True):
-                    out[i] = strip.get(slot, i.start, i.width, position)
+                    out[i] = strip.leaving(totals[Span(i.start, i.width)], position)
                 with when(streams):
                     coming = address("out", strip.index_in(slot + _OUTPUT_ROWS_AHEAD))
                     prefetch_stream_ends(coming, used_bytes)
@@ -253,7 +192,7 @@ class HadamardNarrowRows:
     def emit(self, call: Invocation) -> None:
         length, loaded_type = self.transform.length, self.transform.loaded_type(self.compute)
         batch = max(4, target().lanes(loaded_type))
-        strip = _Strip(call, self.transform, self.compute, batch)
+        strip, whole = Strip(call, self.transform, self.compute, batch), Span(0, batch)
         x, out = (Row(call.address(n), self.element, length, loaded_type) for n in ("x", "out"))
         for first in loop(call.begin, call.end, batch):
             # A last, short batch repeats its final row.
@@ -263,10 +202,10 @@ class HadamardNarrowRows:
                 quads = [x[Span(start + index, 4)] for start in starts]
                 rows = [concatenate(quads[row::4]) for row in range(4)]
                 for offset, column in enumerate(transpose_squares(rows)):
-                    strip.put(index + offset, 0, column, 0)
+                    (strip.row(index + offset)[whole],) = strip.entering([column], [0])
             strip.run(batch)
             for index in loop(0, length, 4):
-                columns = [strip.get(index + offset, 0, batch, 0) for offset in range(4)]
+                columns = [strip.leaving(strip.row(index + i)[whole], 0) for i in range(4)]
                 for row, vector in enumerate(transpose_squares(columns)):
                     for start, quad in zip(starts[row::4], vector.split(4), strict=True):
                         out[Span(start + index, 4)] = quad
