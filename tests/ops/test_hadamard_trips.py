@@ -10,6 +10,7 @@ import pytest
 
 import spinkernels as sk
 from spinkernels import reference
+from spinkernels.kernels.hadamard.rolling import RollingColumns
 from spinkernels.kernels.hadamard.rolling_blocks import rolling_block_bytes
 from spinkernels.ops import trips
 from spinkernels.ops.hadamard import HADAMARD
@@ -70,6 +71,19 @@ def test_a_later_trip_of_two_passes(rng, monkeypatch, first, length):
     monkeypatch.setattr(trips, "_MOST_ROWS", 16)
     monkeypatch.setattr(trips, "_MOST_FIRST_ROWS", first)
     check(random(rng, (1, length, 1040), np.float32), 2, 1)
+
+
+def test_a_later_trip_may_roll_and_stream_in_place(rng, monkeypatch):
+    monkeypatch.setattr(trips, "_WIDEST_RADIX", 4)
+    monkeypatch.setattr(trips, "_MOST_ROWS", 16)
+    monkeypatch.setattr(trips, "_MOST_FIRST_ROWS", 4)
+    x = random(rng, (1, 64, 1040), np.float32)
+    with tuned(streams_trips_in_place=True):
+        check(x, 2, 1, only_far=True, scale=0.5)
+        with far(True), tuned(**IN_TRIPS, spreads_shuffles=False):
+            options = 1, "default", False, None, None, None
+            later = HADAMARD.planner(Spec(x.shape, x.dtype), None, *options).turns[1]
+    assert isinstance(later.kernel, RollingColumns)
 
 
 def block_length(dtype):

@@ -29,8 +29,10 @@ _MOST_ROWS, _WIDEST_RADIX = 256, 16
 _MOST_FIRST_ROWS = 64
 # A row of its panel. Longer ones push the panel out of the first-level cache.
 _PANEL_ROW_BYTES = 512
-# In a shorter row, too many of the strips are at an end.
-_SHORTEST_PITCH_BYTES = 2048
+# The tallest panel has left it anyway, and memory serves longer runs faster.
+_WIDE_PANEL_ROW_BYTES = 2048
+# With fewer in a row, too many of the strips are at an end.
+_FEWEST_STRIPS = 4
 # A row is cut for idle threads from this many blocks on. A near one's have this size.
 _FEWEST_SHARED_BLOCKS, _NEAR_BLOCK_BYTES = 8, 128 * 1024
 # From this many, a far one is cut for one thread too. A shorter one gains less with a given result
@@ -87,7 +89,8 @@ def _across_rows(
     x: Spec, element: Element, length: int, pitch: int, scale: float
 ) -> Sequence[Problem]:
     tuning, pitch_bytes = current_target().tuning, pitch * element.size
-    fits = length > 1 and pitch_bytes >= _SHORTEST_PITCH_BYTES and pitch_bytes % CACHE_LINE == 0
+    is_long = pitch_bytes >= _FEWEST_STRIPS * _PANEL_ROW_BYTES
+    fits = length > 1 and is_long and pitch_bytes % CACHE_LINE == 0
     # Trips take the stages in order, and the bits must not depend on the kernel. Along a row that
     # is no obstacle: every stage that `Transform.stages` puts off is within the first block.
     if not fits or tuning.spreads_shuffles:
@@ -103,6 +106,13 @@ def _across_rows(
 
 def _is_far(x: Spec, element: Element) -> bool:
     return current_target().tuning.streams(2 * x.nbytes, element.size)
+
+
+def _has_wide_panel(x: Spec, element: Element, length: int, pitch: int) -> bool:
+    """With fewer rows, a later trip is as fast without a panel, and a first with a narrow one."""
+    is_long = pitch * element.size >= _FEWEST_STRIPS * _WIDE_PANEL_ROW_BYTES
+    suits = is_long and length == _WIDEST_RADIX**2
+    return current_target().tuning.streams_trips_in_place and suits and _is_far(x, element)
 
 
 def _inputs(x: Spec) -> dict[str, Spec | None]:
@@ -126,7 +136,8 @@ def _on_near_blocks(step: Step, x: Spec, element: Element) -> Problem:
 def _later_trips(x: Spec, element: Element, length: int, pitch: int) -> list[Problem]:
     turns = []
     for rows in radices(length, _MOST_ROWS):
-        turns.append(_plain_trip(x, element, rows, pitch, 1.0))
+        trip = _rolling_trip if _has_wide_panel(x, element, rows, pitch) else _plain_trip
+        turns.append(trip(x, element, rows, pitch, 1.0))
         pitch *= rows
     return turns
 
@@ -144,7 +155,8 @@ def _plain_trip(x: Spec, element: Element, length: int, pitch: int, scale: float
 
 def _rolling_trip(x: Spec, element: Element, length: int, pitch: int, scale: float) -> Problem:
     (first, last), compute = radices(length, _WIDEST_RADIX), compute_type(element)
-    width = _PANEL_ROW_BYTES // compute.size
+    is_wide = _has_wide_panel(x, element, length, pitch)
+    width = (_WIDE_PANEL_ROW_BYTES if is_wide else _PANEL_ROW_BYTES) // compute.size
     kernel = RollingColumns((first, last), element, compute, width)
     return _in_strips(kernel, x, element, length, pitch, math.ceil(pitch / width), scale)
 

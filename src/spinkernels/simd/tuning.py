@@ -185,6 +185,9 @@ class Tuning:
     #: Whether they do so even where the array is near, or another axis needs several trips. On
     #: Zen 5, two threads that exchange a near row between trips are slower than one.
     prefers_trips: bool = False
+    #: Whether a rolling trip stores past the caches in place too. Rows that compete for cache sets
+    #: have left them by then, and would be fetched again. It then serves a later trip as well.
+    streams_trips_in_place: bool = False
     #: A Hadamard's last pass stores out of order, with too little arithmetic to hide the cache
     #: misses. So a result in scratch waits there, and is stored in order in the next first pass.
     delays_results: bool = False
@@ -402,6 +405,7 @@ ZEN5_TUNING = replace(
     pairs_int16=False,
     aligns_near_passes=True,
     transforms_in_trips=True,
+    streams_trips_in_place=True,
     fuses_strips=True,
     tiles_without_borders=True,
     full_tile_streams=2,

@@ -14,6 +14,7 @@ from ...simd import memory
 from ...simd.control import Variable, loop, when
 from ...simd.elements import I64, Element
 from ...simd.kernel import Invocation
+from ...simd.program import tuning
 from ...simd.rows import Row, Span, first_lanes
 from ...simd.target import CACHE_LINE
 from ...simd.values import Index, Value, as_value, maximum, minimum, where
@@ -75,7 +76,8 @@ class RollingColumns:
     def emit(self, call: Invocation) -> None:
         (first, last), line = self.radices, CACHE_LINE // self.element.size
         panel = Panel(call, first, last, self.compute, self.width, spare=line)
-        inner, streams = call.integer("inner"), streams_result(call, self.element)
+        inner = call.integer("inner")
+        streams = streams_result(call, self.element, even_in_place=tuning().streams_trips_in_place)
         x, out = (Row(call.address(n), self.element, 0, self.compute) for n in ("x", "out"))
         scale = call.real(scoped(0, "scale")).to(self.compute)
 

@@ -19,11 +19,11 @@ from .butterflies import across_vectors
 _RESULT_BYTES_AHEAD = CACHE_LINE
 
 
-def streams_result(call: Invocation, element: Element) -> Value:
-    """With the argument "streams", a result that is not in place is stored past the caches."""
+def streams_result(call: Invocation, element: Element, *, even_in_place: bool = False) -> Value:
+    """With the argument "streams", a result is stored past the caches."""
     out = call.address("out").to(I64)
-    is_apart = (out != call.address("x").to(I64)) & (out % element.size == 0)
-    return (call.integer("streams") != 0) & is_apart & features().streams_stores
+    suits = ((out != call.address("x").to(I64)) | even_in_place) & (out % element.size == 0)
+    return (call.integer("streams") != 0) & suits & features().streams_stores
 
 
 def store_totals(out: Row, places: Sequence[Span], totals: Sequence[Value], streams: Value) -> None:
