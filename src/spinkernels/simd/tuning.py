@@ -191,6 +191,8 @@ class Tuning:
     #: A Hadamard's last pass stores out of order, with too little arithmetic to hide the cache
     #: misses. So a result in scratch waits there, and is stored in order in the next first pass.
     delays_results: bool = False
+    #: The same for int16 alone, whose last pass has the most to do.
+    delays_int16: bool = False
     #: How far ahead a Hadamard along another axis prefetches its input.
     strip_rows_ahead: int = 8
     #: Its strip may outgrow the second-level cache up to this size, to take more of each row.
@@ -406,6 +408,7 @@ ZEN5_TUNING = replace(
     aligns_near_passes=True,
     transforms_in_trips=True,
     streams_trips_in_place=True,
+    delays_int16=True,
     fuses_strips=True,
     tiles_without_borders=True,
     full_tile_streams=2,

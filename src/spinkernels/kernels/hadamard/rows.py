@@ -141,7 +141,8 @@ class _RowWriter:
     def _delay(self) -> _Delayed | None:
         may_wait, result_bytes = self.scope.may_finish_late, self.size * self.out.element.size
         uses_scratch = self.passes and not (self.is_long or self.works_in_output)
-        pays = tuning().delays_results and result_bytes >= _SHORTEST_DELAYED_BYTES
+        pays = tuning().delays_results or (tuning().delays_int16 and self.out.element == I16)
+        pays &= result_bytes >= _SHORTEST_DELAYED_BYTES
         if uses_scratch and pays and not self.paired and may_wait is not None:
             return _Delayed(self.out, may_wait)
         return None
