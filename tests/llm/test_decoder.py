@@ -75,6 +75,18 @@ def test_the_native_sequence_has_the_plain_decoders_bits(variant, set_threads, k
             assert_same_bits(np.vstack(lasts), expected[[first - 1, -1]])
 
 
+@pytest.mark.parametrize("count", [1, 4])
+def test_two_caches_may_take_turns_far_apart_and_grow(compressed, count):
+    model = llm.load(compressed)
+    expected, behind, ahead = model.logits(IDS), model.new_cache(), model.new_cache()
+    model.logits(IDS[:60], ahead)
+    for step in range(140 // count):
+        for cache in (behind, ahead) if step % 9 == 0 else (behind,):
+            at = slice(len(cache), len(cache) + count)
+            assert_same_bits(model.logits(IDS[at], cache), expected[at])
+    assert (len(behind), len(ahead) > 60) == (140, True)
+
+
 def test_a_model_too_large_for_the_caches_has_the_same_bits(compressed):
     def run(limit):
         with tuned(largest_cached_model_bytes=limit):

@@ -204,10 +204,9 @@ class Model:
             raise ValueError(f"ids has shape {ids.shape}; it must be one list of tokens")
         if not ids.size:
             raise ValueError("there are no tokens; give at least one")
-        if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
-            raise ValueError(
-                f"the id {outside[0]} is outside the vocabulary, 0 to {vocabulary - 1}"
-            )
+        for token in ids.tolist():
+            if not 0 <= token < vocabulary:
+                raise ValueError(f"the id {token} is outside the vocabulary, 0 to {vocabulary - 1}")
         if before + len(ids) > self.context:
             raise ValueError(
                 f"that makes {before + len(ids)} tokens, and the model's context is {self.context}"

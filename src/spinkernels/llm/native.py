@@ -29,6 +29,9 @@ from .decoder import Decoder
 # The fewest whole tiles of 8 tokens that every tuning stages. Fewer would need other kernels, which
 # take longer to compile than they save.
 _FEWEST_KEPT = 24
+# The weights push NumPy's code out of the caches, so each of its functions costs a token
+# microseconds, however small the arrays are.
+_ANGLES_AT_ONCE = 64
 
 
 def fused_head(decoder: Decoder) -> Pipeline:
@@ -66,7 +69,10 @@ class NativeLayers:
         self._problems: dict[object, Problem] = {}
         self._groups: list[Group] = []
         self._hidden = self._buffer("hidden", config.width)
-        self._cos, self._sin = (self._buffer(n, config.head_size // 2) for n in ("cos", "sin"))
+        self._angles = allocate(Spec((2, tokens, config.head_size // 2), FLOAT32), aligned=True)
+        self._cos, self._sin = self._angles
+        #: A position, and rope's cosines and sines from there on.
+        self._coming_angles = 0, self._angles[:, :0]
         self._ids = np.zeros(tokens, np.int64)
         self._position, self._kept_position = np.zeros((2, 1), np.int64)
         # These stand in for each run's own pages.
@@ -87,7 +93,7 @@ class NativeLayers:
         """As `Decoder.forward` for one sequence, without skipped tokens, in a reused buffer."""
         cache.reserve(position + self._tokens)
         self._ids[:] = ids[0]
-        self._cos[...], self._sin[...] = self._decoder.angles(position, self._tokens)
+        self._angles[...] = self._angles_from(position)
         self._position[0], self._kept_position[0] = position, position + self._skipped
         self._sequence.run(self._page_slots, cache.addresses)
         return self._hidden
@@ -95,6 +101,13 @@ class NativeLayers:
     def logits(self, hidden: Array) -> Any:
         """For rows of `forward`'s result. One token's are always wanted, so it has made them."""
         return self._logits.copy() if self._tokens == 1 else self._head(hidden)
+
+    def _angles_from(self, position: int) -> Array:
+        first, known = self._coming_angles
+        if not first <= position <= first + known.shape[1] - self._tokens:
+            angles = self._decoder.angles(position, max(self._tokens, _ANGLES_AT_ONCE))
+            first, known = self._coming_angles = position, np.stack(angles)
+        return known[:, position - first : position - first + self._tokens]
 
     def _add_layer(self, index: int, cache: Cache, pages: Array) -> None:
         config, weights, position = self._decoder.config, self._decoder.weights, self._position

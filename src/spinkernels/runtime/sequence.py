@@ -106,7 +106,7 @@ class NativeSequence:
 
     def __init__(self, groups: Sequence[Group], threads: int, target: Target) -> None:
         self._tasks = tasks = [task for g in groups for task in (*g.preparations, *g.tasks)]
-        self._threads = threads
+        self._threads, self._placed = threads, b""
         #: For the address and size of a preparation's output, a row for each thread.
         self._copies: dict[tuple[int, int], NDArray[np.uint8]] = {}
         #: For each array, where its address lies in the table.
@@ -195,8 +195,12 @@ class NativeSequence:
         return np.array([self._slots[id(array)] for array in arrays])
 
     def run(self, slots: NDArray[np.intp], addresses: NDArray[np.int64]) -> None:
-        """The operands in each row of `slots` are replaced by the memory at one of `addresses`."""
-        self._table[slots] = addresses[:, None]
+        """The operands in each row of `slots`, the same every time, move to one of `addresses`."""
+        if (placed := addresses.tobytes()) != self._placed:
+            # Forgotten first, in case of an interrupt.
+            self._placed = b""
+            self._table[slots] = addresses[:, None]
+            self._placed = placed
         self._counters.fill(0)
         if not self._plan.run(self._table, self._counters):
             raise RuntimeError("the sequence does not fit its plan; this is a bug in spinkernels")
