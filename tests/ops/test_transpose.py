@@ -191,6 +191,7 @@ def test_whole_lines(rng, dtype, shape):
     ("shape", "method"),
     [
         ((1, 723, 1085), Method.HALF_LINES),
+        ((1, 197, 768), Method.HALF_LINES),
         ((1, 720, 1085), Method.WHOLE_LINES),
         # These rows fall in the cache sets that rows of 512 do.
         ((1, 513, 700), Method.WHOLE_LINES),
@@ -204,6 +205,7 @@ def test_zen_5_takes_half_lines_only_for_a_skewed_result(rng, shape, method):
 @pytest.mark.parametrize(
     ("shape", "dtype", "method"),
     [
+        ((3, 13, 1001), np.uint32, Method.LINES),
         # These sources are crowded. In the last two, the results are too.
         ((1, 17, 1024), np.uint32, Method.LINES),
         ((2, 384, 513), np.uint32, Method.LINES),
@@ -216,7 +218,7 @@ def test_zen_5_takes_half_lines_only_for_a_skewed_result(rng, shape, method):
         ((1, 1301, 1303), np.uint64, Method.LINES),
     ],
 )
-def test_zen_5_chooses_a_method_for_crowded_and_far_rows(rng, shape, dtype, method):
+def test_zen_5_chooses_a_method_for_few_crowded_and_far_rows(rng, shape, dtype, method):
     with zen_5():
         check_method(random_bits(rng, shape, dtype), method)
 

@@ -196,7 +196,8 @@ def _half_lines_pay(plane: Plane, size: int, moved_bytes: int) -> bool:
     # Further away, it is not worth giving up a buffer, prefetches or either array taken in order.
     is_plain = plane.method != Method.STAGED and not (plane.buffered or plane.follows_source)
     is_compact = plane.rows.out_stride < _LONGEST_COMPACT_ROW
-    return is_plain and not (is_compact or _is_prefetched(moved_bytes))
+    suits_result = _tuning().half_lines_only_skewed or not is_compact
+    return is_plain and suits_result and not _is_prefetched(moved_bytes)
 
 
 def _half_lines_tile(rows: Axis, moved_bytes: int) -> tuple[int, int]:
@@ -268,9 +269,12 @@ def _in_crowded_strips(plane: Plane, size: int, moved_bytes: int) -> Plane | Non
     return plane._replace(tile=tile, follows_source=True)
 
 
-def _along_crowded_source(plane: Plane, size: int) -> Plane | None:
-    """In tiles as high as the first cache has room for a line of each of the result's rows."""
+def _along_source(plane: Plane, size: int) -> Plane | None:
+    """For few or crowded source rows. The first cache keeps a line of each result row in a tile."""
     rows, columns = plane.rows, plane.columns
+    if size == 4 and columns.size * size < CACHE_LINE and _spreads(rows.out_stride):
+        # Crowded or not: the other way round, the inner loop would take only a step or two.
+        return plane._replace(follows_source=True)
     is_crowded = _as_caches_see(columns.source_stride, size) % _FILLING_STRIDE == 0
     is_wide = size >= 4 and columns.size > _CROWDED_SOURCE_ROWS
     period = math.gcd(_as_caches_see(rows.out_stride, size), PAGE_BYTES)
@@ -315,7 +319,7 @@ def _in_lines(plane: Plane, size: int, moved_bytes: int) -> Plane:
         return plane._replace(method=Method.WHOLE_LINES, tile=tile, streams=True)
     if is_streamed and rows.out_stride > _STREAMED_TILE_BYTES[1]:
         return _beyond_the_caches(plane, size)
-    if _tuning().follows_crowded_source and (along_source := _along_crowded_source(plane, size)):
+    if _tuning().follows_crowded_source and (along_source := _along_source(plane, size)):
         return along_source
     if lines := _whole_lines_width(rows, columns, size, moved_bytes):
         tile = _whole_lines_tile(rows, columns, size, lines)

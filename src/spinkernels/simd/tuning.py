@@ -115,7 +115,8 @@ class Tuning:
     transposes_whole_lines: bool = False
     #: Whether `Method.HALF_LINES` is used. It suits a CPU whose 64-byte shuffles are dear.
     transposes_half_lines: bool = False
-    #: Whether it serves only results whose rows do not all start alike in their cache lines.
+    #: Whether it serves just the results whose rows do not all start alike in their cache lines,
+    #: however short those rows are.
     half_lines_only_skewed: bool = False
     #: Up to this length, the result's rows share many lines with each other, which a tile visits
     #: first and last. So it is lower, to keep them in the first-level cache.
@@ -123,7 +124,8 @@ class Tuning:
     #: On Zen 4, whose first-level cache has only 8 ways, whole and half lines take half as long
     #: again where the source's rows fall in one set.
     avoids_crowded_source: bool = False
-    #: Whether such a source is read along a few rows, with a line of many result rows left open.
+    #: Whether such a source, or one of few rows, is read along its rows. That leaves a line open
+    #: in each of many rows of the result.
     follows_crowded_source: bool = False
     #: From this many bytes moved, a permute of long runs may read in order, not write in order.
     runs_follow_source_bytes: int | None = None
