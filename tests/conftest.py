@@ -25,7 +25,7 @@ settings.register_profile("long", max_examples=5000, **_SEEDED)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 # Beside other tests threads seldom pay, but a test that asks for them must get them.
-payoff._MOST_DEBT_SECONDS = math.inf
+payoff._MOST_DEBT_SECONDS = payoff._MOST_LOSSES = math.inf
 
 _TUNED = [*TARGETS.values(), *map(TARGETS["avx512-vnni"].on_cpu, ["znver4", "znver5"])]
 # Those that the host lacks run with their special instructions written out.

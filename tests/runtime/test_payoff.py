@@ -15,6 +15,7 @@ def speedup(monkeypatch, set_threads):
     """
     now = 1000.0
     monkeypatch.setattr(payoff, "_MOST_DEBT_SECONDS", 0.002)
+    monkeypatch.setattr(payoff, "_MOST_LOSSES", 64)
     monkeypatch.setattr(threads, "_payoff", payoff.Payoff())
     monkeypatch.setattr(threads, "_last_finished", 0.0)
     monkeypatch.setattr(threads, "perf_counter", lambda: now)
@@ -56,6 +57,17 @@ def test_a_job_that_was_measured_cold_still_rests(speedup, cold):
 def test_threads_that_are_steadily_a_little_slower_rest(speedup, cold):
     # Without rests, this would be 0.8.
     assert speedup(20e-6, [25e-6], jobs=50_000, cold=cold) > 0.95
+
+
+def test_a_job_that_always_loses_rests_whatever_others_have_saved(speedup):
+    assert speedup(1e-3, [0.5e-3], jobs=100) > 1.9
+    # It loses less in all than they saved. Without a rest of its own, this would be 0.8.
+    assert speedup(4e-6, [5e-6], jobs=15_000) > 0.98
+    assert speedup(1e-3, [0.5e-3], jobs=10) > 1.9
+
+
+def test_a_job_that_loses_only_now_and_then_keeps_its_threads(speedup):
+    assert speedup(100e-6, [50e-6, 110e-6, 110e-6]) == pytest.approx(10 / 9, rel=1e-3)
 
 
 def test_a_job_that_gains_from_a_second_cache_keeps_its_threads(speedup):

@@ -2,7 +2,8 @@
 
 Where another program has a core, a job waits whenever one of its threads is descheduled, or a
 polling worker takes turns with the caller. Small jobs then take up to four times as long as on one
-thread, so they stay on one for a while.
+thread, so they stay on one for a while. Where the cores share no cache, some kinds of job lose
+every time, however much the others save. Each of those rests on its own.
 """
 
 import math
@@ -18,17 +19,32 @@ _LONGEST_AFFECTED_SECONDS = 0.01
 # A time alone that was measured cold hides any loss. The first one is, and so is any that threads
 # keep beating by more than their number. After this many runs for each thread against such a time,
 # the job runs alone a few times, and the fastest counts.
-_DOUBTS_PER_THREAD, _RUNS_TO_MEASURE = 256, 4
+_FIRST_DOUBTS_PER_THREAD, _DOUBTS_PER_THREAD, _RUNS_TO_MEASURE = 32, 256, 4
+# One kind of job rests once it has lost this often. Each win makes up for a few losses.
+_MOST_LOSSES, _LOSSES_FOR_A_WIN = 64, 3
+
+
+def _rest_after(lost_seconds: float) -> float:
+    return min(lost_seconds * _REST_FACTOR, _LONGEST_REST_SECONDS)
 
 
 class TimeAlone:
     """How long one kind of job takes on one thread. Until it has run so, that is a guess."""
 
-    __slots__ = ("_doubts", "_is_measured", "_is_warm", "runs_wanted", "seconds")
+    __slots__ = (
+        "_doubts",
+        "_is_measured",
+        "_is_warm",
+        "_losses",
+        "rests_until",
+        "runs_wanted",
+        "seconds",
+    )
 
     def __init__(self) -> None:
         self.seconds, self._is_measured, self._is_warm = math.inf, False, False
-        self._doubts = self.runs_wanted = 0
+        self._doubts = self._losses = self.runs_wanted = 0
+        self.rests_until = 0.0
 
     def measured(self, seconds: float) -> None:
         if self.runs_wanted > 0:
@@ -38,14 +54,21 @@ class TimeAlone:
             self.seconds = (3 * self.seconds + seconds) / 4 if self._is_measured else seconds
         self._is_measured = True
 
-    def compare(self, threads: int, seconds: float) -> None:
+    def compare(self, threads: int, seconds: float, now: float) -> None:
         """These threads have just done the job in this time."""
+        if seconds > self.seconds and self._is_warm:
+            self._losses += 1
+            if self._losses >= _MOST_LOSSES:
+                self._losses, self.rests_until = 0, now + _rest_after(_MOST_LOSSES * seconds)
+        elif self._losses:
+            self._losses = max(self._losses - _LOSSES_FOR_A_WIN, 0)
         is_undercut = threads * seconds < self.seconds
         if is_undercut and not self._is_measured:
             self.seconds = threads * seconds
         if (is_undercut or not self._is_warm) and threads * seconds < _LONGEST_AFFECTED_SECONDS:
             self._doubts += 1
-            if self._doubts >= threads * _DOUBTS_PER_THREAD:
+            each = _DOUBTS_PER_THREAD if self._is_warm else _FIRST_DOUBTS_PER_THREAD
+            if self._doubts >= threads * each:
                 self._doubts, self.runs_wanted, self._is_warm = 0, _RUNS_TO_MEASURE, True
 
 
@@ -56,14 +79,14 @@ class Payoff:
         self._credit = self._rests_until = 0.0
 
     def should_run_alone(self, alone: TimeAlone, now: float) -> bool:
-        is_resting = now < self._rests_until and alone.seconds < _LONGEST_AFFECTED_SECONDS
-        return is_resting or alone.runs_wanted > 0
+        is_resting = now < self._rests_until or now < alone.rests_until
+        return (is_resting and alone.seconds < _LONGEST_AFFECTED_SECONDS) or alone.runs_wanted > 0
 
     def record(self, alone: TimeAlone, threads: int, seconds: float, now: float) -> None:
         """A job on several threads has just finished."""
-        alone.compare(threads, seconds)
+        alone.compare(threads, seconds, now)
         credit = self._credit + alone.seconds - seconds
         if credit < -_MOST_DEBT_SECONDS:
-            self._rests_until = now + min(-credit * _REST_FACTOR, _LONGEST_REST_SECONDS)
+            self._rests_until = now + _rest_after(-credit)
             credit = 0.0
         self._credit = credit if credit < _MOST_CREDIT_SECONDS else _MOST_CREDIT_SECONDS
