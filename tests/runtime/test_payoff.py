@@ -11,7 +11,7 @@ from spinkernels.runtime import payoff, threads
 def speedup(monkeypatch, set_threads):
     """Over a run of jobs that take these seconds alone, and in turn those on two threads.
 
-    `cold` is what the job took when it last ran alone.
+    `cold` is what the job took when it last ran alone. Each job takes `growth` of the first longer.
     """
     now = 1000.0
     monkeypatch.setattr(payoff, "_MOST_DEBT_SECONDS", 0.002)
@@ -21,19 +21,21 @@ def speedup(monkeypatch, set_threads):
     monkeypatch.setattr(threads, "perf_counter", lambda: now)
     set_threads(2)
 
-    def run(alone, shared, jobs=20_000, cold=None):
-        began, turns = now, cycle(shared)
+    def run(alone, shared, jobs=20_000, cold=None, growth=0):
+        sizes = [1 + growth * number for number in range(jobs)]
+        began, turns, each_size = now, cycle(shared), iter(sizes)
 
         def launch(_block, team):
             nonlocal now
-            now += alone if team == threads._pack_team(0, 1, 64) else next(turns)
+            is_alone = team == threads._pack_team(0, 1, 64)
+            now += next(each_size) * (alone if is_alone else next(turns))
             return True
 
         job = threads.LargeJob(launch, b"", 64, 8 << 20)
         if cold:
             job._alone.measured(cold)
         assert all(job.run() for _ in range(jobs))
-        return jobs * alone / (now - began)
+        return sum(sizes) * alone / (now - began)
 
     return run
 
@@ -62,8 +64,13 @@ def test_threads_that_are_steadily_a_little_slower_rest(speedup, cold):
 def test_a_job_that_always_loses_rests_whatever_others_have_saved(speedup):
     assert speedup(1e-3, [0.5e-3], jobs=100) > 1.9
     # It loses less in all than they saved. Without a rest of its own, this would be 0.8.
-    assert speedup(4e-6, [5e-6], jobs=15_000) > 0.98
+    assert speedup(4e-6, [5e-6], jobs=15_000) > 0.97
     assert speedup(1e-3, [0.5e-3], jobs=10) > 1.9
+
+
+def test_a_job_that_grows_as_a_models_token_does_keeps_most_of_its_gain(speedup):
+    # Its first time alone is soon shorter than its time on two threads.
+    assert speedup(1e-3, [0.55e-3], jobs=4000, growth=1e-3) > 1.75
 
 
 def test_a_job_that_loses_only_now_and_then_keeps_its_threads(speedup):

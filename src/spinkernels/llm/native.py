@@ -29,8 +29,8 @@ from .decoder import Decoder
 # The fewest whole tiles of 8 tokens that every tuning stages. Fewer would need other kernels, which
 # take longer to compile than they save.
 _FEWEST_KEPT = 24
-# The weights push NumPy's code out of the caches, so each of its functions costs a token
-# microseconds, however small the arrays are.
+# Rope's angles are computed for this many positions. The weights push NumPy's code out of the
+# caches, so each of its functions costs a token microseconds, however small the arrays are.
 _ANGLES_AT_ONCE = 64
 
 
@@ -194,7 +194,7 @@ class NativeLayers:
         return results
 
     def _add(self, *tasks: Task, first: Sequence[Task] = ()) -> None:
-        """For one token, a thread does the steps in `first` sooner than it could wait for them."""
+        """For one token, each thread repeats the steps in `first`, which is faster than waiting."""
         if self._tokens == 1:
             self._groups.append(Group(tasks, first))
         else:

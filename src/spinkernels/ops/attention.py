@@ -63,7 +63,7 @@ def plan_attend(
     window: int,
     sharers: int = 1,
 ) -> Problem:
-    """If one token's whole tiles would leave one of so many threads idle, they share each tile."""
+    """If one token's whole tiles would leave one of `sharers` threads idle, they share each."""
     q, counts, page = Spec(q.shape, FLOAT32), _counts(q, kv_heads), page_of(q.shape[-1], element)
     heads, sharing, threads = counts["heads"], q.shape[2] // kv_heads, get_num_threads()
     # One token has tiles of equal size. Every larger count shares one kernel.
@@ -75,19 +75,19 @@ def plan_attend(
         tile = band * min(max(heads * queries // (band * fewest), 1), MOST_BANDS)
     tiles = -(-queries // tile)
     is_shared = is_alone and -(heads * tiles) % sharers > heads * tiles * _IDLE_SHARE
-    kernel, spans, outputs = Attend(page, band, is_alone, is_shared), heads, {"out": q}
+    kernel, groups, outputs = Attend(page, band, is_alone, is_shared), heads, {"out": q}
     if is_shared:
         outputs["tiles"] = Spec((heads * tiles, kernel.tile_bytes), np.dtype(np.uint8))
     # A head with several tiles stays alone, so that its pages are still near for the next one.
     elif tiles == 1:
-        spans = min(threads * -(-heads // (threads * MOST_HEADS)), heads)
+        groups = min(threads * -(-heads // (threads * MOST_HEADS)), heads)
     positions = cache.size // (heads * page.nbytes) * BLOCK
     return Problem(
         kernel,
-        spans * tiles * (STRANDS if is_shared else 1),
+        groups * tiles * (STRANDS if is_shared else 1),
         {"q": q, "cache": cache, "position": position},
         outputs,
-        {**counts, "sharing": sharing, "tile": tile, "spans": spans, "window": window},
+        {**counts, "sharing": sharing, "tile": tile, "groups": groups, "window": window},
         arithmetic_cost=q.size * positions // _PRODUCTS_PER_BYTE,
     )
 

@@ -20,8 +20,9 @@ from ..simd.tuning import Tuning
 from .plans import current_target
 
 # Beyond the caches, a tile reads a page from each source row and writes a few lines to each other.
-# The second is for `Tuning.avoids_short_streams`.
-_STREAMED_TILE_BYTES, _STREAMED_SQUARE_BYTES = (4096, 256), (1024, 1024)
+_STREAMED_TILE_BYTES = 4096, 256
+# These take its place with `Tuning.avoids_short_streams`.
+_STREAMED_SQUARE_BYTES, _FAR_HALF_LINES_TILE = (1024, 1024), (512, 128)
 _BUFFERED_TILE = 64, 128
 # Strips are long in the source's rows. A far one reads only a few of those at a time.
 _NEAR_STRIP_BYTES, _FAR_STRIP = (4096, 128), (1024, 64)
@@ -39,7 +40,7 @@ _ALONG_SOURCE_TILE = 512, 256
 # With fewer of the result's rows open, it visits too little of each of the source's.
 _FEWEST_OPEN_ROWS = 32
 _SHORT_SOURCE_ROW = 4 * CACHE_LINE
-_HALF_LINES_TILE, _FAR_HALF_LINES_TILE = (128, 512), (512, 128)
+_HALF_LINES_TILE = 128, 512
 # In a shorter row, the steps of `Method.HALF_LINES` that overlap at its ends cost too much.
 _FEWEST_HALF_LINES_COLUMNS = 64
 # A wider staged tile would not fit the first-level cache.
@@ -120,7 +121,7 @@ def _staging_pays(rows: Axis, columns: Axis, size: int, moved_bytes: int) -> boo
     if columns.size < _tuning().streams_followed:
         return False
     if columns.source_stride % CONFLICTING_STRIDE == 0:
-        most_bytes = math.inf if size < 8 else _tuning().most_staged_float64_bytes
+        most_bytes = math.inf if size < 8 else _tuning().most_staged_wide_bytes
         return cache < moved_bytes <= most_bytes
     # It suits a crowded result too, where a square's rows are fewer than the ways of a cache set.
     is_crowded = size == 4 and rows.out_stride % (size * CONFLICTING_STRIDE) == 0

@@ -109,7 +109,7 @@ def _is_far(x: Spec, element: Element) -> bool:
 
 
 def _has_wide_panel(x: Spec, element: Element, length: int, pitch: int) -> bool:
-    """With fewer rows, a later trip is as fast without a panel, and a first with a narrow one."""
+    """Whether a trip rolls, with `_WIDE_PANEL_ROW_BYTES`. With fewer rows, that gains nothing."""
     is_long = pitch * element.size >= _FEWEST_STRIPS * _WIDE_PANEL_ROW_BYTES
     suits = is_long and length == _WIDEST_RADIX**2
     return current_target().tuning.streams_trips_in_place and suits and _is_far(x, element)

@@ -59,7 +59,8 @@ class TimeAlone:
         if seconds > self.seconds and self._is_warm:
             self._losses += 1
             if self._losses >= _MOST_LOSSES:
-                self._losses, self.rests_until = 0, now + _rest_after(_MOST_LOSSES * seconds)
+                lost = _MOST_LOSSES * (seconds - self.seconds)
+                self._losses, self.rests_until = 0, now + _rest_after(lost)
         elif self._losses:
             self._losses = max(self._losses - _LOSSES_FOR_A_WIN, 0)
         is_undercut = threads * seconds < self.seconds

@@ -106,8 +106,8 @@ class Tuning:
     unprefetched_staging_bytes: int = 0
     #: Up to this many, it is not staged just because its result's rows compete for cache sets.
     unstaged_crowded_bytes: int = 4 * _MIB
-    #: Large elements take few instructions to transpose, so beyond this many the copy loses.
-    most_staged_float64_bytes: int = 8 * _MIB
+    #: Elements of 8 bytes take few instructions to transpose, so beyond this many staging loses.
+    most_staged_wide_bytes: int = 8 * _MIB
     #: Whether a transpose's tiles are long strips of the source, which its prefetcher can follow.
     #: They also serve most arrays whose rows compete for cache sets, with `Method.WIDE_LINES`.
     transposes_in_strips: bool = False
@@ -402,7 +402,7 @@ ZEN5_TUNING = replace(
     gate_results_ahead_bytes=2 * _KIB,
     half_lines_only_skewed=True,
     follows_crowded_source=True,
-    most_staged_float64_bytes=24 * _MIB,
+    most_staged_wide_bytes=24 * _MIB,
     avoids_short_streams=True,
     shortest_aligned_norm_bytes=8 * _KIB,
     aligns_half_norms=True,

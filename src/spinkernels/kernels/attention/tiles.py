@@ -45,8 +45,8 @@ class Attend:
     """out = softmax(q·kᵀ / √head size)·v, over the last "window" positions up to each token's own.
 
     Each of the cache's "heads" serves "sharing" queries of every token. An item is a tile of "tile"
-    such queries, which fetch each page once between them. The heads are cut into even "spans" of up
-    to `MOST_HEADS`, and a tile has the same queries for each head of one span.
+    such queries, which fetch each page once between them. The heads are cut into nearly equal
+    "groups" of up to `MOST_HEADS`, and a tile has the same queries for each member of one group.
     """
 
     page: Page
@@ -64,8 +64,8 @@ class Attend:
         return self.band * (1 if self.is_alone else MOST_BANDS)
 
     @property
-    def heads(self) -> int:
-        """The most in a tile."""
+    def most_members(self) -> int:
+        """The most heads in a tile."""
         return 1 if self.shares_tiles else MOST_HEADS
 
     @property
@@ -80,7 +80,7 @@ class Attend:
 
         The count is never reset: every call leaves it at a multiple of `STRANDS`.
         """
-        return CACHE_LINE + self.heads * STRANDS * self.strand_floats * F32.size
+        return CACHE_LINE + self.most_members * STRANDS * self.strand_floats * F32.size
 
     def emit(self, call: Invocation) -> None:
         program().effort = Effort.LIGHT
@@ -106,30 +106,32 @@ class _Tile:
         self.kernel, self.page, self.call, self.state = kernel, kernel.page, call, state
         band, self.lanes = kernel.band, target().lanes(F32)
         size = band if kernel.is_alone else call.integer("tile")
-        self.count = call.integer("count") * call.integer("sharing")
-        tiles = (self.count + (size - 1)) // size
-        span, self.first = number // tiles, number % tiles * size
-        heads, spans = (1, 1) if kernel.shares_tiles else map(call.integer, ("heads", "spans"))
-        self.head, stop = span * heads // spans, (span + 1) * heads // spans
-        self.heads = 1 if kernel.shares_tiles else stop - self.head
-        self.next_tiles_head = where(self.first + size >= self.count, stop, self.head)
-        rows = minimum(self.count - self.first, size)
+        self.all_queries = call.integer("count") * call.integer("sharing")
+        tiles = (self.all_queries + (size - 1)) // size
+        group, self.first = number // tiles, number % tiles * size
+        heads, groups = (1, 1) if kernel.shares_tiles else map(call.integer, ("heads", "groups"))
+        self.head, stop = group * heads // groups, (group + 1) * heads // groups
+        self.members = 1 if kernel.shares_tiles else stop - self.head
+        self.next_tiles_head = where(self.first + size >= self.all_queries, stop, self.head)
+        rows = minimum(self.all_queries - self.first, size)
         self.bands = 1 if kernel.is_alone else (rows + (band - 1)) // band
-        self.queries = Queries(call, self.page, band, kernel.rows, self.bands * band, kernel.heads)
+        self.queries = Queries(
+            call, self.page, band, kernel.rows, self.bands * band, kernel.most_members
+        )
         position = memory.load(call.address("position"), I64)
-        for member in loop(0, self.heads):
+        for member in loop(0, self.members):
             for row in loop(0, self.queries.rows):
                 token, q = self._row_of("q", member, row)
                 self.queries.of(member).put(row, q, position + token)
 
     def attend(self, first_turn: Index, stop_turn: Index, stride: int) -> None:
-        """A turn takes one block in every `stride`, from so many after the first."""
+        """Turn n takes the nth block that the tile sees, and every `stride`th from there."""
         positions = self.queries.positions
         first_block = maximum(positions[0] + 1 - self.call.integer("window"), 0) // BLOCK
         blocks = positions[self.queries.rows - 1] // BLOCK + 1
         for first in map(as_value, loop(first_block + first_turn, first_block + stop_turn)):
             for block in loop(first, first + STRANDS, stride):
-                for member in loop(0, self.heads):
+                for member in loop(0, self.members):
                     self._clear(self._strand(member, block % STRANDS))
             # These only say which page to prefetch.
             has_next_turn = minimum(first_block + stride, blocks) > first + 1
@@ -140,8 +142,8 @@ class _Tile:
                 self._add_block(block, where(goes_on, block + stride, afterwards), next_head)
 
     def _add_block(self, block: Index, next_block: Value, next_head: Value) -> None:
-        for member in loop(0, self.heads):
-            head, is_last = self.head + member, as_value(member + 1) == self.heads
+        for member in loop(0, self.members):
+            head, is_last = self.head + member, as_value(member + 1) == self.members
             following = where(is_last, next_block, block), where(is_last, next_head, head + 1)
             upcoming = self.page.contents(self.call, *following)
             ahead = Fetcher(self.page, upcoming, self.bands, from_memory=self.kernel.is_alone)
@@ -160,7 +162,7 @@ class _Tile:
     def _row_of(self, name: str, member: Index, row: Index) -> tuple[Value, Row]:
         """A row's token, and its part of an operand. A short last band repeats its last query."""
         call, size, sharing = self.call, self.page.head_size, self.call.integer("sharing")
-        query = minimum(self.first + row, self.count - 1)
+        query = minimum(self.first + row, self.all_queries - 1)
         token = query // sharing
         offset = (row_of_token(call, self.head + member, token) * sharing + query % sharing) * size
         return token, Row(call.address(name).advance(offset, F32), F32, size, F32)
@@ -172,7 +174,7 @@ class _Tile:
             strand.largest[row] = constant(_LOWEST, F32)
 
     def merge(self) -> None:
-        for member in loop(0, self.heads):
+        for member in loop(0, self.members):
             strands = [self._strand(member, number) for number in range(STRANDS)]
             for row in loop(0, self.queries.rows):
                 self._merge_row(strands, row, self._row_of("out", member, row)[1])

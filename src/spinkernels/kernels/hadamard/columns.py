@@ -27,7 +27,8 @@ from .transform import Transform
 # A strip should fit the second-level cache, yet read several cache lines from each row.
 _STRIP_BYTES = 1024 * 1024
 _NARROWEST_STRIP, _WIDEST_STRIP = 32, 256
-_FUSED_STRIP_BYTES = 1024
+# What a strip takes of each row with `Tuning.fuses_strips`, if there is room.
+_FUSED_ROW_BYTES = 1024
 #: A strip is stored past the caches only if it takes at least this much of each row.
 STREAMED_STRIP_BYTES = 4 * CACHE_LINE
 # Rows that are far apart defeat the hardware's prefetcher.
@@ -46,7 +47,7 @@ def strip_width(transform: Transform, element: Element, inner: int, tuning: Tuni
     # With a base matrix, arithmetic is the limit, and more scratch gains nothing.
     if tuning.fuses_strips and not transform.base:
         room = tuning.widened_strip_bytes // column_bytes
-        fitting = max(fitting, min(_FUSED_STRIP_BYTES // element.size, inner // 2, room))
+        fitting = max(fitting, min(_FUSED_ROW_BYTES // element.size, inner // 2, room))
     return 1 << min(max(fitting, _NARROWEST_STRIP), _WIDEST_STRIP).bit_length() - 1
 
 

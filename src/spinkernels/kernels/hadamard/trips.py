@@ -20,7 +20,7 @@ _RESULT_BYTES_AHEAD = CACHE_LINE
 
 
 def streams_result(call: Invocation, element: Element, *, even_in_place: bool = False) -> Value:
-    """With the argument "streams", a result is stored past the caches."""
+    """Whether the argument "streams" asks for stores past the caches, and the result suits them."""
     out = call.address("out").to(I64)
     suits = ((out != call.address("x").to(I64)) | even_in_place) & (out % element.size == 0)
     return (call.integer("streams") != 0) & suits & features().streams_stores
