@@ -10,11 +10,16 @@ from dataclasses import replace
 from ..simd import memory
 from ..simd.aliasing import either_way, is_just_ahead
 from ..simd.control import loop, when
-from ..simd.elements import BOOL, I64
+from ..simd.elements import BOOL, I64, POINTER
+from ..simd.program import tuning
 from ..simd.rows import UNROLL, Row, Span, can_pair, single_vectors, vectors
 from ..simd.target import CACHE_LINE
 from ..simd.values import Value, as_value, constant, minimum, where
 from .pipeline import Scope
+
+# With more, the array's origin would be spilled, and far rows would take a third longer. So their
+# prefetches count pages from address 0, which costs a twentieth.
+_MOST_INPUTS_BESIDE_ORIGIN = 2
 
 
 def _take_delivery(scope: Scope) -> tuple[Row, Value, Value]:
@@ -66,6 +71,8 @@ def write_aligned(
     length, line = as_value(out.length), CACHE_LINE // out.element.size
     step = max(UNROLL * out.lanes, line)
     unrolled_stop, tail = (length - (length - head) % n for n in (step, line))
+    if len(inputs) > _MOST_INPUTS_BESIDE_ORIGIN and tuning().prefetches_need_registers:
+        scope = replace(scope, input_origins=[as_value(0).to(POINTER)])
     upcoming = scope.input_prefetcher(None)
     # A half type's results fill a register in pairs.
     width = out.lanes * out.compute.size // out.element.size

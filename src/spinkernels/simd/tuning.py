@@ -35,6 +35,8 @@ class Tuning:
 
     #: One core draws faster on memory if a far input is prefetched this many pages at a time.
     pages_side_by_side: int = 1
+    #: Whether a prefetch does next to nothing if its address has to wait for a spilled value.
+    prefetches_need_registers: bool = False
     #: How far ahead a Hadamard prefetches from the outer caches into the first-level one.
     near_ahead_bytes: int = 0
     #: The same for a norm, and for the input of one that writes aligned lines, which is far.
@@ -393,6 +395,7 @@ ZEN5_TUNING = replace(
     streamed_lines_bytes=24 * _MIB,
     streamed_lines_together=2,
     pages_side_by_side=4,
+    prefetches_need_registers=True,
     near_ahead_bytes=1 * _KIB,
     far_norms_ahead_bytes=4 * _KIB,
     streams_from_gates=True,
