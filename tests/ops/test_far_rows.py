@@ -221,6 +221,19 @@ def test_two_last_passes_together_change_no_bit(rng, dtype, length, options):
         check_anywhere(transform, x, expected)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "length"),
+    [(np.float64, 16), (np.float32, 32), (np.float32, 96), (np.float16, 64), (bfloat16, 128)],
+)
+def test_short_transforms_that_are_streamed_gradually_change_no_bit(rng, dtype, length):
+    x = rng.standard_normal((16384 // length + 5, length)).astype(dtype)
+    expected = sk.hadamard(x)
+    with far(True), tuned(streams_in_every_pass=True, shortest_gradual_bytes=128):
+        problem = HADAMARD.planner(Spec(x.shape, x.dtype), None, -1, "default", False, *[None] * 3)
+        assert problem.kernel.streams_gradually
+        check_anywhere(sk.hadamard, x, expected)
+
+
 @pytest.mark.parametrize(("dtype", "length"), [(np.float32, 8192), (np.float16, 4096)])
 def test_a_wider_strip_of_columns_changes_no_bit(rng, dtype, length):
     x = rng.standard_normal((length, 512 // dtype().itemsize + 3)).astype(dtype)

@@ -16,8 +16,6 @@ _PIECE = 4096
 _LONGEST_STREAMED_ROW_BYTES = 256 * 1024
 # In a shorter row, a stage for far arrays spends more on the row's ends than it saves.
 _SHORTEST_FAR_ROW = 256
-# The steps of a shorter transform are too small to stream between.
-_SHORTEST_GRADUAL_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ def _streams_gradually(steps: Sequence[Step], item_bytes: int) -> bool:
     pays = tuning.streams_in_every_pass or (
         tuning.streams_as_it_computes and is_lone_wide_transform
     )
-    return pays and steps[-1].transform_length * item_bytes >= _SHORTEST_GRADUAL_BYTES
+    return pays and steps[-1].transform_length * item_bytes >= tuning.shortest_gradual_bytes
 
 
 def rows_problem(

@@ -57,6 +57,8 @@ class Tuning:
     #: The same for just a Hadamard, but of any float type, and also at the end of a chain. It keeps
     #: one pace through all its passes, since on Intel cores a burst leaves no buffer for the input.
     streams_in_every_pass: bool = False
+    #: For both kinds of Hadamard: the steps of a shorter one are too small to stream between.
+    shortest_gradual_bytes: int = 512
     #: Whether a call in place, which streams nothing, prefetches the next row in order instead.
     refetches_in_place: bool = False
 
@@ -400,6 +402,7 @@ ZEN5_TUNING = replace(
     far_norms_ahead_bytes=4 * _KIB,
     streams_from_gates=True,
     streams_in_every_pass=True,
+    shortest_gradual_bytes=128,
     refetches_in_place=True,
     gates_ahead_bytes=2 * _KIB,
     gate_results_ahead_bytes=2 * _KIB,
