@@ -35,7 +35,7 @@ class Tuning:
 
     #: One core draws faster on memory if a far input is prefetched this many pages at a time.
     pages_side_by_side: int = 1
-    #: Whether a prefetch does next to nothing if its address has to wait for a spilled value.
+    #: Whether a far norm's prefetches do next to nothing if their addresses come from a spill.
     prefetches_need_registers: bool = False
     #: How far ahead a Hadamard prefetches from the outer caches into the first-level one.
     near_ahead_bytes: int = 0
