@@ -55,7 +55,8 @@ class LargeJob:
     ) -> None:
         self._launch, self._block, self._items, self._work_bytes = launch, block, items, work_bytes
         self._no_team, self._alone = _pack_team(0, 1, items), TimeAlone()
-        self._split = self._split_for(1)
+        # Many a job never runs, so this waits until it does.
+        self._split = 0, 0, 0
 
     def _split_for(self, available: int) -> tuple[int, int, int]:
         """The threads available, those that the job can use, and the items in a chunk."""
