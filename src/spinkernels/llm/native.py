@@ -62,7 +62,7 @@ class NativeLayers:
         skipped: int = 0,
     ) -> None:
         self._decoder, self._tokens, config = decoder, tokens, decoder.config
-        self._threads, self._skipped = threads, skipped
+        self._skipped = skipped
         #: New steps and buffers are for the tokens from this one on. The last layer moves it.
         self._first = 0
         self._buffers: dict[object, Array] = {}
@@ -160,7 +160,8 @@ class NativeLayers:
         return out, steps
 
     def _attention(self, inputs: list[Array], out: Array, cache: Cache, window: int) -> Task:
-        options = cache.config.kv_heads, cache.element, window, self._threads
+        may_share = self._tokens == 1
+        options = cache.config.kv_heads, cache.element, window, may_share
         task = self._task(plan_attend, inputs, [out], *options)
         if tiles := task.problem.outputs.get("tiles"):
             states = self._buffer("tiles", tiles.size, tiles.dtype)

@@ -61,9 +61,9 @@ def plan_attend(
     kv_heads: int,
     element: str,
     window: int,
-    sharers: int = 1,
+    may_share: bool = False,
 ) -> Problem:
-    """If one token's whole tiles would leave one of `sharers` threads idle, they share each."""
+    """With `may_share`, threads share one token's tiles if whole ones would leave a thread idle."""
     q, counts, page = Spec(q.shape, FLOAT32), _counts(q, kv_heads), page_of(q.shape[-1], element)
     heads, sharing, threads = counts["heads"], q.shape[2] // kv_heads, get_num_threads()
     # One token has tiles of equal size. Every larger count shares one kernel.
@@ -74,7 +74,7 @@ def plan_attend(
         band, fewest = _PROMPT_ROWS, 1 + _TILES_FOR_A_FURTHER_THREAD * (threads - 1)
         tile = band * min(max(heads * queries // (band * fewest), 1), MOST_BANDS)
     tiles = -(-queries // tile)
-    is_shared = is_alone and -(heads * tiles) % sharers > heads * tiles * _IDLE_SHARE
+    is_shared = may_share and is_alone and -(heads * tiles) % threads > heads * tiles * _IDLE_SHARE
     kernel, groups, outputs = Attend(page, band, is_alone, is_shared), heads, {"out": q}
     if is_shared:
         outputs["tiles"] = Spec((heads * tiles, kernel.tile_bytes), np.dtype(np.uint8))

@@ -29,7 +29,10 @@ def _rest_after(lost_seconds: float) -> float:
 
 
 class TimeAlone:
-    """How long one kind of job takes on one thread. Until it has run so, that is a guess."""
+    """How long one kind of job takes on one thread, and whether threads keep losing to that.
+
+    Until it has run so, the time is a guess.
+    """
 
     __slots__ = (
         "_doubts",

@@ -20,14 +20,14 @@ class Tuning:
     streaming_bytes: int = 48 * _MIB
     #: The same for a transpose, which then needs a buffer of a third of a megabyte or more.
     streaming_transpose_bytes: int = 48 * _MIB
-    #: Whether it is slow to stream short pieces of rows that start anywhere in their cache lines.
-    #: Such a result of large elements then takes tall half lines if it can, or else square tiles.
-    avoids_short_streams: bool = False
     #: From this size `StreamedCopy`, which needs none, is used where it can be.
     streamed_lines_bytes: int | None = None
     #: The lines that it writes to a row at one visit. With more, it reads more rows side by side.
     #: With one, Zen 5 takes up to two thirds longer where the result's rows compete for cache sets.
     streamed_lines_together: int = 1
+    #: Whether it is slow to stream short pieces of rows that start anywhere in their cache lines.
+    #: A transpose of large elements then takes tall half lines if it can, or else square tiles.
+    avoids_short_streams: bool = False
     #: For half types, whose arithmetic hides ordinary stores, it multiplies `streaming_bytes`.
     half_streaming_factor: float = 1
     #: The hardware prefetches about this many rows at once.
@@ -57,10 +57,10 @@ class Tuning:
     #: The same for just a Hadamard, but of any float type, and also at the end of a chain. It keeps
     #: one pace through all its passes, since on Intel cores a burst leaves no buffer for the input.
     streams_in_every_pass: bool = False
-    #: For both kinds of Hadamard: the steps of a shorter one are too small to stream between.
-    shortest_gradual_bytes: int = 512
     #: Whether a call in place, which streams nothing, prefetches the next row in order instead.
     refetches_in_place: bool = False
+    #: The steps of a shorter Hadamard are too small to stream between.
+    shortest_gradual_bytes: int = 512
 
     #: A store that straddles cache lines costs two, and with wide vectors every other one does.
     aligns_stores: bool = False

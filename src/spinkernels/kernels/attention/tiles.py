@@ -109,9 +109,13 @@ class _Tile:
         self.all_queries = call.integer("count") * call.integer("sharing")
         tiles = (self.all_queries + (size - 1)) // size
         group, self.first = number // tiles, number % tiles * size
-        heads, groups = (1, 1) if kernel.shares_tiles else map(call.integer, ("heads", "groups"))
-        self.head, stop = group * heads // groups, (group + 1) * heads // groups
-        self.members = 1 if kernel.shares_tiles else stop - self.head
+        self.members: Index = 1
+        if kernel.shares_tiles:
+            self.head, stop = group, group + 1
+        else:
+            heads, groups = call.integer("heads"), call.integer("groups")
+            self.head, stop = group * heads // groups, (group + 1) * heads // groups
+            self.members = stop - self.head
         self.next_tiles_head = where(self.first + size >= self.all_queries, stop, self.head)
         rows = minimum(self.all_queries - self.first, size)
         self.bands = 1 if kernel.is_alone else (rows + (band - 1)) // band
