@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import TypeAlias
 
 from llvmlite import ir
@@ -143,7 +144,7 @@ class Value:
 
     def shuffle(self, indices: Iterable[int], other: Value | None = None) -> Value:
         """Pick lanes by index. Those of `other` are numbered after this vector's."""
-        mask = constant(list(indices), I32)
+        mask = _shuffle_mask(tuple(indices))
         picked = builder().shuffle_vector(self.ir, (self if other is None else other).ir, mask.ir)
         return Value(picked, self.element, mask.lanes)
 
@@ -175,6 +176,12 @@ def constant(numbers: float | Sequence[float], element: Element, lanes: int | No
     else:
         return Value(ir.Constant(scalar, cast(numbers)), element)
     return Value(ir.Constant(ir.VectorType(scalar, lanes), items), element, lanes)
+
+
+@lru_cache(64)
+def _shuffle_mask(indices: tuple[int, ...]) -> Value:
+    """A network of shuffles repeats a few masks, which llvmlite is slow to build and print."""
+    return constant(indices, I32)
 
 
 def as_value(index: Index) -> Value:
