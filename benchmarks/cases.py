@@ -202,6 +202,7 @@ CASES = [
     Case(fused, (128, 8192), f32, 4),
     *(Case(transpose, (1024, 1024), dtype, 1) for dtype in (np.int8, f16, np.float64)),
     *(Case(transpose, shape, f32, 1.5) for shape in [(1000, 1001), (723, 1085), (100_000, 6)]),
+    Case(transpose, (100_000, 6), np.int8, 1.5),
     Case(transpose, (8, 512, 12, 64), f32, 1, (0, 2, 1, 3)),
     Case(transpose, (8, 3, 224, 224), f32, 1, (0, 2, 3, 1)),
     Case(transpose, (8, 64, 56, 56), f32, 1, (0, 2, 3, 1)),

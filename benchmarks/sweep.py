@@ -2,6 +2,8 @@
 
 import itertools
 
+import numpy as np
+
 from . import cases
 from .cases import bf16, f32
 from .measure import measure
@@ -22,6 +24,9 @@ def _contests():
         yield cases.transpose, shape, f32, plain
     for shape in [(100_000, 3), (3, 100_000), (100_000, 12), (12, 100_000), (1025, 1023)]:
         yield cases.transpose, shape, f32, plain
+    for dtype, channels in itertools.product([np.int8, np.float16, f32], [4, 5, 8, 15, 24]):
+        for shape in [(65_536, channels), (channels, 65_536), (5000, channels), (channels, 5000)]:
+            yield cases.transpose, shape, dtype, plain
     # Tokens by a model's width, where the rows of one array or of both compete for cache sets.
     for shape in itertools.product([197, 512, 1000, 1536], [576, 768, 1536, 4096]):
         yield cases.transpose, shape, f32, plain

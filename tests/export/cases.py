@@ -255,6 +255,9 @@ def _all_cases():
     for rows in (3, 15, 16, 150):
         yield f"matrix_{rows}_by_1024", transpose(1024, np.float32, rows)
     yield "image", transpose((3, 40, 41), np.uint8, order=(0, 2, 3, 1))
+    yield "six_bands", transpose((6, 9, 11), np.uint8, order=(0, 2, 3, 1))
+    for rows in (66, 67, 6000):
+        yield f"bytes_{rows}_by_6", transpose(6, np.uint8, rows)
     yield "heads", transpose((9, 4, 16), bfloat16, order=(0, 2, 1, 3))
 
 

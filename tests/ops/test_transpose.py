@@ -165,16 +165,21 @@ def zen_5():
     return using_target(emulating(TARGETS["avx512-vnni"].on_cpu("znver5")))
 
 
-def check_method(x, method):
+def check_guarded(x):
     """Swap the last two axes, between unreadable pages."""
+    expected = x.swapaxes(1, 2)
+    for at_end in (False, True):
+        result = guarded(np.zeros(expected.shape, x.dtype), at_end)
+        assert_same_bits(sk.transpose_copy(guarded(x, at_end), 1, 2, out=result), expected)
+
+
+def check_method(x, method):
     expected = x.swapaxes(1, 2)
     source, out = Spec(x.shape, x.dtype), Spec(expected.shape, x.dtype)
     problem = copy_problem(source, out, expected.strides, contiguous_strides(out))
     assert problem.integer("method") == method
     check(x, (0, 2, 1))
-    for at_end in (False, True):
-        result = guarded(np.zeros(*out), at_end)
-        assert_same_bits(sk.transpose_copy(guarded(x, at_end), 1, 2, out=result), expected)
+    check_guarded(x)
 
 
 @pytest.mark.parametrize("dtype", [np.uint32, np.uint64])
@@ -307,6 +312,50 @@ def test_wide_lines(rng, shape):
     with using_target(emulating(TARGETS["avx2"])):
         check_method(x, Method.WIDE_LINES)
         check_at_every_offset_from_a_cache_line(rng, x)
+
+
+@pytest.mark.usefixtures("every_width")
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE[:4])
+def test_every_count_of_channels_stays_inside_its_arrays(rng, dtype):
+    line = 64 // np.dtype(dtype).itemsize
+    # Around the fewest pixels for a vector, and with a last tile of every shortness that matters.
+    for channels in range(2, line + 1):
+        tile = 256 // channels * line
+        for pixels in (*range(line, line + 5), *range(4 * tile, 4 * tile + 5), 4096):
+            check_guarded(random_bits(rng, (2, pixels, channels), dtype))
+            check_guarded(random_bits(rng, (2, channels, pixels), dtype))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "method"),
+    [
+        ((2, 5, 67), np.uint8, Method.MIX_SQUARES),
+        ((2, 67, 5), np.uint8, Method.SEPARATE_SQUARES),
+        ((1, 17, 2048), np.uint8, Method.MIX_SQUARES),
+        ((1, 2048, 17), np.uint8, Method.SEPARATE_SQUARES),
+        ((1, 17, 200), np.uint8, Method.SQUARES),
+        ((1, 3200, 7), np.uint16, Method.SEPARATE_SQUARES),
+        ((1, 5, 1600), np.uint32, Method.MIX_SQUARES),
+        ((1, 1600, 5), np.uint32, Method.BANDS),
+        ((1, 3, 1001), np.uint64, Method.MIX_SQUARES),
+    ],
+)
+def test_channels_in_squares_at_every_offset(rng, shape, dtype, method):
+    x = random_bits(rng, shape, dtype)
+    with zen_5():
+        check_method(x, method)
+        check_at_every_offset_from_a_cache_line(rng, x)
+
+
+@pytest.mark.parametrize("channels", [5, 17])
+def test_mixed_channels_keep_out_of_a_neighbour(rng, channels):
+    """Their stores overlap, which neither a gap between images nor another thread may show."""
+    x = random_bits(rng, (3, channels, 40_001), np.uint8)
+    whole = np.zeros((3, 40_005, channels), np.uint8)
+    for _ in range(20):
+        assert_same_bits(sk.transpose_copy(x, 1, 2, out=whole[:, :-4]), x.swapaxes(1, 2))
+        assert not whole[:, -4:].any()
+        whole[:] = 0
 
 
 @pytest.mark.parametrize("shape", [(2, 37, 5, 33), (1, 5, 37, 33), (3, 300, 2, 64)])

@@ -16,7 +16,8 @@ def _fallbacks(planned: Method) -> list[Method]:
     """The methods that serve in place of a planned one, from that for the lowest matrix upwards."""
     if planned in (Method.CONTIGUOUS, Method.RUNS, Method.ELEMENTS):
         return []
-    return [planned] if planned == Method.SEPARATE else [Method.SQUARES, planned]
+    is_narrow = planned in (Method.SEPARATE, Method.SEPARATE_SQUARES)
+    return [planned] if is_narrow else [Method.SQUARES, planned]
 
 
 def matrix_problem(row: Spec) -> Problem:

@@ -4,14 +4,17 @@ A copy is a batch of planes. In a plane, the result is contiguous along "columns
 contiguous at all, and the source along "rows". Strides are in bytes.
 """
 
+import operator
 from collections.abc import Iterator
 from enum import IntEnum, auto
+from functools import reduce
 from typing import NamedTuple
 
 from ..simd import memory
 from ..simd.control import Variable, loop, when
-from ..simd.elements import I64
+from ..simd.elements import I64, U8
 from ..simd.kernel import Invocation
+from ..simd.program import tuning
 from ..simd.target import CACHE_LINE
 from ..simd.tuning import Tuning
 from ..simd.values import Value, as_value, maximum, minimum, where
@@ -52,6 +55,22 @@ class Method(IntEnum):
     #: `LINES` with blocks twice as wide. Each line of the result is then written at one go, and
     #: need not stay in a cache set that its neighbours compete for.
     WIDE_LINES = auto()
+    #: `MIX` and `SEPARATE` for any count of channels, with a vector of squares along the pixels.
+    MIX_SQUARES = auto()
+    SEPARATE_SQUARES = auto()
+
+
+# Their tiles meet at cache lines, so that no line is fetched for two of them.
+_IN_LINES = (
+    Method.LINES,
+    Method.BANDS,
+    Method.STAGED,
+    Method.WHOLE_LINES,
+    Method.HALF_LINES,
+    Method.WIDE_LINES,
+    Method.MIX_SQUARES,
+    Method.SEPARATE_SQUARES,
+)
 
 
 def block_shape(size: int, method: Method) -> tuple[int, int]:
@@ -67,6 +86,8 @@ def block_shape(size: int, method: Method) -> tuple[int, int]:
         Method.HALF_LINES: (2 * side, CACHE_LINE // size),
         Method.MIX: (2 * side, 1),
         Method.SEPARATE: (1, 2 * side),
+        Method.MIX_SQUARES: (CACHE_LINE // size + last_pixels(size), 1),
+        Method.SEPARATE_SQUARES: (1, CACHE_LINE // size + last_pixels(size)),
     }[method]
 
 
@@ -107,6 +128,18 @@ def channel_counts(size: int) -> range:
     return range(2, min(SQUARE_BYTES // size, 5))
 
 
+def last_pixels(size: int) -> int:
+    """How many further pixels one pixel's last square can reach, beyond `channel_counts`."""
+    return max((SQUARE_BYTES // size - 1) // channel_counts(size).stop, 1)
+
+
+def store_to_row(address: Value, vector: Value, prefetches: bool = True) -> None:
+    """Store to one of several rows of the result that are filled side by side."""
+    memory.store(address, vector)
+    if prefetches and tuning().prefetches_result_rows:
+        memory.prefetch(address.advance(CACHE_LINE))
+
+
 class Axis(NamedTuple):
     """One axis of a tile: the indices it covers, and the strides of the source and the result."""
 
@@ -119,6 +152,16 @@ class Axis(NamedTuple):
         """Reach into a neighbouring tile, where this one is too short for a step."""
         stop = maximum(self.stop, size)
         return self._replace(start=minimum(self.start, stop - size), stop=stop)
+
+    def lead(self, origin: Value, size: int, step: int) -> Value:
+        """For `steps`. Only a row's first tile starts in the middle of a cache line."""
+        misalignment = (origin.to(I64) & CACHE_LINE - 1) // size % step
+        return where(self.start == 0, misalignment, 0)
+
+    def paying_lead(self, origin: Value, size: int, step: int, stride: Value) -> Value:
+        """A lead costs a step more. That pays if it aligns every row, and rows take over three."""
+        aligns = (stride % CACHE_LINE == 0) & (self.stop > 3 * step)
+        return where(aligns, self.lead(origin, size, step), 0)
 
     def steps(self, size: int, lead: Value | None = None) -> Iterator[Value]:
         """Cover the axis in steps, counted from `lead` items before its start.
@@ -153,6 +196,10 @@ class Tile(NamedTuple):
                         source.value = source.value.advance(columns.source_stride)
                         out.value = out.value.advance(columns.out_stride)
 
+    def copy_items(self, size: int, unroll: int = 1) -> None:
+        for source, out in self.items(unroll):
+            memory.store(out, memory.load(source, U8, size))
+
 
 def _take_digit(number: Variable, base: Value) -> Value:
     whole = number.value
@@ -184,11 +231,7 @@ def tiles(call: Invocation, size: int = 1) -> Iterator[Tile]:
             index = _take_digit(rest, length)
             source.value = source.value.advance(index * source_stride)
             out.value = out.value.advance(index * out_stride)
-        # Tiles meet at cache lines, so that no line is fetched for two of them.
-        method = call.integer("method")
-        in_lines = (method == Method.LINES) | (method == Method.BANDS) | (method == Method.STAGED)
-        in_lines |= (method == Method.WHOLE_LINES) | (method == Method.HALF_LINES)
-        in_lines |= method == Method.WIDE_LINES
+        in_lines = reduce(operator.or_, (call.integer("method") == method for method in _IN_LINES))
         line_mask = where(in_lines, CACHE_LINE - 1, 0)
         row_lead, column_lead = ((x.value.to(I64) & line_mask) // size for x in (source, out))
         yield Tile(

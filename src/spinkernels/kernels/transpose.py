@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 from ..simd import memory
 from ..simd.control import loop, when
-from ..simd.elements import BOOL, I64, U8, UNSIGNED
+from ..simd.elements import BOOL, I64, UNSIGNED
 from ..simd.kernel import Invocation
 from ..simd.program import Effort, features, program, tuning
 from ..simd.shuffles import transpose_quarters, transpose_squares, unzip_quarters
 from ..simd.streaming import copy, copy_lines, prefetch_stream_ends, stream
 from ..simd.target import CACHE_LINE
 from ..simd.values import Index, Value, as_value, concatenate, constant, where
+from .channels import mix, mix_in_squares, separate, separate_in_squares
 from .tiles import (
     FEWEST_COLUMNS,
     SQUARE_BYTES,
-    Axis,
     Method,
     Tile,
     block_shape,
@@ -26,6 +26,7 @@ from .tiles import (
     has_wide_lines,
     staged_pitch,
     staged_row_bytes,
+    store_to_row,
     tiles,
 )
 
@@ -35,13 +36,6 @@ _ROWS_AHEAD, _FAR_ROWS_AHEAD = 8, 24
 _LINES_AHEAD = 2
 # The same for `StreamedCopy`, whose source is in memory and so takes longer to arrive.
 _STREAMED_BYTES_AHEAD = 512
-
-
-def _store(address: Value, vector: Value, prefetches: bool = True) -> None:
-    """Store to one of several rows of the result that are filled side by side."""
-    memory.store(address, vector)
-    if prefetches and tuning().prefetches_result_rows:
-        memory.prefetch(address.advance(CACHE_LINE))
 
 
 def _prefetches_far() -> bool:
@@ -73,8 +67,7 @@ class Copy:
         method = call.integer("method")
         for tile in tiles(call, self.size):
             with when(method == Method.ELEMENTS):
-                for source, out in tile.items(unroll=8):
-                    memory.store(out, memory.load(source, U8, self.size))
+                tile.copy_items(self.size, unroll=8)
             if self.size < SQUARE_BYTES:
                 with when(method == Method.SQUARES):
                     self._transpose(tile, Method.SQUARES)
@@ -97,14 +90,16 @@ class Copy:
             if has_wide_lines(self.size, tuning()):
                 with when(method == Method.WIDE_LINES):
                     self._transpose(tile, Method.WIDE_LINES)
-            pixels = 2 * SQUARE_BYTES // self.size
-            for channels in channel_counts(self.size):
-                with when((method == Method.MIX) & (call.integer("columns") == channels)):
-                    for pixel in tile.rows.steps(pixels):
-                        self._mix(tile, pixel, pixels, channels)
-                with when((method == Method.SEPARATE) & (call.integer("rows") == channels)):
-                    for pixel in tile.columns.steps(pixels):
-                        self._separate(tile, pixel, pixels, channels)
+            for count in channel_counts(self.size):
+                with when((method == Method.MIX) & (call.integer("columns") == count)):
+                    mix(tile, self.size, count)
+                with when((method == Method.SEPARATE) & (call.integer("rows") == count)):
+                    separate(tile, self.size, count)
+            if self.size < SQUARE_BYTES:
+                with when(method == Method.MIX_SQUARES):
+                    mix_in_squares(tile, self.size)
+                with when(method == Method.SEPARATE_SQUARES):
+                    separate_in_squares(tile, self.size)
         with when(call.integer("streams") != 0):
             memory.finish_streaming()
 
@@ -183,7 +178,7 @@ class Copy:
                             memory.prefetch(coming, cache_level=level)
                     copy_lines(source, origin.advance(column * pitch + first_byte), length)
         staged = Tile(origin, tile.out, rows, columns._replace(source_stride=as_value(pitch)))
-        side, lead = SQUARE_BYTES // self.size, self._lead(tile.out, columns, width)
+        side, lead = SQUARE_BYTES // self.size, columns.lead(tile.out, self.size, width)
         for row in rows.steps(side):
             for column in columns.steps(width, lead):
                 if _prefetches_far():
@@ -196,8 +191,8 @@ class Copy:
         height, width = block_shape(self.size, Method.WHOLE_LINES)
         source_stride, out_stride = tile.columns.source_stride, tile.rows.out_stride
         rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
-        row_lead = self._paying_lead(tile.source, rows, height, source_stride)
-        column_lead = self._paying_lead(tile.out, columns, width, out_stride)
+        row_lead = rows.paying_lead(tile.source, self.size, height, source_stride)
+        column_lead = columns.paying_lead(tile.out, self.size, width, out_stride)
         for row in rows.steps(height, row_lead):
             for column in columns.steps(width, column_lead):
                 source, out = self._corners(tile, row, column)
@@ -219,24 +214,14 @@ class Copy:
     def _transpose_half_lines(self, tile: Tile) -> None:
         height, width = block_shape(self.size, Method.HALF_LINES)
         rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
-        lead = self._paying_lead(tile.out, columns, width, rows.out_stride)
+        lead = columns.paying_lead(tile.out, self.size, width, rows.out_stride)
         for column in columns.steps(width, lead):
             for row in rows.steps(height):
                 source, out = self._corners(tile, row, column)
                 halves = (self._squares(tile, source, at, height, height) for at in (0, height))
                 upper, lower = zip(*map(unzip_quarters, *halves), strict=True)
                 for i, line in enumerate(upper + lower):
-                    _store(out.advance(i * rows.out_stride), line)
-
-    def _lead(self, origin: Value, axis: Axis, step: int) -> Value:
-        """For `Axis.steps`. Only a row's first tile starts in the middle of a cache line."""
-        misalignment = (origin.to(I64) & CACHE_LINE - 1) // self.size % step
-        return where(axis.start == 0, misalignment, 0)
-
-    def _paying_lead(self, origin: Value, axis: Axis, step: int, stride: Value) -> Value:
-        """A lead costs a step more. That pays if it aligns every row, and rows take over three."""
-        aligns = (stride % CACHE_LINE == 0) & (axis.stop > 3 * step)
-        return where(aligns, self._lead(origin, axis, step), 0)
+                    store_to_row(out.advance(i * rows.out_stride), line)
 
     def _corners(self, tile: Tile, row: Index, column: Index) -> tuple[Value, Value]:
         """Where one element of a true transpose is in the source, and in the result."""
@@ -272,7 +257,7 @@ class Copy:
             for i in range(first_stored, side):
                 for first, lines in zip(firsts, squares, strict=True):
                     place = out.advance(i * tile.rows.out_stride).advance(first * self.size)
-                    _store(place, lines[i], prefetches)
+                    store_to_row(place, lines[i], prefetches)
 
     def _squares(
         self, tile: Tile, source: Value, first: int, count: int, length: int
@@ -284,26 +269,6 @@ class Copy:
         )
         pieces = [memory.load(place, element, length) for place in places]
         return transpose_squares([concatenate(pieces[i::side]) for i in range(side)])
-
-    def _separate(self, tile: Tile, pixel: Value, pixels: int, channels: int) -> None:
-        element = UNSIGNED[8 * self.size]
-        source = tile.source.advance(pixel * channels, element)
-        mixed = memory.load(source, element, pixels * channels)
-        for channel in range(channels):
-            out = tile.out.advance(channel * tile.rows.out_stride).advance(pixel, element)
-            _store(out, mixed.shuffle(range(channel, mixed.width, channels)))
-
-    def _mix(self, tile: Tile, pixel: Value, pixels: int, channels: int) -> None:
-        element = UNSIGNED[8 * self.size]
-        source = tile.source.advance(pixel, element)
-        planes = [
-            memory.load(source.advance(channel * tile.columns.source_stride), element, pixels)
-            for channel in range(channels)
-        ]
-        padding = planes[:1] * ((1 << (channels - 1).bit_length()) - channels)
-        lanes = (i % channels * pixels + i // channels for i in range(pixels * channels))
-        mixed = concatenate(planes + padding).shuffle(lanes)
-        memory.store(tile.out.advance(pixel * channels, element), mixed)
 
 
 @dataclass(frozen=True)
@@ -319,7 +284,7 @@ class StreamedCopy(Copy):
         count = CACHE_LINE // self.size
         for tile in tiles(call, self.size):
             rows, columns = tile.rows.at_least(count), tile.columns.at_least(count)
-            lead = self._lead(tile.out, columns, count)
+            lead = columns.lead(tile.out, self.size, count)
             # Past this tile's end, the next one down the source is fetched.
             wrap = (columns.stop - columns.start) * columns.source_stride
             wrap -= (rows.stop - rows.start) * self.size

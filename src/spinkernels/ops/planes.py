@@ -1,6 +1,7 @@
 """Choosing the two axes that a copy tiles, and the method and tile that suit the caches."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..kernels.tiles import (
@@ -57,6 +58,8 @@ _ONE_SET_STRIDE = 64 * 1024
 _ROW_SHARES = 16
 # An inner loop below this length gives way to the longest axis.
 _SHORT_LOOP = 8
+# With fewer small pixels, the overlapping last vector and the items after it cost too much.
+_MANY_PIXELS = 1024
 
 
 class Axis(NamedTuple):
@@ -357,6 +360,22 @@ def _in_lines(plane: Plane, size: int, moved_bytes: int) -> Plane:
     return plane._replace(prefetches=_is_prefetched(moved_bytes))
 
 
+def _channel_methods(rows: Axis, columns: Axis, size: int) -> Iterator[tuple[Method, bool]]:
+    """Those for short pixels that adjoin in one array, and whether each beats `Method.SQUARES`."""
+    is_wide = current_target().features.vector_bytes > SQUARE_BYTES
+    if size < rows.out_stride == columns.size * size < CACHE_LINE:
+        method = Method.MIX if columns.size in channel_counts(size) else Method.MIX_SQUARES
+        yield method, size >= 4 or (is_wide and rows.size >= _MANY_PIXELS)
+    if size < columns.source_stride == rows.size * size < CACHE_LINE:
+        method = Method.SEPARATE if rows.size in channel_counts(size) else Method.SEPARATE_SQUARES
+        yield method, is_wide and columns.size >= _MANY_PIXELS
+
+
+def _pixels_in_tile(channels: int, size: int) -> int:
+    """Whole cache lines of each channel."""
+    return _tile_bytes() // (channels * CACHE_LINE) * CACHE_LINE // size
+
+
 def _transposing_method(rows: Axis, columns: Axis, size: int) -> Method | None:
     if not rows.source_stride == columns.out_stride == size < SQUARE_BYTES:
         return None
@@ -365,10 +384,8 @@ def _transposing_method(rows: Axis, columns: Axis, size: int) -> Method | None:
     if is_crowded and Method.BANDS in methods:
         # A band leaves a line half written in every row, and these all fall in one cache set.
         methods.remove(Method.BANDS)
-    if columns.size in channel_counts(size) and rows.out_stride == columns.size * size:
-        methods.append(Method.MIX)
-    if rows.size in channel_counts(size) and columns.source_stride == rows.size * size:
-        methods.append(Method.SEPARATE)
+    for method, beats_squares in _channel_methods(rows, columns, size):
+        methods.insert(methods.index(Method.SQUARES) + (not beats_squares), method)
     for method in methods:
         least_rows, least_columns = block_shape(size, method)
         if rows.size >= least_rows and columns.size >= least_columns:
@@ -401,6 +418,10 @@ def choose_plane(axes: list[Axis], size: int, moved_bytes: int) -> Plane:
         columns = axes.pop(axes.index(max(axes)))
         rows = _take_nearest_in_source(axes)
     plane = Plane(method, rows, columns, _square_tile(rows, columns, size))
+    if method == Method.MIX_SQUARES:
+        plane = plane._replace(tile=(_pixels_in_tile(columns.size, size), columns.size))
+    if method == Method.SEPARATE_SQUARES:
+        plane = plane._replace(tile=(rows.size, _pixels_in_tile(rows.size, size)))
     if method == Method.LINES:
         plane = _in_lines(plane, size, moved_bytes)
     if method != Method.ELEMENTS and _half_lines_pay(plane, size, moved_bytes):

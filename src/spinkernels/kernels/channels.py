@@ -1,0 +1,89 @@
+"""Transposes with one short side, as between NCHW and NHWC images.
+
+That side counts the channels, and the other the pixels. In one of the two arrays the pixels adjoin,
+each with all its channels. A tile has every channel.
+"""
+
+from itertools import chain
+
+from ..simd import memory
+from ..simd.control import loop, when
+from ..simd.elements import UNSIGNED
+from ..simd.program import features
+from ..simd.shuffles import transpose_squares
+from ..simd.values import concatenate, minimum
+from .tiles import SQUARE_BYTES, Axis, Method, Tile, block_shape, last_pixels, store_to_row
+
+
+def separate(tile: Tile, size: int, channels: int) -> None:
+    element, (_, pixels) = UNSIGNED[8 * size], block_shape(size, Method.SEPARATE)
+    for pixel in tile.columns.steps(pixels):
+        source = tile.source.advance(pixel * channels, element)
+        mixed = memory.load(source, element, pixels * channels)
+        for channel in range(channels):
+            out = tile.out.advance(channel * tile.rows.out_stride).advance(pixel, element)
+            store_to_row(out, mixed.shuffle(range(channel, mixed.width, channels)))
+
+
+def mix(tile: Tile, size: int, channels: int) -> None:
+    element, (pixels, _) = UNSIGNED[8 * size], block_shape(size, Method.MIX)
+    for pixel in tile.rows.steps(pixels):
+        source = tile.source.advance(pixel, element)
+        planes = [
+            memory.load(source.advance(channel * tile.columns.source_stride), element, pixels)
+            for channel in range(channels)
+        ]
+        padding = planes[:1] * ((1 << (channels - 1).bit_length()) - channels)
+        lanes = (i % channels * pixels + i // channels for i in range(pixels * channels))
+        mixed = concatenate(planes + padding).shuffle(lanes)
+        memory.store(tile.out.advance(pixel * channels, element), mixed)
+
+
+def _split_off_last(pixels: Axis, size: int) -> tuple[Axis, Axis]:
+    """The last few pixels go one item at a time, since their squares would pass the end."""
+    pixels = pixels.at_least(features().vector_bytes // size + last_pixels(size))
+    end = pixels.stop - last_pixels(size)
+    return pixels._replace(stop=end), pixels._replace(start=end)
+
+
+def separate_in_squares(tile: Tile, size: int) -> None:
+    """A pixel's last square also reads the next pixels' channels, and drops them."""
+    element, side = UNSIGNED[8 * size], SQUARE_BYTES // size
+    lanes, channels = features().vector_bytes // size, tile.rows.stop
+    pixels, last = _split_off_last(tile.columns, size)
+    lead = pixels.paying_lead(tile.out, size, lanes, tile.rows.out_stride)
+    for first in loop(0, channels, side):
+        for pixel in pixels.steps(lanes, lead):
+            source = tile.source.advance(pixel * pixels.source_stride).advance(first, element)
+            places = (source.advance(i * pixels.source_stride) for i in range(lanes))
+            pieces = [memory.load(place, element, side) for place in places]
+            rows = transpose_squares([concatenate(pieces[i::side]) for i in range(side)])
+            out = tile.out.advance(first * tile.rows.out_stride).advance(pixel, element)
+            for i, row in enumerate(rows):
+                with when(first + i < channels):
+                    store_to_row(out.advance(i * tile.rows.out_stride), row)
+    tile._replace(columns=last).copy_items(size)
+
+
+def mix_in_squares(tile: Tile, size: int) -> None:
+    """A pixel's last square also writes to the next pixels, before they get their own channels.
+
+    So a thread's last store to any byte is right, even where two threads' tiles overlap.
+    """
+    element, side = UNSIGNED[8 * size], SQUARE_BYTES // size
+    lanes, channels = features().vector_bytes // size, tile.columns.stop
+    pixels, last = _split_off_last(tile.rows, size)
+    lead = pixels.paying_lead(tile.source, size, lanes, tile.columns.source_stride)
+    for done in loop(0, channels, side):
+        first = (channels - 1) // side * side - done
+        sources = [
+            tile.source.advance(minimum(first + i, channels - 1) * tile.columns.source_stride)
+            for i in range(side)
+        ]
+        for pixel in pixels.steps(lanes, lead):
+            planes = [memory.load(at.advance(pixel, element), element, lanes) for at in sources]
+            squares = zip(*(row.split(side) for row in transpose_squares(planes)), strict=True)
+            out = tile.out.advance(pixel * pixels.out_stride).advance(first, element)
+            for i, piece in enumerate(chain.from_iterable(squares)):
+                memory.store(out.advance(i * pixels.out_stride), piece)
+    tile._replace(rows=last).copy_items(size)
