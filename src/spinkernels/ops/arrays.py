@@ -4,7 +4,9 @@ import ctypes
 import mmap
 import reprlib
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -104,17 +106,23 @@ def address_of(array: Array) -> int:
     return array.ctypes.data
 
 
-def is_small(spec: Spec) -> bool:
-    return spec.nbytes < _ALIGNED_FROM_BYTES
-
-
 def allocate(spec: Spec, *, aligned: bool = False) -> Array:
     """An uninitialised array. A large or `aligned` one starts on a cache line, unlike NumPy's."""
-    if is_small(spec) and not aligned:
-        return np.empty(*spec)
-    buffer: Any = np.empty(spec.nbytes + CACHE_LINE, np.uint8)
+    return allocator(spec, aligned=aligned)()
+
+
+def allocator(spec: Spec, *, aligned: bool = False) -> Callable[[], Array]:
+    """`allocate`, in half the time for each array."""
+    size = spec.nbytes
+    if size < _ALIGNED_FROM_BYTES and not aligned:
+        return partial(np.empty, *spec)
+    return partial(_on_a_cache_line, *spec, size + CACHE_LINE)
+
+
+def _on_a_cache_line(shape: tuple[int, ...], dtype: np.dtype[Any], room: int) -> Array:
+    buffer: Any = np.empty(room, np.uint8)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(buffer)) % CACHE_LINE
-    return np.ndarray(*spec, buffer, start)
+    return np.ndarray(shape, dtype, buffer, start)
 
 
 def in_huge_pages(memory: mmap.mmap) -> mmap.mmap:

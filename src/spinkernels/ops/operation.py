@@ -20,9 +20,9 @@ from .arrays import (
     Array,
     address_of,
     allocate,
+    allocator,
     as_array,
     checked_output,
-    is_small,
     may_overlap,
     same_memory,
     spec_of,
@@ -105,7 +105,7 @@ class Operation:
         if self._repeats.rivals(shape, plan, takes_out=takes_out):
             return
         readers = (*map(_reader, inputs), *[None] * len(results))
-        allocators = tuple(map(_allocator, results))
+        allocators = tuple(map(allocator, results))
         self._repeats.remember(
             shape, CheckedCall(options, plan.run_at, readers, allocators, takes_out, plan)
         )
@@ -189,10 +189,6 @@ def _is_plain_value(option: object) -> bool:
     # Being hashable is not enough: a tensor that gives an axis can change.
     kind = type(option)
     return isinstance(option, _IMMUTABLE) or (kind.__module__, kind.__name__) == ("torch", "dtype")
-
-
-def _allocator(spec: Spec) -> Callable[[], Array]:
-    return partial(np.empty, *spec) if is_small(spec) else partial(allocate, spec)
 
 
 def _reader(checked: Array | None) -> Callable[[Any], int | None] | None:
