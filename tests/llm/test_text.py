@@ -201,6 +201,8 @@ def test_a_list_of_templates_and_none(compressed, model, tmp_path):
         ({"temperature": 0.5}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
         ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
         ({"top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
+        ({"top_k": 3, "top_p": 0.75}, [0, 4 / 7, 0, 3 / 7]),
+        ({"top_k": 9, "top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
         ({"top_p": 1e-9}, [0, 1, 0, 0]),
         ({"temperature": 1e-320}, [0, 1, 0, 0]),
     ],
@@ -230,7 +232,7 @@ def test_top_p_keeps_what_a_full_sort_would(rng, top_p):
         order = sorted(range(len(logits)), key=lambda i, logits=logits: -logits[i])
         totals = np.exp(logits[order]).cumsum()
         count = 1 + (totals < top_p * totals[-1]).sum()
-        assert _nucleus(logits, top_p).tolist() == order[:count]
+        assert _nucleus(logits, np.exp(logits), top_p).tolist() == order[:count]
 
 
 def test_a_seed_repeats_and_bad_options_are_refused_at_once(model):

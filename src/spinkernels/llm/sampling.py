@@ -11,17 +11,14 @@ MAX_TOKENS, TEMPERATURE, TOP_K, TOP_P = 512, 0.3, 40, 0.9
 _GROUPS_FOR_A_CANDIDATE = 32
 
 
-def softmax(logits: Array) -> Array:
-    """Along the last axis."""
-    weights: Array = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    weights /= weights.sum(axis=-1, keepdims=True)
-    return weights
-
-
 def draw(logits: Array, rng: np.random.Generator) -> int:
     """An index, with the probability that the logits give it."""
-    totals = np.exp(logits - logits.max()).cumsum(dtype=np.float64)
-    return int(totals.searchsorted(rng.random() * totals[-1], side="right"))
+    return _draw(np.exp(logits - logits.max()).cumsum(dtype=np.float64), rng)
+
+
+def _draw(totals: Array, rng: np.random.Generator) -> int:
+    """From running totals of the weights."""
+    return int(totals.searchsorted(rng.random() * totals.item(-1), "right"))
 
 
 def _floor_of_largest(logits: Array, count: int) -> float:
@@ -30,25 +27,26 @@ def _floor_of_largest(logits: Array, count: int) -> float:
         return -math.inf
     # Ranking the largest of each group is several times quicker than ranking them all.
     groups = min(_GROUPS_FOR_A_CANDIDATE * count, len(logits))
-    largest = logits[: len(logits) // groups * groups].reshape(-1, groups).max(axis=0)
-    return float(np.partition(largest, -count)[-count])
+    largest = np.maximum.reduce(logits[: len(logits) // groups * groups].reshape(-1, groups))
+    largest.partition(-count)
+    return float(largest.item(-count))
 
 
 def _ranked(logits: Array, is_candidate: Array) -> Array:
-    ids = np.flatnonzero(is_candidate)
-    return ids[np.argsort(-logits[ids], stable=True)]
+    (ids,) = is_candidate.nonzero()
+    return ids[(-logits[ids]).argsort(stable=True)]
 
 
 def _likeliest(logits: Array, count: int) -> Array:
     return _ranked(logits, logits >= _floor_of_largest(logits, count))[:count]
 
 
-def _nucleus(logits: Array, share: float) -> Array:
-    """The fewest indices that hold this share of the probability."""
-    probabilities = softmax(logits)
+def _nucleus(logits: Array, weights: Array, share: float) -> Array:
+    """The fewest indices that hold this share of the weight."""
+    total = weights.sum()
     # Together, those below this hold less than 1 - share. Ranking them would outlast a token.
-    ids = _ranked(logits, probabilities >= (1 - share) / len(logits))
-    return ids[: probabilities[ids].cumsum().searchsorted(share) + 1]
+    ids = _ranked(logits, weights >= (1 - share) * total / len(weights))
+    return ids[: weights[ids].cumsum().searchsorted(share * total) + 1]
 
 
 class Sampler:
@@ -77,18 +75,26 @@ class Sampler:
         self._rng = generator(seed)
 
     def __call__(self, logits: Array) -> int:
+        # The weights push NumPy's code out of the caches, so each of its calls costs microseconds.
         best = int(logits.argmax())
-        if not math.isfinite(logits[best]):
+        if not math.isfinite(largest := logits.item(best)):
             raise ValueError("the model's logits are not finite; its weights may be damaged")
         if self._temperature == 0:
             return best
-        ids = _likeliest(logits, self._top_k) if self._top_k else np.arange(len(logits))
+        if self._top_k:
+            ids = _likeliest(logits, self._top_k)
+            totals = self._weights(logits[ids], largest).cumsum()
+            totals = totals[: totals.searchsorted(self._top_p * totals.item(-1)) + 1]
+            return int(ids.item(_draw(totals, self._rng)))
+        weights = self._weights(logits, largest)
+        ids = _nucleus(logits, weights, self._top_p) if self._top_p < 1 else np.arange(len(logits))
+        return int(ids.item(_draw(weights[ids].cumsum(), self._rng)))
+
+    def _weights(self, logits: Array, largest: float) -> Array:
         # Any lower would change no choice, and could overflow.
-        scaled = (logits[ids].astype(np.float64) - logits[best]) / max(self._temperature, 1e-200)
-        if self._top_p < 1:
-            kept = _nucleus(scaled, self._top_p)
-            ids, scaled = ids[kept], scaled[kept]
-        return int(ids[draw(scaled, self._rng)])
+        temperature = max(self._temperature, 1e-200)
+        weights: Array = np.exp((logits.astype(np.float64) - largest) / temperature)
+        return weights
 
 
 def generator(seed: int | None) -> np.random.Generator:
