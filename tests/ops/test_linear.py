@@ -8,8 +8,8 @@ from tests.products import exact_case
 from tests.safety.test_guard_pages import guarded
 from tests.support import FLOATS, Poisoned, assert_same_bits, misaligned, wide
 
-#: One token, two, a few, and many. The last two end in a short tile.
-COUNTS = (1, 2, 7, 19)
+#: Each direct tile, several of those, and staged ones. All but the first two end in a short tile.
+COUNTS = (1, 2, 3, 7, 11, 19, 35)
 
 
 def relative_error(got, expected):

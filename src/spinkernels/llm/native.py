@@ -28,7 +28,7 @@ from .decoder import Decoder
 
 # The fewest whole tiles of 8 tokens that every tuning stages. Fewer would need other kernels, which
 # take longer to compile than they save.
-_FEWEST_KEPT = 24
+_FEWEST_KEPT = 40
 # Rope's angles are computed for this many positions. The weights push NumPy's code out of the
 # caches, so each of its functions costs a token microseconds, however small the arrays are.
 _ANGLES_AT_ONCE = 64

@@ -221,13 +221,15 @@ class Tuning:
     staged_tile: tuple[int, int] = (1, 2)
     #: Up to this many tokens, weights are unpacked in registers and not into scratch.
     most_direct_tokens: int = 4
+    #: With VNNI, up to this many scale each group's sums and not its codes. See `ScaledDots`.
+    most_scaled_tokens: int = 1
     #: Unpacked weights share the first-level cache with the tokens that stream through it.
     staged_weight_bytes: int = 16 * _KIB
     #: The tokens that share one unpacking of the weight.
     token_block_bytes: int = 512 * _KIB
     #: A few tokens read this many panels side by side, or as many as the registers have sums for.
     weight_streams: int = 1
-    #: At least this many where the tokens fill a tile, and so are bound by arithmetic.
+    #: At least this many where the tokens fill a tile of an 8-bit weight.
     full_tile_streams: int = 1
     #: How far ahead of a few tokens the weight is prefetched, in all those streams together.
     weights_ahead_bytes: int = 2 * _KIB
@@ -305,7 +307,7 @@ INTEL_AVX2_TUNING = replace(
 )
 # With VNNI, unpacking costs as much as multiplying four tokens, so staging pays sooner. The CPUs
 # that have it but not AVX-512 are Intel's.
-AVX2_VNNI_TUNING = replace(INTEL_AVX2_TUNING, most_direct_tokens=4)
+AVX2_VNNI_TUNING = replace(INTEL_AVX2_TUNING, most_direct_tokens=4, most_scaled_tokens=4)
 _SHARED_BY_AVX512 = Tuning(
     streaming_bytes=24 * _MIB,
     prefetches_in_order=True,
@@ -419,6 +421,8 @@ ZEN5_TUNING = replace(
     delays_int16=True,
     fuses_strips=True,
     tiles_without_borders=True,
+    most_direct_tokens=16,
+    most_scaled_tokens=8,
     full_tile_streams=2,
     largest_cached_model_bytes=128 * _MIB,
     prefetched_transpose_bytes=12 * _MIB,

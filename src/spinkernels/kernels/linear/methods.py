@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from ...simd import dots, memory
 from ...simd.elements import I8, I16, I32, I64, U8, U16
-from ...simd.program import features, target
+from ...simd.program import features, target, tuning
 from ...simd.target import Features
 from ...simd.values import Value, constant
 from .layout import BOTH_BYTES, CORRECTIONS, QUAD, QUADS, PackedGroup, code_offset, has_corrections
@@ -202,11 +202,43 @@ class NibblePairs(Method):
 
 @dataclass(frozen=True)
 class ScaledDots(Method):
-    """VNNI for one token, where scaling a group's sum is far less work than scaling its codes."""
+    """VNNI for a few tokens, where scaling a group's sums is less work than scaling its codes."""
 
     @property
     def steps(self) -> int:
         return QUADS + 1
+
+    def fits_registers(self, totals: int) -> bool:
+        # Each total has its group's sum beside it.
+        return 2 * totals < features().registers
+
+    def operands(self, group: PackedGroup) -> Operands:
+        return lambda step: group.codes(step) if step < QUADS else group.scales()
+
+    def accumulate(self, totals: Totals, operands: Operands, tokens: Sequence[Value]) -> Totals:
+        starts = (_broadcast(token.advance(CORRECTIONS[self.bits])) for token in tokens)
+        sums = [[start] * len(totals[0]) for start in starts]
+        for quad in range(QUADS):
+            weights = operands(quad)
+            for row, token in zip(sums, tokens, strict=True):
+                x = _quad_of(token, quad)
+                row[:] = (dots.vpdpbusd(s, w, x) for s, w in zip(row, weights, strict=True))
+        scales, rows = operands(QUADS), zip(totals, sums, strict=True)
+        return [list(map(self._add_scaled, *row, scales)) for row in rows]
+
+    def _add_scaled(self, total: Value, group_sum: Value, scale: Value) -> Value:
+        if self.bits == 4:
+            # The sum is at most 32·8·127, which fits int16. Its upper half meets the scale's zeros.
+            return dots.vpdpwssd(total, group_sum, scale)
+        return total + group_sum * scale
+
+
+@dataclass(frozen=True)
+class SplitDots(ScaledDots):
+    """One token has two sums for a group, or each dot instruction would wait for the one before."""
+
+    def fits_registers(self, totals: int) -> bool:
+        return True
 
     def operands(self, group: PackedGroup) -> Operands:
         def codes(quad: int) -> list[Value]:
@@ -323,8 +355,8 @@ def method_for(cpu: Features, bits: int, tokens: int, *, staged: bool) -> Method
         return ByteDots(bits, saturating_dot, is_unsigned=True)
     if has_corrections(cpu) and not cpu.vnni:
         return NibblePairs(bits)
-    if cpu.vnni and tokens == 1 and bits != 8:
-        return ScaledDots(bits)
+    if cpu.vnni and bits != 8 and not staged and tokens <= tuning().most_scaled_tokens:
+        return SplitDots(bits) if tokens == 1 else ScaledDots(bits)
     if cpu.family == "x86":
         return ByteDots(bits, dots.vpdpbusd if cpu.vnni else _dot_in_int16, is_unsigned=True)
     if bits != 8 and not (staged and cpu.dotprod):

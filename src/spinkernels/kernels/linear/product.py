@@ -61,6 +61,12 @@ def _spans(row: Row) -> Iterable[Span]:
     return (Span(start, row.lanes) for start in range(0, row.length, row.lanes))
 
 
+def _prefetch_all(start: Value, size: Index) -> None:
+    """Wherever they begin in a cache line."""
+    for offset in loop(0, size + LINE, LINE):
+        memory.prefetch(start.advance(offset), cache_level=2)
+
+
 class _Writer:
     def __init__(self, kernel: Product, call: Invocation) -> None:
         self.kernel, self.call = kernel, call
@@ -150,6 +156,8 @@ class _Writer:
         runs = (self.groups + (longest - 1)) // longest
         run = (self.groups + runs - 1) // runs
         staging = self.call.scratch(U16, longest * group_bytes // 2).address
+        row_scales = self.call.address("row_scales").advance(tile * self.tile_rows, F32)
+        _prefetch_all(row_scales, self.tile_rows * F32.size)
         for start in loop(0, self.groups, run):
             end = minimum(start + run, self.groups)
             for group in loop(start, end):
@@ -164,6 +172,10 @@ class _Writer:
                 end * (self.kernel.bits * LINE),
                 self.panel_bytes * self.kernel.panels,
             )
+            # Their scales are too slow a stream for the hardware to prefetch.
+            for _, scales in panels if self.kernel.bits != 8 else ():
+                coming = scales.advance(following // (self.kernel.bits * LINE) * (PANEL // 2))
+                _prefetch_all(coming, run * (PANEL // 2))
             for token in loop(first, stop, self.kernel.tokens):
                 share = minimum((token - first) // self.kernel.tokens, self.kernel.bits - 1) * run
 
