@@ -225,6 +225,9 @@ class Tuning:
     most_scaled_tokens: int = 1
     #: Unpacked weights share the first-level cache with the tokens that stream through it.
     staged_weight_bytes: int = 16 * _KIB
+    #: For each group, a staged tile prefetches this many lines of each panel. With one, the few
+    #: tiles of a short prompt leave some of the weight unfetched.
+    staged_prefetches: int = 1
     #: The tokens that share one unpacking of the weight.
     token_block_bytes: int = 512 * _KIB
     #: A few tokens read this many panels side by side, or as many as the registers have sums for.
@@ -423,6 +426,7 @@ ZEN5_TUNING = replace(
     tiles_without_borders=True,
     most_direct_tokens=16,
     most_scaled_tokens=8,
+    staged_prefetches=2,
     full_tile_streams=2,
     largest_cached_model_bytes=128 * _MIB,
     prefetched_transpose_bytes=12 * _MIB,

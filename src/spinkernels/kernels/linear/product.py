@@ -177,9 +177,9 @@ class _Writer:
                 coming = scales.advance(following // (self.kernel.bits * LINE) * (PANEL // 2))
                 _prefetch_all(coming, run * (PANEL // 2))
             for token in loop(first, stop, self.kernel.tokens):
-                share = minimum((token - first) // self.kernel.tokens, self.kernel.bits - 1) * run
-
-                wanted = [codes.advance(following + share * LINE) for codes, _ in panels]
+                shares = self._shares((token - first) // self.kernel.tokens)
+                offsets = [following + share * run * LINE for share in shares]
+                wanted = [codes.advance(offset) for codes, _ in panels for offset in offsets]
                 operands = partial(self._staged_operands, staging, start, wanted)
                 sums = self.sums.part((token - first) * self.tile_rows, self.tile_rows)
                 if tuning().prefetches_result_rows:
@@ -189,6 +189,11 @@ class _Writer:
                 with when(end == self.groups):
                     self._add_remainders(sums, panels, token, stop)
                     self._finish(sums, tile * self.tile_rows, token, stop)
+
+    def _shares(self, tile: Value) -> list[Value]:
+        """Those that a tile of tokens prefetches. A run has one for each bit of a code."""
+        count = tuning().staged_prefetches
+        return [minimum(tile * count + i, self.kernel.bits - 1) for i in range(count)]
 
     def _prefetch_results(self, tile: Value, first: Index, stop: Value) -> None:
         output, rows = self.kernel.output, self.call.integer("rows")
