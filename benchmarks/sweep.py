@@ -37,6 +37,9 @@ def _contests():
     yield cases.hadamard, (2048, 4096), f32, {}
     yield cases.transpose, (3001, 3003), f32, plain
     yield cases.transpose, (2048, 32, 128), f32, {"axes": (1, 0, 2), **plain}
+    # Attention's heads, whose rows compete for cache sets.
+    for shape in [(128, 32, 64), (2048, 32, 64), (32, 1024, 64)]:
+        yield cases.transpose, shape, np.float16, {"axes": (1, 0, 2), **plain}
     for shape, axes in itertools.product(
         [(5000, 3, 3), (500, 20, 8), (16, 300, 64)], [(0, 2, 1), (1, 0, 2), (2, 1, 0), (2, 0, 1)]
     ):

@@ -359,10 +359,10 @@ def test_mixed_channels_keep_out_of_a_neighbour(rng, channels):
 
 
 @pytest.mark.parametrize("shape", [(2, 37, 5, 33), (1, 5, 37, 33), (3, 300, 2, 64)])
-def test_long_runs_in_either_order(rng, shape):
+def test_long_runs_in_either_order_or_in_bands(rng, shape):
     x = random_bits(rng, shape, np.uint32)
-    for least_bytes in (0, None):
-        with tuned(runs_follow_source_bytes=least_bytes):
+    for least_bytes, bands in [(0, False), (None, False), (0, True)]:
+        with tuned(runs_follow_source_bytes=least_bytes, bands_short_runs=bands):
             assert_same_bits(sk.transpose_copy(x, 1, 2), x.swapaxes(1, 2))
 
 

@@ -44,6 +44,9 @@ _SHORT_SOURCE_ROW = 4 * CACHE_LINE
 _HALF_LINES_TILE = 128, 512
 # In a shorter row, the steps of `Method.HALF_LINES` that overlap at its ends cost too much.
 _FEWEST_HALF_LINES_COLUMNS = 64
+# The tile of `Tuning.bands_short_runs`, and its runs. Longer ones need none if one side is short.
+_BAND_OF_RUNS, _FEW_RUNS = (32, 8), 16
+_BANDED_RUN_BYTES, _FEW_BANDED_BYTES = range(32, 512), range(32, 256)
 # A wider staged tile would not fit the first-level cache.
 _WIDEST_STAGED_TILE = 128
 # Result rows shorter than this share pages.
@@ -56,7 +59,7 @@ _FILLING_STRIDE = 2048
 _ONE_SET_STRIDE = 64 * 1024
 # Threads get about equal work from this many tiles down a plane.
 _ROW_SHARES = 16
-# An inner loop below this length gives way to the longest axis.
+# An inner loop below this length gives way to the longest axis, and among equals the densest.
 _SHORT_LOOP = 8
 # With fewer small pixels, the overlapping last vector and the items after it cost too much.
 _MANY_PIXELS = 1024
@@ -116,6 +119,18 @@ def _tile_of_runs(rows: Axis, columns: Axis, run_bytes: int) -> tuple[int, int]:
         return _square_tile(rows, columns, run_bytes // 4)
     # Runs of whole cache lines gain nothing from tiling, so one array is taken in order.
     return _tile(rows, columns, 1, 4 * _tile_bytes() // run_bytes)
+
+
+def _plane_of_runs(rows: Axis, columns: Axis, run_bytes: int, moved_bytes: int) -> Plane:
+    banded = _BANDED_RUN_BYTES if min(rows.size, columns.size) > _FEW_RUNS else _FEW_BANDED_BYTES
+    if _tuning().bands_short_runs and run_bytes in banded:
+        return Plane(Method.RUNS, rows, columns, _tile(rows, columns, *_BAND_OF_RUNS), run_bytes)
+    least_bytes = _tuning().runs_follow_source_bytes
+    may_follow_source = least_bytes is not None and moved_bytes >= least_bytes
+    if may_follow_source and run_bytes >= LONG_RUN_BYTES and 1 < rows.size <= columns.size:
+        # With the source in order, the result is written as fewer streams than would be read.
+        rows, columns = columns, rows
+    return Plane(Method.RUNS, rows, columns, _tile_of_runs(rows, columns, run_bytes), run_bytes)
 
 
 def _staging_pays(rows: Axis, columns: Axis, size: int, moved_bytes: int) -> bool:
@@ -403,19 +418,14 @@ def choose_plane(axes: list[Axis], size: int, moved_bytes: int) -> Plane:
             return Plane(Method.CONTIGUOUS, _NO_AXIS, columns, tile, run_bytes=size)
         columns = axes.pop()
         rows = _take_nearest_in_source(axes)
-        least_bytes = _tuning().runs_follow_source_bytes
-        may_follow_source = least_bytes is not None and moved_bytes >= least_bytes
-        if may_follow_source and run_bytes >= LONG_RUN_BYTES and 1 < rows.size <= columns.size:
-            # With the source in order, the result is written as fewer streams than would be read.
-            rows, columns = columns, rows
-        tile = _tile_of_runs(rows, columns, run_bytes)
-        return Plane(Method.RUNS, rows, columns, tile, run_bytes)
+        return _plane_of_runs(rows, columns, run_bytes, moved_bytes)
 
     rows = _take_nearest_in_source(axes)
     method = _transposing_method(rows, columns, size) or Method.ELEMENTS
     if method == Method.ELEMENTS and columns.size < _SHORT_LOOP:
         axes += rows, columns
-        columns = axes.pop(axes.index(max(axes)))
+        longest = max(axes, key=lambda a: (a.size, -abs(a.source_stride) - abs(a.out_stride)))
+        columns = axes.pop(axes.index(longest))
         rows = _take_nearest_in_source(axes)
     plane = Plane(method, rows, columns, _square_tile(rows, columns, size))
     if method == Method.MIX_SQUARES:

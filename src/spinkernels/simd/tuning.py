@@ -133,6 +133,9 @@ class Tuning:
     follows_crowded_source: bool = False
     #: From this many bytes moved, a permute of long runs may read in order, not write in order.
     runs_follow_source_bytes: int | None = None
+    #: Whether runs of up to a few lines are read from a few rows at a time. Taking either array in
+    #: order is up to four times slower where the other's rows compete for cache sets.
+    bands_short_runs: bool = False
     #: Whether `Method.BANDS` is used.
     transposes_in_bands: bool = False
     #: Up to this length, a half type's norm measures the next row before it writes this one. Such
@@ -415,6 +418,7 @@ ZEN5_TUNING = replace(
     follows_crowded_source=True,
     most_staged_wide_bytes=24 * _MIB,
     avoids_short_streams=True,
+    bands_short_runs=True,
     shortest_aligned_norm_bytes=8 * _KIB,
     aligns_half_norms=True,
     pairs_int16=False,
