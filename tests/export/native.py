@@ -66,6 +66,8 @@ SSE2 = Machine("x86_64", None, "Opteron_G1")
 # qemu 7.2 faults on lanes that a masked load leaves out, so these tails need a real CPU.
 AVX2 = Machine("x86_64", "avx2", None)
 AVX512 = Machine("x86_64", "avx512", None)
+AVX2_VNNI = Machine("x86_64", "avx2-vnni", None)
+AVX512_VNNI = Machine("x86_64", "avx512-vnni", None)
 
 # Every buffer ends at a page that cannot be touched, so reading or writing past one is a crash.
 _DRIVER = r"""

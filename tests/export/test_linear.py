@@ -47,6 +47,8 @@ def check_exactly(machine, folder, cases):
         pytest.param(native.I8MM, {"sdot", "smmla"}, id="i8mm"),
         pytest.param(native.SSE2, set(), id="sse2", marks=SLOW),
         pytest.param(native.AVX2, set(), id="avx2", marks=SLOW),
+        pytest.param(native.AVX2_VNNI, set(), id="avx2-vnni", marks=SLOW),
+        pytest.param(native.AVX512_VNNI, set(), id="avx512-vnni", marks=SLOW),
     ],
 )
 def test_the_integers_are_exact_up_to_the_longest_row(tmp_path, machine, instructions, bits):

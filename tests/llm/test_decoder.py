@@ -69,7 +69,7 @@ def test_the_native_sequence_has_the_plain_decoders_bits(variant, set_threads, k
         assert_same_bits(np.vstack(pieces), expected)
         assert len(cache) == len(IDS)
         # Most tokens then skip the end of the last layer, but later ones still attend to them.
-        for first in (24, 25, 129):
+        for first in (24, 25, 40, 41, 129):
             cache = model.new_cache()
             lasts = [model.logits(ids, cache, last_only=True) for ids in np.split(IDS, [first])]
             assert_same_bits(np.vstack(lasts), expected[[first - 1, -1]])

@@ -6,6 +6,7 @@ import pytest
 import spinkernels as sk
 from spinkernels.kernels.tiles import Method
 from spinkernels.ops.layout import contiguous_strides, copy_problem
+from spinkernels.ops.planes import _pixels_in_tile
 from spinkernels.ops.plans import using_target
 from spinkernels.runtime.host import emulating
 from spinkernels.runtime.plan import Spec
@@ -320,7 +321,7 @@ def test_every_count_of_channels_stays_inside_its_arrays(rng, dtype):
     line = 64 // np.dtype(dtype).itemsize
     # Around the fewest pixels for a vector, and with a last tile of every shortness that matters.
     for channels in range(2, line + 1):
-        tile = 256 // channels * line
+        tile = _pixels_in_tile(channels, np.dtype(dtype).itemsize)
         for pixels in (*range(line, line + 5), *range(4 * tile, 4 * tile + 5), 4096):
             check_guarded(random_bits(rng, (2, pixels, channels), dtype))
             check_guarded(random_bits(rng, (2, channels, pixels), dtype))
@@ -347,18 +348,24 @@ def test_channels_in_squares_at_every_offset(rng, shape, dtype, method):
         check_at_every_offset_from_a_cache_line(rng, x)
 
 
+@pytest.mark.usefixtures("threads_for_any_job")
 @pytest.mark.parametrize("channels", [5, 17])
-def test_mixed_channels_keep_out_of_a_neighbour(rng, channels):
+def test_mixed_channels_keep_out_of_a_neighbour(rng, set_threads, channels):
     """Their stores overlap, which neither a gap between images nor another thread may show."""
-    x = random_bits(rng, (3, channels, 40_001), np.uint8)
-    whole = np.zeros((3, 40_005, channels), np.uint8)
-    for _ in range(20):
+    set_threads(4)
+    # The last tile has one pixel, and so reaches back into the one before.
+    pixels = 2 * _pixels_in_tile(channels, 1) + 1
+    x = misaligned(random_bits(rng, (3, channels, pixels), np.uint8), 0)
+    whole = np.zeros((3, pixels + 4, channels), np.uint8)
+    for _ in range(500):
         assert_same_bits(sk.transpose_copy(x, 1, 2, out=whole[:, :-4]), x.swapaxes(1, 2))
         assert not whole[:, -4:].any()
         whole[:] = 0
 
 
-@pytest.mark.parametrize("shape", [(2, 37, 5, 33), (1, 5, 37, 33), (3, 300, 2, 64)])
+@pytest.mark.parametrize(
+    "shape", [(2, 37, 5, 33), (1, 5, 37, 33), (3, 300, 2, 64), (2, 41, 35, 75)]
+)
 def test_long_runs_in_either_order_or_in_bands(rng, shape):
     x = random_bits(rng, shape, np.uint32)
     for least_bytes, bands in [(0, False), (None, False), (0, True)]:

@@ -66,9 +66,9 @@ def separate_in_squares(tile: Tile, size: int) -> None:
 
 
 def mix_in_squares(tile: Tile, size: int) -> None:
-    """A pixel's last square also writes to the next pixels, before they get their own channels.
+    """A pixel's last square also writes to the next pixels, so squares go from last to first.
 
-    So a thread's last store to any byte is right, even where two threads' tiles overlap.
+    A thread's last store to any byte is then right, even where two threads' tiles overlap.
     """
     element, side = UNSIGNED[8 * size], SQUARE_BYTES // size
     lanes, channels = features().vector_bytes // size, tile.columns.stop

@@ -55,7 +55,7 @@ class Method(IntEnum):
     #: `LINES` with blocks twice as wide. Each line of the result is then written at one go, and
     #: need not stay in a cache set that its neighbours compete for.
     WIDE_LINES = auto()
-    #: `MIX` and `SEPARATE` for any count of channels, with a vector of squares along the pixels.
+    #: `MIX` and `SEPARATE` for more channels, up to a cache line, in vectors of squares.
     MIX_SQUARES = auto()
     SEPARATE_SQUARES = auto()
 
@@ -129,7 +129,7 @@ def channel_counts(size: int) -> range:
 
 
 def last_pixels(size: int) -> int:
-    """How many further pixels one pixel's last square can reach, beyond `channel_counts`."""
+    """How many further pixels a square can reach, for any count above `channel_counts`."""
     return max((SQUARE_BYTES // size - 1) // channel_counts(size).stop, 1)
 
 

@@ -75,7 +75,7 @@ class Sampler:
         self._rng = generator(seed)
 
     def __call__(self, logits: Array) -> int:
-        # The weights push NumPy's code out of the caches, so each of its calls costs microseconds.
+        # The model pushes NumPy's code out of the caches, so each of its calls costs microseconds.
         best = int(logits.argmax())
         if not math.isfinite(largest := logits.item(best)):
             raise ValueError("the model's logits are not finite; its weights may be damaged")

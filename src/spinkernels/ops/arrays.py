@@ -112,7 +112,7 @@ def allocate(spec: Spec, *, aligned: bool = False) -> Array:
 
 
 def allocator(spec: Spec, *, aligned: bool = False) -> Callable[[], Array]:
-    """`allocate`, in half the time for each array."""
+    """A function that does what `allocate` does, with the sizes worked out beforehand."""
     size = spec.nbytes
     if size < _ALIGNED_FROM_BYTES and not aligned:
         return partial(np.empty, *spec)

@@ -133,7 +133,7 @@ def _tiling(count: int, rows: int, bits: int, record_bytes: int) -> tuple[int, i
     # Whole bytes need no unpacking, so staging them pays only later.
     if count <= tuning.most_direct_tokens * (2 if bits == 8 else 1):
         few = min(1 << (count - 1).bit_length(), tokens)
-        least = tuning.full_tile_streams if few == tokens and bits == 8 else 1
+        least = tuning.eight_bit_streams if few == tokens and bits == 8 else 1
         streams = max(tuning.weight_streams, least)
         return min(streams, panels * tokens // few), few, False, max(count, 1)
     # A block's tokens are read again for every tile of rows, so they should stay in the cache.

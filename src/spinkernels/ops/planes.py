@@ -44,9 +44,10 @@ _SHORT_SOURCE_ROW = 4 * CACHE_LINE
 _HALF_LINES_TILE = 128, 512
 # In a shorter row, the steps of `Method.HALF_LINES` that overlap at its ends cost too much.
 _FEWEST_HALF_LINES_COLUMNS = 64
-# The tile of `Tuning.bands_short_runs`, and its runs. Longer ones need none if one side is short.
-_BAND_OF_RUNS, _FEW_RUNS = (32, 8), 16
-_BANDED_RUN_BYTES, _FEW_BANDED_BYTES = range(32, 512), range(32, 256)
+# The tile of `Tuning.bands_short_runs`, and the lengths of run that gain from it.
+_BAND_OF_RUNS, _BANDED_RUN_BYTES = (32, 8), range(32, 512)
+# Where one side has up to so many runs, only the shorter ones gain.
+_FEW_RUNS, _BANDED_RUN_BYTES_IF_FEW = 16, range(32, 256)
 # A wider staged tile would not fit the first-level cache.
 _WIDEST_STAGED_TILE = 128
 # Result rows shorter than this share pages.
@@ -61,7 +62,7 @@ _ONE_SET_STRIDE = 64 * 1024
 _ROW_SHARES = 16
 # An inner loop below this length gives way to the longest axis, and among equals the densest.
 _SHORT_LOOP = 8
-# With fewer small pixels, the overlapping last vector and the items after it cost too much.
+# With fewer pixels, the overlapping last vector and the items after it cost too much.
 _MANY_PIXELS = 1024
 
 
@@ -122,7 +123,8 @@ def _tile_of_runs(rows: Axis, columns: Axis, run_bytes: int) -> tuple[int, int]:
 
 
 def _plane_of_runs(rows: Axis, columns: Axis, run_bytes: int, moved_bytes: int) -> Plane:
-    banded = _BANDED_RUN_BYTES if min(rows.size, columns.size) > _FEW_RUNS else _FEW_BANDED_BYTES
+    has_few = min(rows.size, columns.size) <= _FEW_RUNS
+    banded = _BANDED_RUN_BYTES_IF_FEW if has_few else _BANDED_RUN_BYTES
     if _tuning().bands_short_runs and run_bytes in banded:
         return Plane(Method.RUNS, rows, columns, _tile(rows, columns, *_BAND_OF_RUNS), run_bytes)
     least_bytes = _tuning().runs_follow_source_bytes

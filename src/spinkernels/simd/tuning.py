@@ -224,7 +224,7 @@ class Tuning:
     staged_tile: tuple[int, int] = (1, 2)
     #: Up to this many tokens, weights are unpacked in registers and not into scratch.
     most_direct_tokens: int = 4
-    #: With VNNI, up to this many scale each group's sums and not its codes. See `ScaledDots`.
+    #: With VNNI, a direct tile of up to this many tokens takes `ScaledDots`, below 8 bits.
     most_scaled_tokens: int = 1
     #: Unpacked weights share the first-level cache with the tokens that stream through it.
     staged_weight_bytes: int = 16 * _KIB
@@ -235,8 +235,8 @@ class Tuning:
     token_block_bytes: int = 512 * _KIB
     #: A few tokens read this many panels side by side, or as many as the registers have sums for.
     weight_streams: int = 1
-    #: At least this many where the tokens fill a tile of an 8-bit weight.
-    full_tile_streams: int = 1
+    #: At least this many at 8 bits, if the tokens fill a tile. Their loads are then the limit.
+    eight_bit_streams: int = 1
     #: How far ahead of a few tokens the weight is prefetched, in all those streams together.
     weights_ahead_bytes: int = 2 * _KIB
     #: Whether those prefetches go between a group's steps, and not in one burst before them.
@@ -431,7 +431,7 @@ ZEN5_TUNING = replace(
     most_direct_tokens=16,
     most_scaled_tokens=8,
     staged_prefetches=2,
-    full_tile_streams=2,
+    eight_bit_streams=2,
     largest_cached_model_bytes=128 * _MIB,
     prefetched_transpose_bytes=12 * _MIB,
     unprefetched_staging_bytes=10 * _MIB,

@@ -228,7 +228,8 @@ class ScaledDots(Method):
 
     def _add_scaled(self, total: Value, group_sum: Value, scale: Value) -> Value:
         if self.bits == 4:
-            # The sum is at most 32·8·127, which fits int16. Its upper half meets the scale's zeros.
+            # Once corrected, the sum is of 32 codes within ±8 times integers within ±127. So it
+            # fits int16, and its upper half meets the scale's zeros.
             return dots.vpdpwssd(total, group_sum, scale)
         return total + group_sum * scale
 
