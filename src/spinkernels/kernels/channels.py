@@ -48,18 +48,13 @@ def _split_off_last(pixels: Axis, size: int) -> tuple[Axis, Axis]:
 
 def separate_in_squares(tile: Tile, size: int) -> None:
     """A pixel's last square also reads the next pixels' channels, and drops them."""
-    element, side = UNSIGNED[8 * size], SQUARE_BYTES // size
-    lanes, channels = features().vector_bytes // size, tile.rows.stop
+    side, lanes, channels = SQUARE_BYTES // size, features().vector_bytes // size, tile.rows.stop
     pixels, last = _split_off_last(tile.columns, size)
     lead = pixels.paying_lead(tile.out, size, lanes, tile.rows.out_stride)
     for first in loop(0, channels, side):
         for pixel in pixels.steps(lanes, lead):
-            source = tile.source.advance(pixel * pixels.source_stride).advance(first, element)
-            places = (source.advance(i * pixels.source_stride) for i in range(lanes))
-            pieces = [memory.load(place, element, side) for place in places]
-            rows = transpose_squares([concatenate(pieces[i::side]) for i in range(side)])
-            out = tile.out.advance(first * tile.rows.out_stride).advance(pixel, element)
-            for i, row in enumerate(rows):
+            source, out = tile.corners(size, first, pixel)
+            for i, row in enumerate(tile.squares(size, source, 0, lanes, side)):
                 with when(first + i < channels):
                     store_to_row(out.advance(i * tile.rows.out_stride), row)
     tile._replace(columns=last).copy_items(size)

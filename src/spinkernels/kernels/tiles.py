@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 from ..simd import memory
 from ..simd.control import Variable, loop, when
-from ..simd.elements import I64, U8
+from ..simd.elements import I64, U8, UNSIGNED
 from ..simd.kernel import Invocation
 from ..simd.program import tuning
+from ..simd.shuffles import transpose_squares
 from ..simd.target import CACHE_LINE
 from ..simd.tuning import Tuning
-from ..simd.values import Value, as_value, maximum, minimum, where
+from ..simd.values import Index, Value, as_value, concatenate, maximum, minimum, where
 
 #: The width of the squares that are transposed in registers.
 SQUARE_BYTES = 16
@@ -177,6 +178,23 @@ class Tile(NamedTuple):
     out: Value
     rows: Axis
     columns: Axis
+
+    def corners(self, size: int, row: Index, column: Index) -> tuple[Value, Value]:
+        """Where one element of a true transpose is in the source, and in the result."""
+        element = UNSIGNED[8 * size]
+        return (
+            self.source.advance(column * self.columns.source_stride).advance(row, element),
+            self.out.advance(row * self.rows.out_stride).advance(column, element),
+        )
+
+    def squares(self, size: int, source: Value, first: int, count: int, length: int) -> list[Value]:
+        """Take `length` elements from some source rows, side by side, and transpose each square."""
+        element, side = UNSIGNED[8 * size], SQUARE_BYTES // size
+        places = (
+            source.advance(i * self.columns.source_stride) for i in range(first, first + count)
+        )
+        pieces = [memory.load(place, element, length) for place in places]
+        return transpose_squares([concatenate(pieces[i::side]) for i in range(side)])
 
     def items(self, unroll: int = 1) -> Iterator[tuple[Value, Value]]:
         """The source and the destination of each item."""

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from ..simd import memory
 from ..simd.control import loop, when
-from ..simd.elements import BOOL, I64, UNSIGNED
+from ..simd.elements import BOOL, I64
 from ..simd.kernel import Invocation
 from ..simd.program import Effort, features, program, tuning
-from ..simd.shuffles import transpose_quarters, transpose_squares, unzip_quarters
+from ..simd.shuffles import transpose_quarters, unzip_quarters
 from ..simd.streaming import copy, copy_lines, prefetch_stream_ends, stream
 from ..simd.target import CACHE_LINE
-from ..simd.values import Index, Value, as_value, concatenate, constant, where
+from ..simd.values import Index, Value, as_value, constant, where
 from .channels import mix, mix_in_squares, separate, separate_in_squares
 from .tiles import (
     FEWEST_COLUMNS,
@@ -110,7 +110,7 @@ class Copy:
             for column in tile.columns.at_least(columns).steps(columns):
                 if prefetches is not None and _prefetches_far():
                     with when(prefetches):
-                        source, out = self._corners(tile, row + _LINES_AHEAD * rows, column)
+                        source, out = tile.corners(self.size, row + _LINES_AHEAD * rows, column)
                         _prefetch_rows(source, tile.columns.source_stride, columns)
                         _prefetch_rows(out, tile.rows.out_stride, rows)
                 self._transpose_block(tile, row, column, rows, columns)
@@ -183,7 +183,7 @@ class Copy:
             for column in columns.steps(width, lead):
                 if _prefetches_far():
                     with when(call.integer("prefetches") != 0):
-                        _, out = self._corners(tile, row + ahead, column)
+                        _, out = tile.corners(self.size, row + ahead, column)
                         _prefetch_rows(out, rows.out_stride, side)
                 self._transpose_block(staged, row, column, side, width)
 
@@ -195,7 +195,7 @@ class Copy:
         column_lead = columns.paying_lead(tile.out, self.size, width, out_stride)
         for row in rows.steps(height, row_lead):
             for column in columns.steps(width, column_lead):
-                source, out = self._corners(tile, row, column)
+                source, out = tile.corners(self.size, row, column)
                 with when(is_far):
                     _prefetch_rows(source.advance(_LINES_AHEAD * CACHE_LINE), source_stride, width)
                     _prefetch_rows(out.advance(height * out_stride), out_stride, height)
@@ -206,7 +206,7 @@ class Copy:
         """Each of a block's lines in the result, with its row."""
         side, count = SQUARE_BYTES // self.size, CACHE_LINE // self.size
         # Each quarter of a vector now holds a quarter of some line of the result.
-        squares = [self._squares(tile, source, i, side, count) for i in range(0, count, side)]
+        squares = [tile.squares(self.size, source, i, side, count) for i in range(0, count, side)]
         for first, quarters in enumerate(zip(*squares, strict=True)):
             for i, line in enumerate(transpose_quarters(quarters)):
                 yield first + i * side, line
@@ -217,19 +217,11 @@ class Copy:
         lead = columns.paying_lead(tile.out, self.size, width, rows.out_stride)
         for column in columns.steps(width, lead):
             for row in rows.steps(height):
-                source, out = self._corners(tile, row, column)
-                halves = (self._squares(tile, source, at, height, height) for at in (0, height))
+                source, out = tile.corners(self.size, row, column)
+                halves = (tile.squares(self.size, source, at, height, height) for at in (0, height))
                 upper, lower = zip(*map(unzip_quarters, *halves), strict=True)
                 for i, line in enumerate(upper + lower):
                     store_to_row(out.advance(i * rows.out_stride), line)
-
-    def _corners(self, tile: Tile, row: Index, column: Index) -> tuple[Value, Value]:
-        """Where one element of a true transpose is in the source, and in the result."""
-        element = UNSIGNED[8 * self.size]
-        return (
-            tile.source.advance(column * tile.columns.source_stride).advance(row, element),
-            tile.out.advance(row * tile.rows.out_stride).advance(column, element),
-        )
 
     def _step(self, method: Method) -> tuple[int, int]:
         rows, columns = block_shape(self.size, method)
@@ -250,25 +242,14 @@ class Copy:
         side, lanes = SQUARE_BYTES // self.size, min(width, features().vector_bytes // self.size)
         # Unrolled where a square has few rows, since the loop would then cost as much.
         for offset in range(0, rows, side) if side <= 4 else loop(0, rows, side):
-            source, out = self._corners(tile, row + offset, column)
+            source, out = tile.corners(self.size, row + offset, column)
             firsts = range(0, width, lanes)
-            squares = [self._squares(tile, source, first, lanes, side) for first in firsts]
+            squares = [tile.squares(self.size, source, first, lanes, side) for first in firsts]
             # Intel cores finish two stores at once if they are to the same cache line.
             for i in range(first_stored, side):
                 for first, lines in zip(firsts, squares, strict=True):
                     place = out.advance(i * tile.rows.out_stride).advance(first * self.size)
                     store_to_row(place, lines[i], prefetches)
-
-    def _squares(
-        self, tile: Tile, source: Value, first: int, count: int, length: int
-    ) -> list[Value]:
-        """Take `length` elements from some source rows, side by side, and transpose each square."""
-        element, side = UNSIGNED[8 * self.size], SQUARE_BYTES // self.size
-        places = (
-            source.advance(i * tile.columns.source_stride) for i in range(first, first + count)
-        )
-        pieces = [memory.load(place, element, length) for place in places]
-        return transpose_squares([concatenate(pieces[i::side]) for i in range(side)])
 
 
 @dataclass(frozen=True)
@@ -292,7 +273,7 @@ class StreamedCopy(Copy):
                 is_beyond = (rows.stop - row) * self.size <= _STREAMED_BYTES_AHEAD
                 ahead = _STREAMED_BYTES_AHEAD + where(is_beyond, wrap, 0)
                 for column in columns.steps(count, lead):
-                    source, out = self._corners(tile, row, column)
+                    source, out = tile.corners(self.size, row, column)
                     _prefetch_rows(source.advance(ahead), columns.source_stride, count)
                     lines = list(self._whole_lines(tile, source))
                     is_aligned = (out.to(I64) % CACHE_LINE == 0) & features().streams_stores

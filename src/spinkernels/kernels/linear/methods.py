@@ -8,7 +8,7 @@ kept in scratch. Every method gives the same integers.
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import TypeAlias
 
 from ...simd import dots, memory
@@ -218,11 +218,7 @@ class ScaledDots(Method):
     def accumulate(self, totals: Totals, operands: Operands, tokens: Sequence[Value]) -> Totals:
         starts = (_broadcast(token.advance(CORRECTIONS[self.bits])) for token in tokens)
         sums = [[start] * len(totals[0]) for start in starts]
-        for quad in range(QUADS):
-            weights = operands(quad)
-            for row, token in zip(sums, tokens, strict=True):
-                x = _quad_of(token, quad)
-                row[:] = (dots.vpdpbusd(s, w, x) for s, w in zip(row, weights, strict=True))
+        sums = _group_sums(sums, operands, tokens, partial(_add_dots, dots.vpdpbusd))
         scales, rows = operands(QUADS), zip(totals, sums, strict=True)
         return [list(map(self._add_scaled, *row, scales)) for row in rows]
 
@@ -293,7 +289,7 @@ class CodeDots(Method):
         count = len(totals[0])
         if features().dotprod:
             starts = [[self._correction(token)] * count for token in tokens]
-            sums = _group_sums(starts, operands, tokens, _add_dots)
+            sums = _group_sums(starts, operands, tokens, partial(_add_dots, dots.sdot))
         else:
             # Eight products of a code and an int8 fit int16.
             zeros = [[constant(0, I16, 8)] * (2 * count)] * len(tokens)
@@ -325,7 +321,7 @@ def _group_sums(
     tokens: Sequence[Value],
     add: Callable[[list[Value], list[Value], Value], list[Value]],
 ) -> Totals:
-    """Two quads at a time. Left alone, LLVM would load the whole group first, and spill it."""
+    """Two quads at a time. Left alone on Arm, LLVM would load the whole group, and spill it."""
     for first in range(0, QUADS, 2):
         for quad in (first, first + 1):
             codes, quads = operands(quad), (_quad_of(token, quad) for token in tokens)
@@ -334,8 +330,8 @@ def _group_sums(
     return sums
 
 
-def _add_dots(sums: list[Value], codes: list[Value], x: Value) -> list[Value]:
-    return [dots.sdot(total, register, x) for total, register in zip(sums, codes, strict=True)]
+def _add_dots(dot: Instruction, sums: list[Value], codes: list[Value], x: Value) -> list[Value]:
+    return [dot(total, register, x) for total, register in zip(sums, codes, strict=True)]
 
 
 def _add_in_int16(sums: list[Value], codes: list[Value], x: Value) -> list[Value]:
