@@ -37,6 +37,10 @@ def _contests():
     yield cases.hadamard, (2048, 4096), f32, {}
     yield cases.transpose, (3001, 3003), f32, plain
     yield cases.transpose, (2048, 32, 128), f32, {"axes": (1, 0, 2), **plain}
+    # Very short axes, which go element by element.
+    for axes in [(0, 1, 3, 2), (1, 3, 0, 2)]:
+        yield cases.transpose, (32, 512, 7, 7), np.float16, {"axes": axes, **plain}
+    yield cases.glu, (10_000, 2), f32, plain
     # Attention's heads, whose rows compete for cache sets.
     for shape in [(128, 32, 64), (2048, 32, 64), (32, 1024, 64)]:
         yield cases.transpose, shape, np.float16, {"axes": (1, 0, 2), **plain}
