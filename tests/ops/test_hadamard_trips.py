@@ -20,7 +20,7 @@ from tests.ops.test_far_rows import check_anywhere, far
 from tests.support import assert_same_bits, bfloat16, tuned, wide
 
 pytestmark = pytest.mark.usefixtures("every_width")
-IN_TRIPS = {"transforms_in_trips": True, "prefers_trips": True}
+IN_TRIPS = {"transforms_in_trips": True, "prefers_trips": True, "tallest_panel_bytes": 0}
 
 
 def turns(shape, dtype=np.float32, axis=-1, block=None, signs=None):
@@ -28,7 +28,7 @@ def turns(shape, dtype=np.float32, axis=-1, block=None, signs=None):
     return len(HADAMARD.planner(x, signs, axis, "default", False, None, block, None).turns)
 
 
-def check(x, expected_turns, axis, only_far=False, **options):
+def check(x, expected_turns, axis, only_far=False, tallest=0, **options):
     transform = partial(sk.hadamard, axis=axis, **options)
     in_order = {} if axis == -1 else {"spreads_shuffles": False}
     with tuned(transforms_in_trips=False, **in_order):
@@ -37,7 +37,7 @@ def check(x, expected_turns, axis, only_far=False, **options):
     tolerance = 2**-7 if x.itemsize == 2 else 1e-5
     assert np.abs(wide(expected) - exact).max() <= tolerance * np.abs(exact).max()
     for streams in (True,) if only_far else (False, True):
-        with far(streams), tuned(**IN_TRIPS, **in_order):
+        with far(streams), tuned(**IN_TRIPS | {"tallest_panel_bytes": tallest}, **in_order):
             assert turns(x.shape, x.dtype, axis, options.get("block")) == expected_turns
             check_anywhere(transform, x, expected)
 
@@ -84,6 +84,21 @@ def test_a_later_trip_may_roll_and_stream_in_place(rng, monkeypatch):
             options = 1, "default", False, None, None, None
             later = HADAMARD.planner(Spec(x.shape, x.dtype), None, *options).turns[1]
     assert isinstance(later.kernel, RollingColumns)
+
+
+@pytest.mark.usefixtures("threads_for_any_job")
+@pytest.mark.parametrize(
+    ("shape", "dtype", "threads", "options"),
+    [
+        ((1, 512, 2064), np.float32, 1, {"scale": 3.0}),
+        ((2, 1024, 264), np.float64, 3, {"block": 512}),
+        ((1, 4096, 528), np.float32, 1, {}),
+        ((1, 1024, 1056), bfloat16, 3, {}),
+    ],
+)
+def test_a_tall_panel_takes_one_trip(rng, set_threads, shape, dtype, threads, options):
+    set_threads(threads)
+    check(random(rng, shape, dtype), 1, 1, only_far=True, tallest=4 << 20, **options)
 
 
 def block_length(dtype):
@@ -144,12 +159,12 @@ def test_an_interrupt_never_leaves_an_array_half_done(rng):
             signal.signal(signal.SIGALRM, earlier)
 
 
-def test_without_a_preference_only_far_arrays_take_trips_and_columns_only_one(set_threads):
+def test_without_a_preference_only_far_arrays_take_trips_and_few_columns_several(set_threads):
     set_threads(2)
-    choices = {**IN_TRIPS, "prefers_trips": False}
+    choices = {**IN_TRIPS, "prefers_trips": False, "widened_strip_bytes": 4 << 20}
     with tuned(**choices, spreads_shuffles=False, streaming_bytes=24 << 20):
-        shapes = (256, 4096), (256, 1 << 16), (512, 1 << 16)
-        assert [turns(shape, axis=0) for shape in shapes] == [0, 1, 0]
+        shapes = (256, 4096), (256, 1 << 16), (512, 1 << 16), (1 << 14, 512), (1 << 15, 512)
+        assert [turns(shape, axis=0) for shape in shapes] == [0, 1, 0, 0, 2]
         assert turns((1, 1 << 20)) == 0 < turns((1, 1 << 22))
 
 

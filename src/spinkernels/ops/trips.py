@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from ..kernels.hadamard.columns import STREAMED_STRIP_BYTES
 from ..kernels.hadamard.rolling import RollingColumns
 from ..kernels.hadamard.rolling_blocks import RollingBlocks, rolling_block_bytes
 from ..kernels.hadamard.rows import HadamardRows
@@ -31,6 +32,8 @@ _MOST_FIRST_ROWS = 64
 _PANEL_ROW_BYTES = 512
 # The tallest panel has left it anyway, and memory serves longer runs faster.
 _WIDE_PANEL_ROW_BYTES = 2048
+# With a shorter row than this, a panel of more than two passes gains nothing on two threads.
+_TALL_PANEL_ROW_BYTES = 1024
 # With fewer in a row, too many of the strips are at an end.
 _FEWEST_STRIPS = 4
 # A row is cut for idle threads from this many blocks on. A near one's have this size.
@@ -95,10 +98,15 @@ def _across_rows(
     # is no obstacle: every stage that `Transform.stages` puts off is within the first block.
     if not fits or tuning.spreads_shuffles:
         return ()
+    if _MOST_ROWS < length <= tuning.tallest_panel_bytes // _TALL_PANEL_ROW_BYTES:
+        return [_tall_trip(x, element, length, pitch, scale)]
     is_bound_by_memory = _is_far(x, element) and get_num_threads() > _MOST_THREADS
-    if length > _MOST_ROWS and (is_bound_by_memory or not tuning.prefers_trips):
+    has_narrow_strips = length * STREAMED_STRIP_BYTES > tuning.widened_strip_bytes
+    several_pay = (tuning.prefers_trips or has_narrow_strips) and not is_bound_by_memory
+    if length > _MOST_ROWS and not several_pay:
         return ()
-    first = length if length <= _MOST_ROWS else min(length // _WIDEST_RADIX, _MOST_FIRST_ROWS)
+    most_first = _MOST_FIRST_ROWS if tuning.prefers_trips else _MOST_ROWS
+    first = length if length <= _MOST_ROWS else min(length // _WIDEST_RADIX, most_first)
     trip = _plain_trip if first <= _WIDEST_RADIX else _rolling_trip
     later = _later_trips(x, element, length // first, pitch * first)
     return [trip(x, element, first, pitch, scale), *later]
@@ -154,11 +162,27 @@ def _plain_trip(x: Spec, element: Element, length: int, pitch: int, scale: float
 
 
 def _rolling_trip(x: Spec, element: Element, length: int, pitch: int, scale: float) -> Problem:
-    (first, last), compute = radices(length, _WIDEST_RADIX), compute_type(element)
     is_wide = _has_wide_panel(x, element, length, pitch)
-    width = (_WIDE_PANEL_ROW_BYTES if is_wide else _PANEL_ROW_BYTES) // compute.size
-    kernel = RollingColumns((first, last), element, compute, width)
-    return _in_strips(kernel, x, element, length, pitch, math.ceil(pitch / width), scale)
+    row_bytes = _WIDE_PANEL_ROW_BYTES if is_wide else _PANEL_ROW_BYTES
+    return _in_panels(x, element, radices(length, _WIDEST_RADIX), row_bytes, pitch, scale)
+
+
+def _tall_trip(x: Spec, element: Element, length: int, pitch: int, scale: float) -> Problem:
+    """Memory hides only the outer two passes, so those are the widest."""
+    passes = [_WIDEST_RADIX, *radices(length // _WIDEST_RADIX**2, _WIDEST_RADIX), _WIDEST_RADIX]
+    has_room = length * _WIDE_PANEL_ROW_BYTES <= current_target().tuning.tallest_panel_bytes
+    is_wide = has_room and pitch * element.size >= _FEWEST_STRIPS * _WIDE_PANEL_ROW_BYTES
+    row_bytes = _WIDE_PANEL_ROW_BYTES if is_wide else _TALL_PANEL_ROW_BYTES
+    return _in_panels(x, element, passes, row_bytes, pitch, scale)
+
+
+def _in_panels(
+    x: Spec, element: Element, passes: Sequence[int], row_bytes: int, pitch: int, scale: float
+) -> Problem:
+    compute = compute_type(element)
+    kernel = RollingColumns(tuple(passes), element, compute, row_bytes // compute.size)
+    strips = math.ceil(pitch / kernel.width)
+    return _in_strips(kernel, x, element, math.prod(passes), pitch, strips, scale)
 
 
 def _in_strips(

@@ -197,6 +197,8 @@ class Tuning:
     #: Whether a rolling trip stores past the caches in place too. Rows that compete for cache sets
     #: have left them by then, and would be fetched again. It then serves a later trip as well.
     streams_trips_in_place: bool = False
+    #: A rolling trip may take more than two passes, if its panel is at most this large.
+    tallest_panel_bytes: int = 0
     #: A Hadamard's last pass stores out of order, with too little arithmetic to hide the cache
     #: misses. So a result in scratch waits there, and is stored in order in the next first pass.
     delays_results: bool = False
@@ -425,6 +427,7 @@ ZEN5_TUNING = replace(
     aligns_near_passes=True,
     transforms_in_trips=True,
     streams_trips_in_place=True,
+    tallest_panel_bytes=4 * _MIB,
     delays_int16=True,
     fuses_strips=True,
     tiles_without_borders=True,

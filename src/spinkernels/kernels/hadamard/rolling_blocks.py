@@ -56,7 +56,7 @@ class _BlockWriter:
         stages = StageQueue(grouped, kernel.parts, lanes, paired=False)
         self._within_rows, self._between_rows = stages.take(1, width), stages.take(width, group)
         # The spare vector keeps the panel's rows out of each other's cache sets.
-        self._panel = Panel(call, radix, radix, element, width, spare=lanes)
+        self._panel = Panel(call, (radix, radix), element, width + lanes)
         self._staged = call.scratch(element, radix * self._pitch)
         self._x, self._out = (Row(call.address(n), element, 0, element) for n in ("x", "out"))
         self._scale = call.real(scoped(0, "scale")).to(element)
