@@ -162,6 +162,7 @@ CASES = FUNCTIONS | {
         | {"signs": SIGNS, "block": 12, "base": BASE},
         (3, 24),
     ),
+    "hadamard of channels": Case("hadamard", {"axis": 1}, (3, 32, 5)),
     "int16 executorch": Case("hadamard_int16", {"axis": 0, "convention": "executorch"}, (56, 3)),
     "glu axis 0": Case("glu", {"axis": 0}),
     "glu axis 1": Case("glu", {"axis": 1}, (3, 6, 2), lambda F, x: F.glu(x, 1)),

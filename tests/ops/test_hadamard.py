@@ -1,5 +1,6 @@
 import tracemalloc
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -184,10 +185,30 @@ def test_the_axis_does_not_change_a_bit(rng, dtype, length):
         assert_same_bits(out.checked().swapaxes(1, 2), along_rows)
 
 
+@pytest.mark.usefixtures("every_width", "threads_for_any_job")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, bfloat16, np.complex64, np.int16])
+def test_a_few_columns_have_the_bits_of_rows(rng, set_threads, dtype):
+    set_threads(3)
+    signed = {"block": 12, "signs": rng.choice(np.float32([-1, 1]), 36), "inverse": True}
+    for length, options in (64, {}), (36, signed):
+        if dtype == np.int16 and options:
+            continue
+        run = sk.hadamard_int16 if dtype == np.int16 else partial(sk.hadamard, **options)
+        for outer, inner in product((1, 2, 107), range(2, 14)):
+            x = (9 * rng.standard_normal((outer, length, inner))).astype(dtype)
+            x = x + 1j * x[:, ::-1] if np.iscomplexobj(x) else x
+            expected = run(np.ascontiguousarray(x.swapaxes(1, 2))).swapaxes(1, 2)
+            out = Poisoned(x.shape, dtype)
+            run(x, 1, out=out.array)
+            assert_same_bits(out.checked(), expected)
+            assert_same_bits(run(x, 1, out=x), expected)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, bfloat16, np.complex64, np.int16])
-def test_a_few_long_columns_need_a_few_rows_of_scratch(rng, set_threads, dtype):
+@pytest.mark.parametrize("inner", [3, 13])
+def test_a_few_long_columns_need_a_few_rows_of_scratch(rng, set_threads, dtype, inner):
     set_threads(2)
-    x = (9 * rng.standard_normal((2, 1 << 17, 3))).astype(dtype)
+    x = (9 * rng.standard_normal((2, 1 << 17, inner))).astype(dtype)
     options = {"block": 1 << 16, "signs": rng.choice(np.float32([-1, 1]), 1 << 17)}
     run = sk.hadamard_int16 if dtype == np.int16 else partial(sk.hadamard, **options)
     expected = run(x.swapaxes(1, 2)).swapaxes(1, 2)

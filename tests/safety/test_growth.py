@@ -30,9 +30,9 @@ def assert_flat(name, rng, shape_for):
     sweep([1, 2])
     compiled = compilation_count()
     if name == "hadamard along axis 0":
-        # Wide rows may have one kernel of their own.
-        sweep([1024])
-        assert compilation_count() <= compiled + 1
+        # Those had a few columns. More go in strips, and wide rows may have a kernel of their own.
+        sweep([13, 1024])
+        assert compilation_count() <= compiled + 2
         compiled = compilation_count()
     tracemalloc.start()
     try:

@@ -11,13 +11,14 @@ from numpy import ndarray
 from ..kernels.hadamard.columns import (
     STREAMED_STRIP_BYTES,
     HadamardColumns,
-    HadamardLongColumns,
     HadamardNarrowRows,
     strip_width,
 )
+from ..kernels.hadamard.few_columns import HadamardChannels, HadamardLongColumns
 from ..kernels.hadamard.rows import HadamardRows
 from ..kernels.hadamard.transform import Transform
 from ..kernels.pipeline import scoped
+from ..kernels.tiles import SQUARE_BYTES, Method, block_shape
 from ..matrices import conventions
 from ..matrices.constructions import Construction, Matrix, sylvester
 from ..runtime.plan import Problem, Spec
@@ -39,6 +40,10 @@ _NARROW_POWER = 8
 # `HadamardColumns` needs scratch for at least 32 columns. With fewer, longer columns than these,
 # that would be many times the array's size, so `HadamardLongColumns` takes them one at a time.
 _FEW_COLUMNS, _LONG_COLUMN = 16, 1 << 16
+# Up to this many bytes of columns, as they are computed, `HadamardChannels` is faster than strips.
+_WIDEST_PIXEL_BYTES = 48
+# Its runs should fit the first-level cache, and may not outgrow the second by much.
+_USUAL_RUN_BYTES, _LONGEST_RUN_BYTES = 16 * 1024, 2 * 1024 * 1024
 _INT16 = np.dtype(np.int16)
 _COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
 
@@ -212,6 +217,18 @@ def hadamard_step(
     return Step(stage, {"scale": scale}, parameters, transform_length=transform.length)
 
 
+def _run_of_pixels(stage: HadamardRows, length: int, inner: int, x: Spec, compute: Element) -> int:
+    """For `HadamardChannels`, or 0 where that does not suit."""
+    period = length if stage.transform.signs else stage.transform.length
+    pixels, period_bytes = x.size // inner, period * inner * x.dtype.itemsize
+    is_narrow = inner > 1 and inner * stage.parts * compute.size <= _WIDEST_PIXEL_BYTES
+    fits = x.dtype.itemsize < SQUARE_BYTES and period_bytes <= _LONGEST_RUN_BYTES
+    if not (is_narrow and fits):
+        return 0
+    run = min(period * max(_USUAL_RUN_BYTES // period_bytes, 1), pixels)
+    return run if run >= block_shape(x.dtype.itemsize, Method.MIX_SQUARES)[0] else 0
+
+
 def _problem(step: Step, x: Spec, axis: int, element: Element) -> Problem:
     """Choose the form of the kernel that suits the layout."""
     assert isinstance(step.stage, HadamardRows)
@@ -236,6 +253,11 @@ def _problem(step: Step, x: Spec, axis: int, element: Element) -> Problem:
     problem = replace(problem, turns=plan_trips(step, x, inner, element))
     scale = {scoped(0, "scale"): step.arguments["scale"]}
     transforms, compute = x.size // inner // transform.length, compute_type(element)
+    if run := _run_of_pixels(step.stage, length, inner, x, compute):
+        pixels, channels = x.size // inner, HadamardChannels(step.stage, element, compute)
+        counts = {"inner": inner, "pixels": pixels, "run": run, "axis_length": length}
+        arguments = {"length": (run + pixels % run) * inner * parts, **counts, **scale}
+        return replace(problem, kernel=channels, items=pixels // run, arguments=arguments)
     if 1 < inner <= _FEW_COLUMNS and transform.length >= _LONG_COLUMN:
         arguments = {"length": length * parts, "inner": inner, **scale}
         long_columns = HadamardLongColumns(step.stage, element, compute)

@@ -4,8 +4,7 @@ A strip of columns is gathered into scratch, transformed there, and scattered to
 serves an axis that is not the last, and rows whose Sylvester factor is narrower than a vector.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ...simd import memory
 from ...simd.control import loop, when
@@ -19,8 +18,6 @@ from ...simd.streaming import prefetch_stream_ends, stream
 from ...simd.target import CACHE_LINE
 from ...simd.tuning import Tuning
 from ...simd.values import Index, Value, as_value, concatenate, maximum, minimum, where
-from ..pipeline import Scope
-from .rows import HadamardRows
 from .strip import Strip
 from .transform import Transform
 
@@ -151,35 +148,6 @@ class HadamardColumns:
                     stream(staged, destination, used_bytes)
 
         strip.run(used, gather, scatter)
-
-
-@dataclass(frozen=True)
-class HadamardLongColumns:
-    """A few columns, so long that a strip would dwarf the array. Each becomes a row in scratch.
-
-    An item is a column. Arguments: the axis's "length" in elements, "inner" columns, and "scale".
-    """
-
-    stage: HadamardRows
-    element: Element
-    compute: Element
-
-    def emit(self, call: Invocation) -> None:
-        length, inner, parts = call.integer("length"), call.integer("inner"), self.stage.parts
-        row = replace(call.scratch(self.element, length), compute=self.compute)
-
-        def places(name: str, item: Value) -> Iterator[tuple[Value, Value]]:
-            first = item // inner * inner * length + item % inner * parts
-            for index in loop(0, length, parts):
-                yield call.address(name).advance(first + index * inner, self.element), row.at(index)
-
-        for item in map(as_value, loop(call.begin, call.end)):
-            for far, near in places("x", item):
-                memory.store(near, memory.load(far, self.element, parts))
-            scope = Scope(call, 0, item, self.compute, [], [], writes_scratch=True)
-            self.stage.emit(scope, [row], row)
-            for far, near in places("out", item):
-                memory.store(far, memory.load(near, self.element, parts))
 
 
 @dataclass(frozen=True)

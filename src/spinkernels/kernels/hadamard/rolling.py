@@ -23,7 +23,6 @@ from ..pipeline import scoped
 from .butterflies import across_vectors
 from .trips import store_totals, streams_result
 
-
 # In a taller panel, the slots that a pass combines would compete for cache sets.
 _MOST_UNPADDED_ROWS, _PADDED_BLOCKS = 64, (16, 256)
 
