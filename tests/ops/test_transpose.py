@@ -5,8 +5,8 @@ import pytest
 
 import spinkernels as sk
 from spinkernels.kernels.tiles import Method
+from spinkernels.ops.copy_methods import _pixels_in_tile
 from spinkernels.ops.layout import contiguous_strides, copy_problem
-from spinkernels.ops.planes import _pixels_in_tile
 from spinkernels.ops.plans import using_target
 from spinkernels.runtime.host import emulating
 from spinkernels.runtime.plan import Spec

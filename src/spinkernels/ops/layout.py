@@ -12,7 +12,8 @@ from ..kernels.transpose import Copy, StreamedCopy
 from ..runtime.plan import Plan, Problem, Spec
 from ..simd.target import CACHE_LINE
 from .arrays import Array, address_of
-from .planes import Axis, Plane, choose_plane
+from .copy_methods import choose_plane
+from .planes import Axis, Plane
 from .plans import plan_cache, plan_for
 
 ITEM_SIZES = (1, 2, 4, 8, 16)
