@@ -323,15 +323,20 @@ def test_every_count_of_channels_stays_inside_its_arrays(rng, dtype):
     for channels in range(2, line + 1):
         tile = _pixels_in_tile(channels, np.dtype(dtype).itemsize)
         for pixels in (*range(line, line + 5), *range(4 * tile, 4 * tile + 5), 4096):
-            check_guarded(random_bits(rng, (2, pixels, channels), dtype))
-            check_guarded(random_bits(rng, (2, channels, pixels), dtype))
+            # A batch of small images would go as patterns.
+            batch = 1 if pixels < tile else 2
+            check_guarded(random_bits(rng, (batch, pixels, channels), dtype))
+            check_guarded(random_bits(rng, (batch, channels, pixels), dtype))
 
 
 @pytest.mark.parametrize(
     ("shape", "dtype", "method"),
     [
-        ((2, 5, 67), np.uint8, Method.MIX_SQUARES),
-        ((2, 67, 5), np.uint8, Method.SEPARATE_SQUARES),
+        ((1, 5, 67), np.uint8, Method.MIX_SQUARES),
+        ((1, 67, 5), np.uint8, Method.SEPARATE_SQUARES),
+        ((2, 5, 67), np.uint8, Method.PATTERNS),
+        ((2, 5, 131), np.uint8, Method.MIX_SQUARES),
+        ((2, 131, 5), np.uint8, Method.SEPARATE_SQUARES),
         ((1, 17, 2048), np.uint8, Method.MIX_SQUARES),
         ((1, 2048, 17), np.uint8, Method.SEPARATE_SQUARES),
         ((1, 17, 200), np.uint8, Method.SQUARES),
@@ -374,6 +379,27 @@ def test_long_runs_in_either_order_or_in_bands(rng, shape):
 
 
 @pytest.mark.usefixtures("every_width")
+@pytest.mark.usefixtures("every_width", "threads_for_any_job")
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE)
+def test_batches_of_small_planes_stay_inside_their_arrays(rng, set_threads, dtype):
+    set_threads(3)
+    sides = [2, 3, 4, 5, 7, 8, 9, 16, 17]
+    for batch, rows, columns in itertools.product([2, 301], sides, sides):
+        x = random_bits(rng, (batch, rows, columns), dtype)
+        for at_end in (False, True):
+            out = guarded(np.zeros((batch, columns, rows), dtype), at_end)
+            assert_same_bits(sk.transpose_copy(guarded(x, at_end), 1, 2, out=out), x.swapaxes(1, 2))
+
+
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE)
+def test_many_short_axes_in_any_order_and_direction(rng, dtype):
+    for _ in range(100):
+        x = random_bits(rng, rng.integers(2, 6, rng.integers(3, 8)), dtype)
+        check(x, axes := rng.permutation(x.ndim).tolist())
+        view = x[tuple(slice(None, None, rng.choice([1, 1, -1, 2])) for _ in x.shape)]
+        assert_same_bits(sk.permute_copy(view, axes), view.transpose(axes))
+
+
 def test_short_runs_stay_inside_their_arrays(rng):
     for length in range(1, 200):
         x = random_bits(rng, (5, 7, length), np.uint8)

@@ -18,7 +18,7 @@ CALLS = {
 
 
 def assert_flat(name, rng, shape_for):
-    data = sample(name if name in FUNCTIONS else "glu", rng, 1 << 17)
+    data = sample(name if name in FUNCTIONS else "glu", rng, 1 << 19)
 
     def sweep(sizes):
         for size in sizes:
@@ -36,10 +36,11 @@ def assert_flat(name, rng, shape_for):
         compiled = compilation_count()
     tracemalloc.start()
     try:
-        # Plans are remembered up to a bound, which the first sweep reaches.
+        # Plans are remembered up to a bound, which the first sweep reaches. It ends with large
+        # jobs, as the second does, since their plans take more memory.
         # The caches start empty, so that all they hold is traced.
         with using_target(current_target()):
-            before, after = sweep(range(1, 700)), sweep(range(700, 1700))
+            before, after = sweep(range(1, 1400)), sweep(range(1400, 2400))
     finally:
         tracemalloc.stop()
     assert compilation_count() == compiled
@@ -48,7 +49,7 @@ def assert_flat(name, rng, shape_for):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_thousand_batch_sizes(rng, name):
-    assert_flat(name, rng, lambda size: (size, 64))
+    assert_flat(name, rng, lambda size: (size, 128))
 
 
 @pytest.mark.parametrize("name", [n for n in CALLS if "hadamard" not in n and n != "fuse"])

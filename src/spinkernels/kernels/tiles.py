@@ -59,6 +59,8 @@ class Method(IntEnum):
     #: `MIX` and `SEPARATE` for more channels, up to a cache line, in vectors of squares.
     MIX_SQUARES = auto()
     SEPARATE_SQUARES = auto()
+    #: Each item of a plane is itself a small plane, or a few. See `CopyPatterns`.
+    PATTERNS = auto()
 
 
 # Their tiles meet at cache lines, so that no line is fetched for two of them.

@@ -12,6 +12,7 @@ from ..kernels.tiles import (
 )
 from ..simd.target import CACHE_LINE, CACHE_WAYS, CONFLICTING_STRIDE
 from .lines import half_lines_pay, half_lines_tile, in_lines
+from .patterns import is_small, plane_of_patterns
 from .planes import (
     NO_AXIS,
     Axis,
@@ -106,6 +107,8 @@ def choose_plane(axes: list[Axis], size: int, moved_bytes: int) -> Plane:
 
     rows = take_nearest_in_source(axes)
     method = _transposing_method(rows, columns, size) or Method.ELEMENTS
+    if axes and method not in (Method.MIX, Method.SEPARATE) and is_small(rows, columns, size):
+        return plane_of_patterns(rows, columns, axes, size)
     if method == Method.ELEMENTS and columns.size < _SHORT_LOOP:
         axes += rows, columns
         longest = max(axes, key=lambda a: (a.size, -abs(a.source_stride) - abs(a.out_stride)))

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
+from ..kernels.patterns import CopyPatterns
 from ..kernels.runs import CopyRuns
 from ..kernels.tiles import Method, staged_pitch
 from ..kernels.transpose import Copy, StreamedCopy
 from ..runtime.plan import Plan, Problem, Spec
+from ..simd.kernel import Kernel
 from ..simd.target import CACHE_LINE
 from .arrays import Array, address_of
 from .copy_methods import choose_plane
@@ -54,6 +57,15 @@ def _buffer_arguments(plane: Plane) -> dict[str, int]:
     }
 
 
+def _kernel(plane: Plane, size: int) -> Kernel:
+    if plane.method in (Method.CONTIGUOUS, Method.RUNS):
+        return CopyRuns()
+    if plane.method == Method.PATTERNS:
+        return CopyPatterns(size)
+    is_streamed = plane.method == Method.WHOLE_LINES and plane.streams
+    return StreamedCopy(size) if is_streamed else Copy(size)
+
+
 def copy_problem(
     source: Spec, out: Spec, source_strides: Sequence[int], out_strides: Sequence[int]
 ) -> Problem:
@@ -82,10 +94,11 @@ def copy_problem(
             f"{name}_out_stride": axis.out_stride,
         }
     arguments["outer"] = len(outer)
-    arguments["axes"] = tuple(word for axis in reversed(outer) for word in axis) or (0,)
-    has_runs = plane.method in (Method.CONTIGUOUS, Method.RUNS)
-    copy = StreamedCopy if plane.method == Method.WHOLE_LINES and plane.streams else Copy
-    kernel = CopyRuns() if has_runs else copy(out.dtype.itemsize)
+    squares = plane.pattern.squares if plane.pattern else []
+    if plane.pattern:
+        arguments |= plane.pattern._asdict() | {"squares": len(squares)}
+    arguments["axes"] = tuple(chain(*reversed(outer), *squares)) or (0,)
+    kernel = _kernel(plane, out.dtype.itemsize)
     return Problem(kernel, items, {"x": source}, {"out": out}, arguments)
 
 

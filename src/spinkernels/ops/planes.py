@@ -17,6 +17,16 @@ class Axis(NamedTuple):
 NO_AXIS = Axis(1, 0, 0)
 
 
+class Pattern(NamedTuple):
+    """The arguments of `CopyPatterns`."""
+
+    side: int
+    source_pitch: int
+    out_pitch: int
+    #: Each one's offset in the source and in the result.
+    squares: list[tuple[int, int]]
+
+
 class Plane(NamedTuple):
     method: Method
     rows: Axis
@@ -27,6 +37,7 @@ class Plane(NamedTuple):
     buffered: bool = False
     streams: bool = False
     prefetches: bool = False
+    pattern: Pattern | None = None
 
 
 def current_tuning() -> Tuning:
