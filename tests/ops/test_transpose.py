@@ -174,11 +174,12 @@ def check_guarded(x):
         assert_same_bits(sk.transpose_copy(guarded(x, at_end), 1, 2, out=result), expected)
 
 
-def check_method(x, method):
+def check_method(x, method, skews=False):
     expected = x.swapaxes(1, 2)
     source, out = Spec(x.shape, x.dtype), Spec(expected.shape, x.dtype)
     problem = copy_problem(source, out, expected.strides, contiguous_strides(out))
     assert problem.integer("method") == method
+    assert problem.integer("skews") == skews
     check(x, (0, 2, 1))
     check_guarded(x)
 
@@ -214,9 +215,9 @@ def test_zen_5_takes_half_lines_only_for_a_skewed_result(rng, shape, method):
         ((3, 13, 1001), np.uint32, Method.LINES),
         # These sources are crowded. In the last two, the results are too.
         ((1, 17, 1024), np.uint32, Method.LINES),
-        ((2, 384, 513), np.uint32, Method.LINES),
+        ((2, 385, 513), np.uint32, Method.LINES),
         ((1, 300, 511), np.uint64, Method.LINES),
-        ((1, 512, 1024), np.uint32, Method.STAGED),
+        ((1, 1024, 1024), np.uint32, Method.STAGED),
         ((1, 513, 1024), np.uint64, Method.STAGED),
         # These are far, and only the first has a skewed result with long rows of float32's size.
         ((1, 3001, 1101), np.uint32, Method.HALF_LINES),
@@ -227,6 +228,27 @@ def test_zen_5_takes_half_lines_only_for_a_skewed_result(rng, shape, method):
 def test_zen_5_chooses_a_method_for_few_crowded_and_far_rows(rng, shape, dtype, method):
     with zen_5():
         check_method(random_bits(rng, shape, dtype), method)
+
+
+@pytest.mark.usefixtures("threads_for_any_job")
+@pytest.mark.parametrize(
+    ("shape", "dtype", "method"),
+    [
+        ((1, 512, 768), np.uint32, Method.WHOLE_LINES),
+        ((2, 384, 513), np.uint32, Method.WHOLE_LINES),
+        ((3, 48, 1024), np.uint32, Method.WHOLE_LINES),
+        ((1, 64, 17), np.uint32, Method.WHOLE_LINES),
+        ((1, 592, 2048), np.uint32, Method.WHOLE_LINES),
+        ((1, 1024, 131), np.uint32, Method.HALF_LINES),
+        ((1, 512, 201), np.uint64, Method.WHOLE_LINES),
+    ],
+)
+def test_zen_5_takes_crowded_blocks_in_diagonals(rng, set_threads, shape, dtype, method):
+    set_threads(3)
+    x = random_bits(rng, shape, dtype)
+    with zen_5():
+        check_method(x, method, skews=True)
+        check_at_every_offset_from_a_cache_line(rng, x)
 
 
 def test_a_far_plane_may_be_narrow_though_its_result_has_long_rows(rng):
@@ -291,7 +313,8 @@ def check_at_every_offset_from_a_cache_line(rng, x):
 )
 def test_whole_lines_at_any_size(rng, dtype, shape):
     x = random_bits(rng, shape, dtype)
-    with zen_5(), tuned(transposes_half_lines=False, follows_crowded_source=False):
+    others = {"follows_crowded_source": False, "transposes_in_diagonals": False}
+    with zen_5(), tuned(transposes_half_lines=False, **others):
         check_method(x, Method.WHOLE_LINES)
         check_at_every_offset_from_a_cache_line(rng, x)
 

@@ -5,7 +5,7 @@ contiguous at all, and the source along "rows". Strides are in bytes.
 """
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import IntEnum, auto
 from functools import reduce
 from typing import NamedTuple
@@ -173,6 +173,20 @@ class Axis(NamedTuple):
         """
         for index in loop(self.start if lead is None else self.start - lead, self.stop, size):
             yield minimum(index if lead is None else maximum(index, self.start), self.stop - size)
+
+    def crossed(
+        self, size: int, lead: Value, inner: Callable[[], Iterator[Value]], skews: Value | None
+    ) -> Iterator[tuple[Value, Value]]:
+        """Each of these `steps` with each inner one: in lines, or with `skews` in diagonals."""
+        if skews is None:
+            yield from ((step, other) for step in self.steps(size, lead) for other in inner())
+            return
+        first, skew = self.start - lead, where(skews, size, 0)
+        for start in loop(first, self.stop, size):
+            index = Variable(as_value(start))
+            for other in inner():
+                yield minimum(maximum(index.value, self.start), self.stop - size), other
+                index.value = where(index.value + skew < self.stop, index.value + skew, first)
 
 
 class Tile(NamedTuple):

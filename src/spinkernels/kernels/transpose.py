@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from ..simd import memory
 from ..simd.control import loop, when
@@ -56,7 +57,8 @@ class Copy:
     `Method.LINES` follows the result's rows, or with "follows_source" the source's. It can then
     transpose into spare scratch, with rows "buffer_pitch" apart, and afterwards write whole rows of
     the tile; with "streams", past the caches. Along the result's rows, it may have "prefetches",
-    as may `Method.STAGED` and `Method.WHOLE_LINES`.
+    as may `Method.STAGED` and `Method.WHOLE_LINES`. With "skews", whole and half lines take a
+    tile's blocks in diagonals.
     """
 
     size: int
@@ -65,6 +67,7 @@ class Copy:
         # Every method is in one kernel, which would otherwise keep a first call waiting too long.
         program().effort = Effort.LIGHT
         method = call.integer("method")
+        skews = call.integer("skews") != 0 if tuning().transposes_in_diagonals else None
         for tile in tiles(call, self.size):
             with when(method == Method.ELEMENTS):
                 tile.copy_items(self.size, unroll=8)
@@ -83,10 +86,10 @@ class Copy:
                     self._transpose_staged(call, tile)
             if has_whole_lines(self.size, tuning()):
                 with when(method == Method.WHOLE_LINES):
-                    self._transpose_whole_lines(tile, call.integer("prefetches") != 0)
+                    self._transpose_whole_lines(tile, call.integer("prefetches") != 0, skews)
             if has_half_lines(self.size, tuning()):
                 with when(method == Method.HALF_LINES):
-                    self._transpose_half_lines(tile)
+                    self._transpose_half_lines(tile, skews)
             if has_wide_lines(self.size, tuning()):
                 with when(method == Method.WIDE_LINES):
                     self._transpose(tile, Method.WIDE_LINES)
@@ -187,20 +190,20 @@ class Copy:
                         _prefetch_rows(out, rows.out_stride, side)
                 self._transpose_block(staged, row, column, side, width)
 
-    def _transpose_whole_lines(self, tile: Tile, is_far: Value) -> None:
+    def _transpose_whole_lines(self, tile: Tile, is_far: Value, skews: Value | None) -> None:
         height, width = block_shape(self.size, Method.WHOLE_LINES)
         source_stride, out_stride = tile.columns.source_stride, tile.rows.out_stride
         rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
         row_lead = rows.paying_lead(tile.source, self.size, height, source_stride)
         column_lead = columns.paying_lead(tile.out, self.size, width, out_stride)
-        for row in rows.steps(height, row_lead):
-            for column in columns.steps(width, column_lead):
-                source, out = tile.corners(self.size, row, column)
-                with when(is_far):
-                    _prefetch_rows(source.advance(_LINES_AHEAD * CACHE_LINE), source_stride, width)
-                    _prefetch_rows(out.advance(height * out_stride), out_stride, height)
-                for index, line in self._whole_lines(tile, source):
-                    memory.store(out.advance(index * out_stride), line)
+        inner = partial(columns.steps, width, column_lead)
+        for row, column in rows.crossed(height, row_lead, inner, skews):
+            source, out = tile.corners(self.size, row, column)
+            with when(is_far):
+                _prefetch_rows(source.advance(_LINES_AHEAD * CACHE_LINE), source_stride, width)
+                _prefetch_rows(out.advance(height * out_stride), out_stride, height)
+            for index, line in self._whole_lines(tile, source):
+                memory.store(out.advance(index * out_stride), line)
 
     def _whole_lines(self, tile: Tile, source: Value) -> Iterator[tuple[int, Value]]:
         """Each of a block's lines in the result, with its row."""
@@ -211,17 +214,16 @@ class Copy:
             for i, line in enumerate(transpose_quarters(quarters)):
                 yield first + i * side, line
 
-    def _transpose_half_lines(self, tile: Tile) -> None:
+    def _transpose_half_lines(self, tile: Tile, skews: Value | None) -> None:
         height, width = block_shape(self.size, Method.HALF_LINES)
         rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
         lead = columns.paying_lead(tile.out, self.size, width, rows.out_stride)
-        for column in columns.steps(width, lead):
-            for row in rows.steps(height):
-                source, out = tile.corners(self.size, row, column)
-                halves = (tile.squares(self.size, source, at, height, height) for at in (0, height))
-                upper, lower = zip(*map(unzip_quarters, *halves), strict=True)
-                for i, line in enumerate(upper + lower):
-                    store_to_row(out.advance(i * rows.out_stride), line)
+        for column, row in columns.crossed(width, lead, partial(rows.steps, height), skews):
+            source, out = tile.corners(self.size, row, column)
+            halves = (tile.squares(self.size, source, at, height, height) for at in (0, height))
+            upper, lower = zip(*map(unzip_quarters, *halves), strict=True)
+            for i, line in enumerate(upper + lower):
+                store_to_row(out.advance(i * rows.out_stride), line)
 
     def _step(self, method: Method) -> tuple[int, int]:
         rows, columns = block_shape(self.size, method)

@@ -39,6 +39,11 @@ _SHORT_SOURCE_ROW = 4 * CACHE_LINE
 _HALF_LINES_TILE = 128, 512
 # In a shorter row, the steps of `Method.HALF_LINES` that overlap at its ends cost too much.
 _FEWEST_HALF_LINES_COLUMNS = 64
+# Diagonals gain where either stride is a multiple of this, and there are more than a few columns.
+_DIAGONALS_STRIDE, _FEW_DIAGONAL_COLUMNS = 256, 32
+# Their tiles are small, except beyond this many bytes moved, where only a crowded source gains.
+_NEAR_DIAGONALS_BYTES = 9 * 1024 * 1024
+_DIAGONALS_TILE, _TALL_DIAGONALS_TILE, _FAR_DIAGONALS_TILE = (32, 64), (64, 64), (256, 512)
 # A wider staged tile would not fit the first-level cache.
 _WIDEST_STAGED_TILE = 128
 # Result rows shorter than this share pages.
@@ -121,7 +126,12 @@ def half_lines_pay(plane: Plane, size: int, moved_bytes: int) -> bool:
     is_wide = plane.columns.size >= _FEWEST_HALF_LINES_COLUMNS or plane.columns.size == width
     is_wide |= _has_short_half_lines(plane.rows) and plane.columns.size >= 2 * width
     fits = has_half_lines(size, current_tuning()) and is_wide and plane.rows.size >= height
-    if not fits or plane.method in (Method.BANDS, Method.HALF_LINES) or plane.streams:
+    if (
+        not fits
+        or plane.method in (Method.BANDS, Method.HALF_LINES)
+        or plane.streams
+        or plane.skews
+    ):
         return False
     is_skewed = _as_caches_see(plane.rows.out_stride, size) % CACHE_LINE != 0
     if current_tuning().half_lines_only_skewed and not is_skewed:
@@ -226,6 +236,28 @@ def _along_source(plane: Plane, size: int) -> Plane | None:
     return plane._replace(tile=tile, follows_source=True)
 
 
+def _in_diagonals(plane: Plane, size: int, moved_bytes: int) -> Plane | None:
+    """For rows that compete for cache sets. Along a row or a column, so would whole blocks."""
+    rows, columns = plane.rows, plane.columns
+    source_stride, out_stride = columns.source_stride, rows.out_stride
+    is_crowded = source_stride % _DIAGONALS_STRIDE == 0 or out_stride % _DIAGONALS_STRIDE == 0
+    is_aligned = out_stride % CACHE_LINE == 0 and has_whole_lines(size, current_tuning())
+    if not (is_crowded and is_aligned and columns.size > _FEW_DIAGONAL_COLUMNS):
+        return None
+    source_has_one_set = source_stride % PAGE_BYTES == 0
+    if size == 4 and out_stride % PAGE_BYTES == 0:
+        # A block of whole lines would store more of them than the set has ways.
+        fits = has_half_lines(size, current_tuning()) and rows.size * size >= _SHORT_SOURCE_ROW
+        halves = plane._replace(method=Method.HALF_LINES, tile=_HALF_LINES_TILE, skews=True)
+        return halves if fits and not (source_has_one_set or _is_prefetched(moved_bytes)) else None
+    tile = _DIAGONALS_TILE if size == 4 and not source_has_one_set else _TALL_DIAGONALS_TILE
+    if moved_bytes > _NEAR_DIAGONALS_BYTES:
+        if source_stride % _FILLING_STRIDE:
+            return None
+        tile = _FAR_DIAGONALS_TILE
+    return plane._replace(method=Method.WHOLE_LINES, tile=tile, skews=True)
+
+
 def _streams_lines(plane: Plane, size: int, moved_bytes: int) -> bool:
     """Whether `StreamedCopy` pays. Where a row is short, too many of its lines are at an end."""
     is_far = moved_bytes > (current_tuning().streamed_lines_bytes or math.inf)
@@ -263,6 +295,10 @@ def in_lines(plane: Plane, size: int, moved_bytes: int) -> Plane:
         return plane._replace(method=Method.WHOLE_LINES, tile=tile, streams=True)
     if is_streamed and rows.out_stride > _STREAMED_TILE_BYTES[1]:
         return _beyond_the_caches(plane, size)
+    if current_tuning().transposes_in_diagonals and (
+        in_diagonals := _in_diagonals(plane, size, moved_bytes)
+    ):
+        return in_diagonals
     if current_tuning().follows_crowded_source and (along_source := _along_source(plane, size)):
         return along_source
     if lines := _whole_lines_width(rows, columns, size, moved_bytes):

@@ -131,6 +131,9 @@ class Tuning:
     #: Whether such a source, or one of few rows, is read along its rows. That leaves a line open
     #: in each of many rows of the result.
     follows_crowded_source: bool = False
+    #: Whether whole and half lines may take a tile's blocks in diagonals, so that each block falls
+    #: in other cache sets than the one before, in both arrays.
+    transposes_in_diagonals: bool = False
     #: From this many bytes moved, a permute of long runs may read in order, not write in order.
     runs_follow_source_bytes: int | None = None
     #: Whether runs of up to a few lines are read from a few rows at a time. Taking either array in
@@ -418,6 +421,7 @@ ZEN5_TUNING = replace(
     gate_results_ahead_bytes=2 * _KIB,
     half_lines_only_skewed=True,
     follows_crowded_source=True,
+    transposes_in_diagonals=True,
     most_staged_wide_bytes=24 * _MIB,
     avoids_short_streams=True,
     bands_short_runs=True,
