@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -159,12 +160,32 @@ def test_rows_written_in_pairs(every_width, set_threads, rng, dtype, rows, lengt
     set_threads(3)
     x = rng.standard_normal((rows, length)).astype(dtype) + np.arange(rows, dtype=dtype)[:, None]
     weight, bias = rng.standard_normal((2, length)).astype(dtype)
-    with tuned(shortest_paired_norm=64):
+    with tuned(shortest_paired_norm=64, writes_norms_in_teams=False):
         for at_end in (False, True):
             given, out = guarded(x, at_end), guarded(x * np.nan, at_end)
             sk.layer_norm(given, length, weight, bias, out=out)
             assert_norm_close(out, reference.layer_norm(x, weight, bias))
             assert_norm_close(sk.rms_norm(given, weight, out=given), reference.rms_norm(x, weight))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16])
+@pytest.mark.parametrize("length", [256, 4352])
+def test_rows_written_in_teams_have_the_bits_of_single_rows(every_width, rng, dtype, length):
+    # Each of the rows that take another path ends a team, of every size in turn.
+    x = rng.standard_normal((29, length)).astype(dtype)
+    x[[1, 4, 13], 3], x[[8, 19]] = np.nan, x[2:4] * (float(np.finfo(dtype).max) / 8)
+    weight, bias = rng.standard_normal((2, length)).astype(dtype)
+    norms = partial(sk.layer_norm, weight=weight, bias=bias), partial(sk.rms_norm, weight=weight)
+    for norm in norms:
+        expected = np.stack([norm(row) for row in x])
+        with tuned(shortest_paired_norm=64, writes_norms_in_teams=True, overlaps_half_norms=True):
+            for offset in range(0, 64, 3):
+                out = Poisoned(x.shape, x.dtype, offset)
+                norm(x, out=out.array)
+                assert_same_bits(out.checked(), expected)
+            for at_end in (False, True):
+                in_place = guarded(x, at_end)
+                assert_same_bits(norm(in_place, out=in_place), expected)
 
 
 def test_known_answers():

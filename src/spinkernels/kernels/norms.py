@@ -30,8 +30,9 @@ from .moments import RANGES, Measurer, Moments
 from .pipeline import Scope
 from .row_aligned import write_aligned
 from .row_pairs import RowPairs
+from .row_teams import FormulaAt, RowTeams
 
-Writes: TypeAlias = Literal["singly", "in pairs", "aligned"]
+Writes: TypeAlias = Literal["singly", "in pairs", "in teams", "aligned"]
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,8 @@ class Norm:
     bias: Element | None
     #: The type of the side outputs "mean" and "rstd", where they are wanted.
     statistics: Element | None = None
-    #: How a row is written while the next is measured: see `RowPairs` and `write_aligned`. With
-    #: two such loops in one kernel, compiling takes a third longer.
+    #: How a row is written while the next is measured: see `RowPairs`, `RowTeams` and
+    #: `write_aligned`. With two such loops in one kernel, compiling takes a third longer.
     writes: Writes = "singly"
     #: For "aligned": whether a row pushes the weight and the bias out of the first-level cache.
     evicts_parameters: bool = False
@@ -60,13 +61,17 @@ class Norm:
         def formula(
             given: Value, terms: Sequence[Value], i: Span, unit: Value | None = None
         ) -> Value:
-            y = self._standardize(given, terms, unit)
-            if weight is not None:
-                return y * weight[i] if bias is None else fma(y, weight[i], bias[i])
-            return y if bias is None else y + bias[i]
+            return _affine(self._standardize(given, terms, unit), *parameters_at(i))
+
+        def formula_at(i: Span) -> Callable[[Value, Sequence[Value]], Value]:
+            loaded = parameters_at(i)
+            return lambda given, terms: _affine(self._standardize(given, terms, None), *loaded)
+
+        def parameters_at(i: Span) -> list[Value | None]:
+            return [None if row is None else row[i] for row in (weight, bias)]
 
         parameters = [row for row in (weight, bias) if row is not None]
-        writer = _Writer(scope, x, out, parameters, moments, terms, formula, measurer)
+        writer = _Writer(scope, x, out, parameters, moments, terms, formula, formula_at, measurer)
         with when(~writer.overlap(self.writes, self.evicts_parameters)):
             writer.write_alone()
 
@@ -98,6 +103,12 @@ class Norm:
         return fma(x - shift if unit is None else fma(x, unit, -shift), gain, offset)
 
 
+def _affine(y: Value, weight: Value | None, bias: Value | None) -> Value:
+    if weight is not None:
+        return y * weight if bias is None else fma(y, weight, bias)
+    return y if bias is None else y + bias
+
+
 @dataclass(frozen=True, eq=False)
 class _Writer:
     """The loops that can write one row's result."""
@@ -110,6 +121,7 @@ class _Writer:
     terms: Sequence[Value]
     #: A `Formula` that may also be given the unit.
     formula: Callable[..., Value]
+    formula_at: FormulaAt
     measurer: Measurer
 
     def overlap(self, writes: Writes, evicts_parameters: bool) -> Value:
@@ -145,8 +157,9 @@ class _Writer:
             is_in_place = x.address.to(I64) == self.out.address.to(I64)
             pays |= is_possible & (length >= shortest) & ~is_in_place
         # Half a step of bfloat16 is too narrow for its cheap order of lanes.
-        if writes == "in pairs" and scope.may_finish_late is not None and x.element != BF16:
-            return self._write_in_pairs(pays & scope.may_finish_late & (self.moments.unit == 1))
+        if writes != "singly" and scope.may_finish_late is not None and x.element != BF16:
+            chosen = pays & scope.may_finish_late & (self.moments.unit == 1)
+            return self._write_together(writes, chosen)
         with when(pays):
             self._measure_next(self._write_singly)
         return pays
@@ -187,10 +200,12 @@ class _Writer:
             place = i.mirrored(self.x.length) if tuning().writes_norms_backwards else i
             self.out[place] = self._result(place)
 
-    def _write_in_pairs(self, chosen: Value) -> Value:
-        pairs = RowPairs(self.x, self.out, self.terms, self.formula)
+    def _write_together(self, writes: Writes, chosen: Value) -> Value:
+        own = self.x, self.out, self.terms
+        is_pair = writes == "in pairs"
+        rows = RowPairs(*own, self.formula) if is_pair else RowTeams(*own, self.formula_at)
         with when(chosen):
-            pairs.write_halves(self._measure_next)
+            rows.write_share(self._measure_next)
         with when(~chosen):
-            pairs.catch_up()
+            rows.catch_up()
         return chosen

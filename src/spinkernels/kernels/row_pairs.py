@@ -25,7 +25,7 @@ Formula: TypeAlias = Callable[[Value, Sequence[Value], Span], Value]
 
 
 class RowPairs:
-    """Each item calls `write_halves` or `catch_up`, and a call's last item the second."""
+    """Each item calls `write_share` or `catch_up`, and a call's last item the second."""
 
     def __init__(self, x: Row, out: Row, terms: Sequence[Value], formula: Formula) -> None:
         """`terms` are the scalars in which this row's formula differs from another's."""
@@ -40,7 +40,7 @@ class RowPairs:
         self._kept = Row(memory.stack_lines(size * x.compute.size), x.compute, size, x.compute)
         self._slots = [Span(start, x.lanes) for start in range(0, size, x.lanes)]
 
-    def write_halves(self, walk: Callable[[Callable[[Span], None]], None]) -> None:
+    def write_share(self, walk: Callable[[Callable[[Span], None]], None]) -> None:
         """`walk` calls its argument for the spans of `vectors` over a row of this length."""
         # With no row waiting, this one stands in for it and is written twice.
         with when(~self._is_waiting.value):

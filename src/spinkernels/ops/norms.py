@@ -11,6 +11,7 @@ from numpy import ndarray
 
 from ..kernels.norms import Norm
 from ..kernels.row_pairs import LENGTH_MULTIPLE
+from ..kernels.row_teams import TEAM
 from ..runtime.plan import Problem, Spec
 from . import checks
 from .backends import backend_for
@@ -101,10 +102,12 @@ def norm_step(sizes: tuple[int, ...], eps: float, *, centres: bool, **given: Spe
                 raise ValueError(f"{name} has shape {spec.shape}; it must have shape {sizes}")
             parameters[name] = Spec(sizes, checks.float_dtype(spec.dtype, name))
     elements = {name: checks.element_of(spec.dtype) for name, spec in parameters.items() if spec}
-    length, shortest = math.prod(sizes), current_target().tuning.shortest_paired_norm or math.inf
+    tuning = current_target().tuning
+    length, shortest = math.prod(sizes), tuning.shortest_paired_norm or math.inf
     stage = Norm(centres, elements.get("weight"), elements.get("bias"))
     if elements and length >= shortest and length % LENGTH_MULTIPLE == 0:
-        stage = replace(stage, writes="in pairs")
+        in_teams = tuning.writes_norms_in_teams and length % (TEAM * LENGTH_MULTIPLE) == 0
+        stage = replace(stage, writes="in teams" if in_teams else "in pairs")
     return Step(stage, {"eps": checked_eps(eps)}, parameters)
 
 

@@ -152,6 +152,8 @@ class Tuning:
     #: From this length, a norm's rows push its weight and bias out of the first-level cache. So
     #: they are written in pairs.
     shortest_paired_norm: int | None = None
+    #: Whether four go together instead, where the length allows. That takes 32 registers.
+    writes_norms_in_teams: bool = False
     #: From this length, a row is written while the next is measured even beyond `near_bytes`. The
     #: prefetcher is faster in place, before another stage, and on AMD cores for shorter rows.
     shortest_overlapped_far_norm: int | None = None
@@ -422,6 +424,7 @@ ZEN5_TUNING = replace(
     half_lines_only_skewed=True,
     follows_crowded_source=True,
     transposes_in_diagonals=True,
+    writes_norms_in_teams=True,
     most_staged_wide_bytes=24 * _MIB,
     avoids_short_streams=True,
     bands_short_runs=True,
