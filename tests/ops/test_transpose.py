@@ -251,6 +251,25 @@ def test_zen_5_takes_crowded_blocks_in_diagonals(rng, set_threads, shape, dtype,
         check_at_every_offset_from_a_cache_line(rng, x)
 
 
+@pytest.mark.usefixtures("threads_for_any_job")
+@pytest.mark.parametrize(
+    ("shape", "dtype", "method"),
+    [
+        ((1, 2048, 300), np.uint16, Method.LINES),
+        ((2, 2049, 33), np.uint16, Method.LINES),
+        ((1, 4094, 577), np.uint8, Method.LINES),
+        ((1, 33, 16384), np.uint16, Method.STAGED),
+        ((1, 300, 1024), np.uint16, Method.STAGED),
+    ],
+)
+def test_zen_5_writes_small_elements_in_longer_runs(rng, set_threads, shape, dtype, method):
+    set_threads(3)
+    x = random_bits(rng, shape, dtype)
+    with zen_5():
+        check_method(x, method)
+        check_at_every_offset_from_a_cache_line(rng, x)
+
+
 def test_a_far_plane_may_be_narrow_though_its_result_has_long_rows(rng):
     x = random_bits(rng, (9, 11, 33, 1001), np.uint32)
     with zen_5():

@@ -116,6 +116,12 @@ def has_wide_lines(size: int, tuning: Tuning) -> bool:
     return tuning.transposes_in_strips and size == 4
 
 
+def staged_width(size: int, tuning: Tuning) -> int:
+    """The columns in a step of `Method.STAGED`. A plane has at least as many."""
+    is_whole_line = size == 2 and tuning.writes_longer_runs
+    return CACHE_LINE // size if is_whole_line else block_shape(size, Method.STAGED)[1]
+
+
 def staged_row_bytes(size: int) -> int:
     """How much of each source row a tile of `Method.STAGED` takes. The last may take more."""
     return min(4, 2 * size) * CACHE_LINE

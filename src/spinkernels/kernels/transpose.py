@@ -27,6 +27,7 @@ from .tiles import (
     has_wide_lines,
     staged_pitch,
     staged_row_bytes,
+    staged_width,
     store_to_row,
     tiles,
 )
@@ -162,7 +163,7 @@ class Copy:
                     move(origin.advance(line * pitch + first_byte), out, size)
 
     def _transpose_staged(self, call: Invocation, tile: Tile) -> None:
-        height, width = block_shape(self.size, Method.STAGED)
+        height, width = block_shape(self.size, Method.STAGED)[0], staged_width(self.size, tuning())
         rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
         usual_bytes = staged_row_bytes(self.size)
         pitch, first_byte = staged_pitch(self.size), rows.start * self.size

@@ -11,6 +11,7 @@ from ..kernels.tiles import (
     has_whole_lines,
     has_wide_lines,
     staged_row_bytes,
+    staged_width,
 )
 from ..simd.target import CACHE_LINE, CONFLICTING_STRIDE, PAGE_BYTES
 from .planes import Axis, Plane, current_tuning, tile_bytes
@@ -20,6 +21,8 @@ _STREAMED_TILE_BYTES = 4096, 256
 # These take its place with `Tuning.avoids_short_streams`.
 _STREAMED_SQUARE_BYTES, _FAR_HALF_LINES_TILE = (1024, 1024), (512, 128)
 _BUFFERED_TILE = 64, 128
+# Its side with `Tuning.writes_longer_runs`, where all the result's rows share one cache set.
+_ONE_SET_RUN_BYTES = 512
 # Strips are long in the source's rows. A far one reads only a few of those at a time.
 _NEAR_STRIP_BYTES, _FAR_STRIP = (4096, 128), (1024, 64)
 _SHORTEST_STRIP = 256
@@ -61,7 +64,7 @@ _ROW_SHARES = 16
 def _staging_pays(rows: Axis, columns: Axis, size: int, moved_bytes: int) -> bool:
     """It takes arrays that have left the second-level cache."""
     cache = current_tuning().second_cache_bytes
-    if columns.size < current_tuning().streams_followed:
+    if columns.size < max(current_tuning().streams_followed, staged_width(size, current_tuning())):
         return False
     if columns.source_stride % CONFLICTING_STRIDE == 0:
         most_bytes = math.inf if size < 8 else current_tuning().most_staged_wide_bytes
@@ -299,6 +302,8 @@ def in_lines(plane: Plane, size: int, moved_bytes: int) -> Plane:
         in_diagonals := _in_diagonals(plane, size, moved_bytes)
     ):
         return in_diagonals
+    if current_tuning().writes_longer_runs and size < 4 and out_stride % PAGE_BYTES == 0:
+        return plane._replace(tile=(_ONE_SET_RUN_BYTES // size,) * 2, buffered=True)
     if current_tuning().follows_crowded_source and (along_source := _along_source(plane, size)):
         return along_source
     if lines := _whole_lines_width(rows, columns, size, moved_bytes):

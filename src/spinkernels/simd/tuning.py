@@ -134,6 +134,9 @@ class Tuning:
     #: Whether whole and half lines may take a tile's blocks in diagonals, so that each block falls
     #: in other cache sets than the one before, in both arrays.
     transposes_in_diagonals: bool = False
+    #: Whether small elements go to rows that share one cache set in runs of several lines, from a
+    #: buffer. A staged tile of 2-byte elements then writes whole lines, too.
+    writes_longer_runs: bool = False
     #: From this many bytes moved, a permute of long runs may read in order, not write in order.
     runs_follow_source_bytes: int | None = None
     #: Whether runs of up to a few lines are read from a few rows at a time. Taking either array in
@@ -424,6 +427,7 @@ ZEN5_TUNING = replace(
     half_lines_only_skewed=True,
     follows_crowded_source=True,
     transposes_in_diagonals=True,
+    writes_longer_runs=True,
     writes_norms_in_teams=True,
     most_staged_wide_bytes=24 * _MIB,
     avoids_short_streams=True,
