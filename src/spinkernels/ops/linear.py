@@ -44,9 +44,9 @@ def linear(x: Any, w: QuantizedWeight, bias: Any = None, *, out: Any = None) -> 
         if backend := backend_for(x):
             return backend.run_linear(x, w, bias, out)
         x = as_array(x, "x")
-    columns, block, _ = w.basis
-    tokens = TOKENS.call((w.shape[1], columns, block), None, x, w.signs)
-    return multiply(tokens, w, bias, x.dtype, out)
+    rounding, signs, rows, columns, bits, codes, group_scales, row_scales = w.for_linear
+    tokens, options = TOKENS.call(rounding, None, x, signs), (rows, columns, bits, x.dtype)
+    return PRODUCT.call(options, out, tokens, codes, group_scales, row_scales, bias)
 
 
 def multiply(tokens: Array, w: QuantizedWeight, bias: Any, dtype: checks.DType, out: Any) -> Any:

@@ -50,6 +50,12 @@ class QuantizedWeight:
     def signs(self) -> Array | None:
         return self.basis.signs
 
+    @cached_property
+    def for_linear(self) -> tuple[Any, ...]:
+        """Gathering these on each call would cost a twentieth of a small product."""
+        (rows, width), (columns, block, _) = self.shape, self.basis
+        return (width, columns, block), self.signs, rows, columns, self.bits, *self.packed
+
     def __len__(self) -> int:
         return self.shape[0]
 
