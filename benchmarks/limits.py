@@ -18,7 +18,7 @@ from spinkernels.ops.rows import Step, rows_problem
 from spinkernels.ops.stages import parameters_of
 from spinkernels.runtime.plan import Problem, Spec
 from spinkernels.simd import memory, streaming
-from spinkernels.simd.control import Variable, loop
+from spinkernels.simd.control import Variable, loop, when
 from spinkernels.simd.elements import I32, U16
 from spinkernels.simd.program import Effort, features, program, target, tuning
 from spinkernels.simd.rows import Span, vectors_aligned_to
@@ -205,28 +205,39 @@ class _Strips:
     row_bytes: int
     strip_bytes: int
     rows_ahead: int
+    #: Whether each row of a strip goes out just as the next strip's takes its place.
+    rolls: bool
 
     def emit(self, call):
         size, held = self.strip_bytes, call.scratch(U16, self.rows * self.strip_bytes // 2).address
-        for strip in loop(call.begin, call.end):
-            x, out = (call.address(name).advance(strip * size) for name in ("x", "out"))
-            for row in loop(0, self.rows):
-                for line in range(0, size, LINE):
-                    coming = x.advance((row + self.rows_ahead) * self.row_bytes + line)
-                    memory.prefetch(coming, cache_level=2)
-                copy_lines(x.advance(row * self.row_bytes), held.advance(row * size), size)
-            for row in loop(0, self.rows):
-                streaming.stream(held.advance(row * size), out.advance(row * self.row_bytes), size)
+
+        def read(strip, row):
+            x = call.address("x").advance(strip * size + row * self.row_bytes)
+            for line in range(0, size, LINE):
+                memory.prefetch(x.advance(self.rows_ahead * self.row_bytes + line), cache_level=2)
+            copy_lines(x, held.advance(row * size), size)
+
+        def write(strip, row):
+            out = call.address("out").advance(strip * size + row * self.row_bytes)
+            streaming.stream(held.advance(row * size), out, size)
+
+        for strip in loop(call.begin, call.end + 1):
+            steps = (strip > call.begin, write, strip - 1), (strip < call.end, read, strip)
+            for together in [steps] if self.rolls else zip(steps):
+                for row in loop(0, self.rows):
+                    for exists, move, which in together:
+                        with when(exists):
+                            move(which, row)
         memory.finish_streaming()
 
 
 def columns_moved(x):
-    """The faster way to bring each column's elements together: in strips, or in two trips."""
+    """The fastest way to bring each column's elements together: in strips, or in two trips."""
     source, out = (allocate(spec_of(x), aligned=True) for _ in range(2))
     source[...] = x
     runs = [two_trips(source, out)]
-    for size, rows_ahead in product((256, 512, 1024, 2048), (4, 16)):
-        kernel = _Strips(len(x), x[0].nbytes, size, rows_ahead)
+    for size, *options in product((256, 512, 1024, 2048), (4, 16), (False, True)):
+        kernel = _Strips(len(x), x[0].nbytes, size, *options)
         problem = Problem(kernel, x[0].nbytes // size, {"x": spec_of(x)}, {"out": spec_of(x)})
         runs.append(partial(plan_for(problem).run, source, out))
         out[...] = 0

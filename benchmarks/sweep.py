@@ -37,7 +37,10 @@ def _contests():
     yield cases.hadamard, (2048, 4096), f32, {}
     yield cases.transpose, (3001, 3003), f32, plain
     yield cases.transpose, (2048, 32, 128), f32, {"axes": (1, 0, 2), **plain}
-    # Very short axes, which go element by element.
+    # Weights in half precision and in bytes, whose transposed rows share one cache set.
+    for dtype, shape in itertools.product([np.int8, np.float16], [(4096, 576), (2048, 2048)]):
+        yield cases.transpose, shape, dtype, plain
+    # Very short axes.
     for axes in [(0, 1, 3, 2), (1, 3, 0, 2)]:
         yield cases.transpose, (32, 512, 7, 7), np.float16, {"axes": axes, **plain}
     yield cases.glu, (10_000, 2), f32, plain

@@ -1,8 +1,12 @@
 """Exported objects, linked into one C program and run on emulated CPUs."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from spinkernels.export import targets
+from spinkernels.simd.tuning import ZEN5_TUNING
 from tests.export import native
 from tests.export.cases import cases, transpose
 
@@ -38,6 +42,18 @@ def test_a_matrix_lower_than_the_block_that_was_planned(tmp_path, dtype):
         matrices += (same_size := [transpose(size, dtype, rows) for rows in heights])
         same_size[0].export(name := f"by_{size}", tmp_path, **native.AVX2.options)
         calls += [native.Call(name, case.inputs, case.results, case.rows) for case in same_size]
+    for case, outputs in zip(matrices, native.run_calls(native.AVX2, tmp_path, calls), strict=True):
+        case.check(*outputs)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_a_crowded_matrix_takes_any_height_with_zen_5s_tuning(tmp_path, monkeypatch, dtype):
+    native.AVX2.require()
+    level = replace(targets._X86_LEVELS["avx2"], tuning=ZEN5_TUNING)
+    monkeypatch.setitem(targets._X86_LEVELS, "avx2", level)
+    matrices = [transpose(1024, dtype, rows) for rows in (*range(1, 35), 63, 64, 65, 700)]
+    matrices[0].export("crowded", tmp_path, **native.AVX2.options)
+    calls = [native.Call("crowded", case.inputs, case.results, case.rows) for case in matrices]
     for case, outputs in zip(matrices, native.run_calls(native.AVX2, tmp_path, calls), strict=True):
         case.check(*outputs)
 

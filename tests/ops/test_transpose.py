@@ -174,12 +174,12 @@ def check_guarded(x):
         assert_same_bits(sk.transpose_copy(guarded(x, at_end), 1, 2, out=result), expected)
 
 
-def check_method(x, method, skews=False):
+def check_method(x, method, diagonal=False):
     expected = x.swapaxes(1, 2)
     source, out = Spec(x.shape, x.dtype), Spec(expected.shape, x.dtype)
     problem = copy_problem(source, out, expected.strides, contiguous_strides(out))
     assert problem.integer("method") == method
-    assert problem.integer("skews") == skews
+    assert problem.integer("diagonal") == diagonal
     check(x, (0, 2, 1))
     check_guarded(x)
 
@@ -247,7 +247,7 @@ def test_zen_5_takes_crowded_blocks_in_diagonals(rng, set_threads, shape, dtype,
     set_threads(3)
     x = random_bits(rng, shape, dtype)
     with zen_5():
-        check_method(x, method, skews=True)
+        check_method(x, method, diagonal=True)
         check_at_every_offset_from_a_cache_line(rng, x)
 
 
@@ -420,7 +420,6 @@ def test_long_runs_in_either_order_or_in_bands(rng, shape):
             assert_same_bits(sk.transpose_copy(x, 1, 2), x.swapaxes(1, 2))
 
 
-@pytest.mark.usefixtures("every_width")
 @pytest.mark.usefixtures("every_width", "threads_for_any_job")
 @pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE)
 def test_batches_of_small_planes_stay_inside_their_arrays(rng, set_threads, dtype):
@@ -442,6 +441,7 @@ def test_many_short_axes_in_any_order_and_direction(rng, dtype):
         assert_same_bits(sk.permute_copy(view, axes), view.transpose(axes))
 
 
+@pytest.mark.usefixtures("every_width")
 def test_short_runs_stay_inside_their_arrays(rng):
     for length in range(1, 200):
         x = random_bits(rng, (5, 7, length), np.uint8)

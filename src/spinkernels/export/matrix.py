@@ -6,6 +6,7 @@ from ..kernels.tiles import Method, block_shape
 from ..ops.plans import current_target, planning_for
 from ..ops.transpose import T_COPY
 from ..runtime.plan import Problem, Spec
+from ..simd.program import tuning
 from ..simd.values import Index, Value, where
 
 # Tall enough for the widest method and for whole tiles.
@@ -40,6 +41,6 @@ def fit_to_height(problem: Problem, row: Spec, height: Value) -> tuple[Index, di
     planned = Method(problem.integer("method"))
     method: Index = Method.ELEMENTS
     for wider in _fallbacks(planned):
-        fits = height >= block_shape(size, wider)[1]
+        fits = height >= block_shape(size, wider, tuning())[1]
         method = arguments["method"] = where(fits, int(wider), method)
     return tiles * problem.items, arguments

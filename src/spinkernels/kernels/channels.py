@@ -9,14 +9,14 @@ from itertools import chain
 from ..simd import memory
 from ..simd.control import loop, when
 from ..simd.elements import UNSIGNED
-from ..simd.program import features
+from ..simd.program import features, tuning
 from ..simd.shuffles import transpose_squares
 from ..simd.values import concatenate, minimum
 from .tiles import SQUARE_BYTES, Axis, Method, Tile, block_shape, last_pixels, store_to_row
 
 
 def separate(tile: Tile, size: int, channels: int) -> None:
-    element, (_, pixels) = UNSIGNED[8 * size], block_shape(size, Method.SEPARATE)
+    element, (_, pixels) = UNSIGNED[8 * size], block_shape(size, Method.SEPARATE, tuning())
     for pixel in tile.columns.steps(pixels):
         source = tile.source.advance(pixel * channels, element)
         mixed = memory.load(source, element, pixels * channels)
@@ -26,7 +26,7 @@ def separate(tile: Tile, size: int, channels: int) -> None:
 
 
 def mix(tile: Tile, size: int, channels: int) -> None:
-    element, (pixels, _) = UNSIGNED[8 * size], block_shape(size, Method.MIX)
+    element, (pixels, _) = UNSIGNED[8 * size], block_shape(size, Method.MIX, tuning())
     for pixel in tile.rows.steps(pixels):
         source = tile.source.advance(pixel, element)
         planes = [

@@ -65,7 +65,7 @@ class RowTeams:
             self._waiting.value = as_value(0)
 
     def _write(self, quarter: Value, at: Index, first_age: int, stop_age: Value) -> None:
-        """One step, of each row that came between so many items before this one."""
+        """One step of each row in a range of ages. This item's has age 0, the one before 1."""
         length, count = self._x.length, len(self._terms)
         start = quarter * (length // TEAM) + at + self._head
         i = Span(minimum(start, length - self._width), self._width)

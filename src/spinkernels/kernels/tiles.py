@@ -76,14 +76,17 @@ _IN_LINES = (
 )
 
 
-def block_shape(size: int, method: Method) -> tuple[int, int]:
+def block_shape(size: int, method: Method, tuning: Tuning) -> tuple[int, int]:
     """The rows and columns that a method transposes at once. A plane has at least as many."""
     side = SQUARE_BYTES // size
+    staged_columns = max(2 * side, min(4 * side, 16))
+    if size == 2 and tuning.writes_longer_runs:
+        staged_columns = CACHE_LINE // size
     return {
         Method.SQUARES: (side, side),
         Method.BANDS: (side, CACHE_LINE // size),
         Method.LINES: (CACHE_LINE // size, max(2 * side, FEWEST_COLUMNS)),
-        Method.STAGED: (CACHE_LINE // size, max(2 * side, min(4 * side, 16))),
+        Method.STAGED: (CACHE_LINE // size, staged_columns),
         Method.WHOLE_LINES: (CACHE_LINE // size, CACHE_LINE // size),
         Method.WIDE_LINES: (CACHE_LINE // size, CACHE_LINE // size),
         Method.HALF_LINES: (2 * side, CACHE_LINE // size),
@@ -114,12 +117,6 @@ def has_half_lines(size: int, tuning: Tuning) -> bool:
 def has_wide_lines(size: int, tuning: Tuning) -> bool:
     """The same for `Method.WIDE_LINES`. Larger elements fill a line as it is."""
     return tuning.transposes_in_strips and size == 4
-
-
-def staged_width(size: int, tuning: Tuning) -> int:
-    """The columns in a step of `Method.STAGED`. A plane has at least as many."""
-    is_whole_line = size == 2 and tuning.writes_longer_runs
-    return CACHE_LINE // size if is_whole_line else block_shape(size, Method.STAGED)[1]
 
 
 def staged_row_bytes(size: int) -> int:
@@ -181,18 +178,18 @@ class Axis(NamedTuple):
             yield minimum(index if lead is None else maximum(index, self.start), self.stop - size)
 
     def crossed(
-        self, size: int, lead: Value, inner: Callable[[], Iterator[Value]], skews: Value | None
+        self, size: int, lead: Value, inner: Callable[[], Iterator[Value]], diagonal: Value | None
     ) -> Iterator[tuple[Value, Value]]:
-        """Each of these `steps` with each inner one: in lines, or with `skews` in diagonals."""
-        if skews is None:
+        """Each of these `steps` with each inner one: in lines, or with `diagonal` in diagonals."""
+        if diagonal is None:
             yield from ((step, other) for step in self.steps(size, lead) for other in inner())
             return
-        first, skew = self.start - lead, where(skews, size, 0)
+        first, shift = self.start - lead, where(diagonal, size, 0)
         for start in loop(first, self.stop, size):
             index = Variable(as_value(start))
             for other in inner():
                 yield minimum(maximum(index.value, self.start), self.stop - size), other
-                index.value = where(index.value + skew < self.stop, index.value + skew, first)
+                index.value = where(index.value + shift < self.stop, index.value + shift, first)
 
 
 class Tile(NamedTuple):

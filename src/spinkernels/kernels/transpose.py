@@ -27,7 +27,6 @@ from .tiles import (
     has_wide_lines,
     staged_pitch,
     staged_row_bytes,
-    staged_width,
     store_to_row,
     tiles,
 )
@@ -58,7 +57,7 @@ class Copy:
     `Method.LINES` follows the result's rows, or with "follows_source" the source's. It can then
     transpose into spare scratch, with rows "buffer_pitch" apart, and afterwards write whole rows of
     the tile; with "streams", past the caches. Along the result's rows, it may have "prefetches",
-    as may `Method.STAGED` and `Method.WHOLE_LINES`. With "skews", whole and half lines take a
+    as may `Method.STAGED` and `Method.WHOLE_LINES`. With "diagonal", whole and half lines take a
     tile's blocks in diagonals.
     """
 
@@ -68,7 +67,7 @@ class Copy:
         # Every method is in one kernel, which would otherwise keep a first call waiting too long.
         program().effort = Effort.LIGHT
         method = call.integer("method")
-        skews = call.integer("skews") != 0 if tuning().transposes_in_diagonals else None
+        diagonal = call.integer("diagonal") != 0 if tuning().transposes_in_diagonals else None
         for tile in tiles(call, self.size):
             with when(method == Method.ELEMENTS):
                 tile.copy_items(self.size, unroll=8)
@@ -87,10 +86,10 @@ class Copy:
                     self._transpose_staged(call, tile)
             if has_whole_lines(self.size, tuning()):
                 with when(method == Method.WHOLE_LINES):
-                    self._transpose_whole_lines(tile, call.integer("prefetches") != 0, skews)
+                    self._transpose_whole_lines(tile, call.integer("prefetches") != 0, diagonal)
             if has_half_lines(self.size, tuning()):
                 with when(method == Method.HALF_LINES):
-                    self._transpose_half_lines(tile, skews)
+                    self._transpose_half_lines(tile, diagonal)
             if has_wide_lines(self.size, tuning()):
                 with when(method == Method.WIDE_LINES):
                     self._transpose(tile, Method.WIDE_LINES)
@@ -120,7 +119,7 @@ class Copy:
                 self._transpose_block(tile, row, column, rows, columns)
 
     def _transpose_bands(self, tile: Tile) -> None:
-        side, width = block_shape(self.size, Method.BANDS)
+        side, width = block_shape(self.size, Method.BANDS, tuning())
         rows = tile.rows.at_least(side)
         # A last square that would mostly repeat the one before it makes only its last half.
         left_over = (rows.stop - rows.start) % side
@@ -163,7 +162,7 @@ class Copy:
                     move(origin.advance(line * pitch + first_byte), out, size)
 
     def _transpose_staged(self, call: Invocation, tile: Tile) -> None:
-        height, width = block_shape(self.size, Method.STAGED)[0], staged_width(self.size, tuning())
+        height, width = block_shape(self.size, Method.STAGED, tuning())
         rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
         usual_bytes = staged_row_bytes(self.size)
         pitch, first_byte = staged_pitch(self.size), rows.start * self.size
@@ -191,14 +190,14 @@ class Copy:
                         _prefetch_rows(out, rows.out_stride, side)
                 self._transpose_block(staged, row, column, side, width)
 
-    def _transpose_whole_lines(self, tile: Tile, is_far: Value, skews: Value | None) -> None:
-        height, width = block_shape(self.size, Method.WHOLE_LINES)
+    def _transpose_whole_lines(self, tile: Tile, is_far: Value, diagonal: Value | None) -> None:
+        height, width = block_shape(self.size, Method.WHOLE_LINES, tuning())
         source_stride, out_stride = tile.columns.source_stride, tile.rows.out_stride
         rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
         row_lead = rows.paying_lead(tile.source, self.size, height, source_stride)
         column_lead = columns.paying_lead(tile.out, self.size, width, out_stride)
         inner = partial(columns.steps, width, column_lead)
-        for row, column in rows.crossed(height, row_lead, inner, skews):
+        for row, column in rows.crossed(height, row_lead, inner, diagonal):
             source, out = tile.corners(self.size, row, column)
             with when(is_far):
                 _prefetch_rows(source.advance(_LINES_AHEAD * CACHE_LINE), source_stride, width)
@@ -215,11 +214,11 @@ class Copy:
             for i, line in enumerate(transpose_quarters(quarters)):
                 yield first + i * side, line
 
-    def _transpose_half_lines(self, tile: Tile, skews: Value | None) -> None:
-        height, width = block_shape(self.size, Method.HALF_LINES)
+    def _transpose_half_lines(self, tile: Tile, diagonal: Value | None) -> None:
+        height, width = block_shape(self.size, Method.HALF_LINES, tuning())
         rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
         lead = columns.paying_lead(tile.out, self.size, width, rows.out_stride)
-        for column, row in columns.crossed(width, lead, partial(rows.steps, height), skews):
+        for column, row in columns.crossed(width, lead, partial(rows.steps, height), diagonal):
             source, out = tile.corners(self.size, row, column)
             halves = (tile.squares(self.size, source, at, height, height) for at in (0, height))
             upper, lower = zip(*map(unzip_quarters, *halves), strict=True)
@@ -227,7 +226,7 @@ class Copy:
                 store_to_row(out.advance(i * rows.out_stride), line)
 
     def _step(self, method: Method) -> tuple[int, int]:
-        rows, columns = block_shape(self.size, method)
+        rows, columns = block_shape(self.size, method, tuning())
         if method == Method.WIDE_LINES:
             return rows, columns
         return rows, min(columns, max(features().vector_bytes // self.size, FEWEST_COLUMNS))

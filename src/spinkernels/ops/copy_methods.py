@@ -87,7 +87,7 @@ def _transposing_method(rows: Axis, columns: Axis, size: int) -> Method | None:
     for method, beats_squares in _channel_methods(rows, columns, size):
         methods.insert(methods.index(Method.SQUARES) + (not beats_squares), method)
     for method in methods:
-        least_rows, least_columns = block_shape(size, method)
+        least_rows, least_columns = block_shape(size, method, current_tuning())
         if rows.size >= least_rows and columns.size >= least_columns:
             return method
     return None

@@ -222,11 +222,13 @@ def _run_of_pixels(stage: HadamardRows, length: int, inner: int, x: Spec, comput
     period = length if stage.transform.signs else stage.transform.length
     pixels, period_bytes = x.size // inner, period * inner * x.dtype.itemsize
     is_narrow = inner > 1 and inner * stage.parts * compute.size <= _WIDEST_PIXEL_BYTES
+    # No square holds two numbers of complex128.
     fits = x.dtype.itemsize < SQUARE_BYTES and period_bytes <= _LONGEST_RUN_BYTES
     if not (is_narrow and fits):
         return 0
     run = min(period * max(_USUAL_RUN_BYTES // period_bytes, 1), pixels)
-    return run if run >= block_shape(x.dtype.itemsize, Method.MIX_SQUARES)[0] else 0
+    fewest, _ = block_shape(x.dtype.itemsize, Method.MIX_SQUARES, current_target().tuning)
+    return run if run >= fewest else 0
 
 
 def _problem(step: Step, x: Spec, axis: int, element: Element) -> Problem:

@@ -78,7 +78,7 @@ def copy_problem(
         "method": plane.method,
         "run_bytes": plane.run_bytes,
         "prefetches": plane.prefetches,
-        "skews": plane.skews,
+        "diagonal": plane.diagonal,
     }
     arguments |= _buffer_arguments(plane)
     items = math.prod(axis.size for axis in outer)

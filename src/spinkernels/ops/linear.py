@@ -50,7 +50,7 @@ def linear(x: Any, w: QuantizedWeight, bias: Any = None, *, out: Any = None) -> 
 
 
 def multiply(tokens: Array, w: QuantizedWeight, bias: Any, dtype: checks.DType, out: Any) -> Any:
-    """The second half of `linear`, for tokens that were rounded from `dtype`."""
+    """`linear`'s second kernel alone, for tokens that were rounded from `dtype`."""
     options = w.shape[0], w.basis.columns, w.bits, dtype
     return PRODUCT.call(options, out, tokens, *w.packed, bias)
 

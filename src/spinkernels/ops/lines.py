@@ -11,7 +11,6 @@ from ..kernels.tiles import (
     has_whole_lines,
     has_wide_lines,
     staged_row_bytes,
-    staged_width,
 )
 from ..simd.target import CACHE_LINE, CONFLICTING_STRIDE, PAGE_BYTES
 from .planes import Axis, Plane, current_tuning, tile_bytes
@@ -64,7 +63,8 @@ _ROW_SHARES = 16
 def _staging_pays(rows: Axis, columns: Axis, size: int, moved_bytes: int) -> bool:
     """It takes arrays that have left the second-level cache."""
     cache = current_tuning().second_cache_bytes
-    if columns.size < max(current_tuning().streams_followed, staged_width(size, current_tuning())):
+    _, width = block_shape(size, Method.STAGED, current_tuning())
+    if columns.size < max(current_tuning().streams_followed, width):
         return False
     if columns.source_stride % CONFLICTING_STRIDE == 0:
         most_bytes = math.inf if size < 8 else current_tuning().most_staged_wide_bytes
@@ -125,7 +125,7 @@ def _has_short_half_lines(rows: Axis) -> bool:
 
 def half_lines_pay(plane: Plane, size: int, moved_bytes: int) -> bool:
     """Whether `Method.HALF_LINES` beats the method of this true transpose."""
-    height, width = block_shape(size, Method.HALF_LINES)
+    height, width = block_shape(size, Method.HALF_LINES, current_tuning())
     is_wide = plane.columns.size >= _FEWEST_HALF_LINES_COLUMNS or plane.columns.size == width
     is_wide |= _has_short_half_lines(plane.rows) and plane.columns.size >= 2 * width
     fits = has_half_lines(size, current_tuning()) and is_wide and plane.rows.size >= height
@@ -133,7 +133,7 @@ def half_lines_pay(plane: Plane, size: int, moved_bytes: int) -> bool:
         not fits
         or plane.method in (Method.BANDS, Method.HALF_LINES)
         or plane.streams
-        or plane.skews
+        or plane.diagonal
     ):
         return False
     is_skewed = _as_caches_see(plane.rows.out_stride, size) % CACHE_LINE != 0
@@ -251,14 +251,14 @@ def _in_diagonals(plane: Plane, size: int, moved_bytes: int) -> Plane | None:
     if size == 4 and out_stride % PAGE_BYTES == 0:
         # A block of whole lines would store more of them than the set has ways.
         fits = has_half_lines(size, current_tuning()) and rows.size * size >= _SHORT_SOURCE_ROW
-        halves = plane._replace(method=Method.HALF_LINES, tile=_HALF_LINES_TILE, skews=True)
+        halves = plane._replace(method=Method.HALF_LINES, tile=_HALF_LINES_TILE, diagonal=True)
         return halves if fits and not (source_has_one_set or _is_prefetched(moved_bytes)) else None
     tile = _DIAGONALS_TILE if size == 4 and not source_has_one_set else _TALL_DIAGONALS_TILE
     if moved_bytes > _NEAR_DIAGONALS_BYTES:
         if source_stride % _FILLING_STRIDE:
             return None
         tile = _FAR_DIAGONALS_TILE
-    return plane._replace(method=Method.WHOLE_LINES, tile=tile, skews=True)
+    return plane._replace(method=Method.WHOLE_LINES, tile=tile, diagonal=True)
 
 
 def _streams_lines(plane: Plane, size: int, moved_bytes: int) -> bool:

@@ -11,6 +11,7 @@ from .planes import NO_AXIS, Axis, Pattern, Plane, square_tile, take_nearest_in_
 _MOST_STORES = 200
 # A pattern takes in further short axes while it has no more squares than this.
 _MOST_SQUARES = 64
+# So many lines of a scattered plane can outnumber the ways of a cache set.
 _MANY_LINES = 16
 
 
@@ -33,7 +34,7 @@ def is_small(rows: Axis, columns: Axis, size: int) -> bool:
     side = _side(rows, columns, size)
     is_compact = (columns.source_stride, rows.out_stride) == (rows.size * size, columns.size * size)
     if not is_compact and min(rows.size, columns.size) >= min(_MANY_LINES, CACHE_LINE // size):
-        # Its lines may compete for cache sets, which only the other methods allow for.
+        # Only the other methods allow for that.
         return False
     return -(-rows.size // side) * -(-columns.size // side) * side <= _MOST_STORES
 

@@ -37,7 +37,7 @@ class Plane(NamedTuple):
     buffered: bool = False
     streams: bool = False
     prefetches: bool = False
-    skews: bool = False
+    diagonal: bool = False
     pattern: Pattern | None = None
 
 

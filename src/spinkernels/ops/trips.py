@@ -24,13 +24,13 @@ from . import checks
 from .plans import current_target
 from .rows import Step, rows_problem
 
-# One trip combines at most this many rows, in two passes.
+# A trip of two passes combines at most this many rows.
 _MOST_ROWS, _WIDEST_RADIX = 256, 16
 # Up to this many rows, a rolling trip takes hardly longer than a copy.
 _MOST_FIRST_ROWS = 64
 # A row of its panel. Longer ones push the panel out of the first-level cache.
 _PANEL_ROW_BYTES = 512
-# The tallest panel has left it anyway, and memory serves longer runs faster.
+# A panel of `_MOST_ROWS` or more has left it anyway, and memory serves longer runs faster.
 _WIDE_PANEL_ROW_BYTES = 2048
 # With a shorter row than this, a panel of more than two passes gains nothing on two threads.
 _TALL_PANEL_ROW_BYTES = 1024

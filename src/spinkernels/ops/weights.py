@@ -52,7 +52,10 @@ class QuantizedWeight:
 
     @cached_property
     def for_linear(self) -> tuple[Any, ...]:
-        """Gathering these on each call would cost a twentieth of a small product."""
+        """The options and the signs for its first kernel, then the sizes and arrays for its second.
+
+        Gathering them on each call would cost a twentieth of a small product.
+        """
         (rows, width), (columns, block, _) = self.shape, self.basis
         return (width, columns, block), self.signs, rows, columns, self.bits, *self.packed
 

@@ -199,8 +199,8 @@ class Tuning:
     stacked_row_bytes: int | None = None
     #: Whether long rows, and axes other than the last, go by `HadamardTrip`. See `plan_trips`.
     transforms_in_trips: bool = False
-    #: Whether they do so even where the array is near, or another axis needs several trips. On
-    #: Zen 5, two threads that exchange a near row between trips are slower than one.
+    #: Whether they do so even where the array is near, or where several trips would replace wide
+    #: strips. On Zen 5, two threads that exchange a near row between trips are slower than one.
     prefers_trips: bool = False
     #: Whether a rolling trip stores past the caches in place too. Rows that compete for cache sets
     #: have left them by then, and would be fetched again. It then serves a later trip as well.

@@ -44,7 +44,7 @@ class HadamardChannels:
                 row = rows.part(start, length)
                 scope = Scope(call, 0, item, self.compute, [], [], writes_scratch=True)
                 self.stage.emit(scope, [row], row)
-            back = Tile(rows.address, out, _reversed(pixels), _reversed(channels))
+            back = Tile(rows.address, out, _copied_back(pixels), _copied_back(channels))
             self._transpose(back, inner, mix, mix_in_squares)
 
     def _transpose(
@@ -62,7 +62,7 @@ class HadamardChannels:
             in_squares(tile, size)
 
 
-def _reversed(axis: Axis) -> Axis:
+def _copied_back(axis: Axis) -> Axis:
     return axis._replace(source_stride=axis.out_stride, out_stride=axis.source_stride)
 
 

@@ -23,7 +23,8 @@ from ..pipeline import scoped
 from .butterflies import across_vectors
 from .trips import store_totals, streams_result
 
-# In a taller panel, the slots that a pass combines would compete for cache sets.
+# In a taller panel, the slots that a pass combines would compete for cache sets. Passes take
+# every 16th or 256th, so a line after each such block moves the next into another set.
 _MOST_UNPADDED_ROWS, _PADDED_BLOCKS = 64, (16, 256)
 
 
