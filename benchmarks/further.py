@@ -97,6 +97,7 @@ def other_layouts():
             "copy": _copy(x),
             "in place": partial(sk.hadamard, x, out=x),
             "across": _with_out(sk.hadamard, x.reshape(32, -1), 0),
+            "channels": _with_out(sk.hadamard, x.reshape(-1, 1024, 4), 1),
             "bfloat16": _with_out(sk.layer_norm, narrow, None, narrow[0].copy(), narrow[1].copy()),
             "halves": _with_out(sk.swiglu, *halves),
             "contiguous": _with_out(sk.swiglu, *(half.copy() for half in halves)),
@@ -105,6 +106,7 @@ def other_layouts():
     for name, label in {
         "in place": "hadamard 4096×4096 in place",
         "across": "hadamard 32×524288 along axis 0",
+        "channels": "hadamard 4096×1024×4 along axis 1",
         "bfloat16": "layer_norm bfloat16 8192×4096",
     }.items():
         yield Figure(f"{label} over a copy", times[name] / times["copy"], None)

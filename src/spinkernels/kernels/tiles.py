@@ -6,6 +6,7 @@ contiguous at all, and the source along "rows". Strides are in bytes.
 
 import operator
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from enum import IntEnum, auto
 from functools import reduce
 from typing import NamedTuple
@@ -180,16 +181,18 @@ class Axis(NamedTuple):
     def crossed(
         self, size: int, lead: Value, inner: Callable[[], Iterator[Value]], diagonal: Value | None
     ) -> Iterator[tuple[Value, Value]]:
-        """Each of these `steps` with each inner one: in lines, or with `diagonal` in diagonals."""
-        if diagonal is None:
+        """Each of these `steps` with each inner one: in lines, or in diagonals if that holds."""
+        # One loop could do both, but would cost the first way a thirtieth.
+        with nullcontext() if diagonal is None else when(~diagonal):
             yield from ((step, other) for step in self.steps(size, lead) for other in inner())
+        if diagonal is None:
             return
-        first, shift = self.start - lead, where(diagonal, size, 0)
-        for start in loop(first, self.stop, size):
-            index = Variable(as_value(start))
-            for other in inner():
-                yield minimum(maximum(index.value, self.start), self.stop - size), other
-                index.value = where(index.value + shift < self.stop, index.value + shift, first)
+        with when(diagonal):
+            for start in loop(first := self.start - lead, self.stop, size):
+                index = Variable(as_value(start))
+                for other in inner():
+                    yield minimum(maximum(index.value, self.start), self.stop - size), other
+                    index.value = where(index.value + size < self.stop, index.value + size, first)
 
 
 class Tile(NamedTuple):
