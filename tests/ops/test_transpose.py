@@ -179,7 +179,7 @@ def check_method(x, method, diagonal=False):
     source, out = Spec(x.shape, x.dtype), Spec(expected.shape, x.dtype)
     problem = copy_problem(source, out, expected.strides, contiguous_strides(out))
     assert problem.integer("method") == method
-    assert problem.integer("diagonal") == diagonal
+    assert bool(problem.integer("diagonal")) == diagonal
     check(x, (0, 2, 1))
     check_guarded(x)
 

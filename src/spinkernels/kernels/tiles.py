@@ -5,7 +5,7 @@ contiguous at all, and the source along "rows". Strides are in bytes.
 """
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from enum import IntEnum, auto
 from functools import reduce
@@ -178,21 +178,37 @@ class Axis(NamedTuple):
         for index in loop(self.start if lead is None else self.start - lead, self.stop, size):
             yield minimum(index if lead is None else maximum(index, self.start), self.stop - size)
 
-    def crossed(
-        self, size: int, lead: Value, inner: Callable[[], Iterator[Value]], diagonal: Value | None
-    ) -> Iterator[tuple[Value, Value]]:
-        """Each of these `steps` with each inner one: in lines, or in diagonals if that holds."""
-        # One loop could do both, but would cost the first way a thirtieth.
-        with nullcontext() if diagonal is None else when(~diagonal):
-            yield from ((step, other) for step in self.steps(size, lead) for other in inner())
-        if diagonal is None:
-            return
-        with when(diagonal):
-            for start in loop(first := self.start - lead, self.stop, size):
+
+class Steps(NamedTuple):
+    """The arguments of `Axis.steps`."""
+
+    axis: Axis
+    size: int
+    lead: Value | None = None
+
+    @property
+    def first(self) -> Value:
+        return self.axis.start if self.lead is None else self.axis.start - self.lead
+
+    def inside(self, index: Index) -> Value:
+        return minimum(maximum(index, self.axis.start), self.axis.stop - self.size)
+
+
+def crossed(outer: Steps, inner: Steps, diagonal: Value | None) -> Iterator[tuple[Value, Value]]:
+    """Each outer step with each inner one: in lines, or in diagonals of so many inner items."""
+    # One loop could do both, but would cost the first way a thirtieth.
+    with nullcontext() if diagonal is None else when(diagonal == 0):
+        yield from ((step, other) for step in Axis.steps(*outer) for other in Axis.steps(*inner))
+    if diagonal is None:
+        return
+    with when(diagonal > 0):
+        for part in loop(inner.first, inner.axis.stop, diagonal):
+            for start in loop(outer.first, outer.axis.stop, outer.size):
                 index = Variable(as_value(start))
-                for other in inner():
-                    yield minimum(maximum(index.value, self.start), self.stop - size), other
-                    index.value = where(index.value + size < self.stop, index.value + size, first)
+                for other in loop(part, minimum(part + diagonal, inner.axis.stop), inner.size):
+                    yield outer.inside(index.value), inner.inside(other)
+                    following = index.value + outer.size
+                    index.value = where(following < outer.axis.stop, following, outer.first)
 
 
 class Tile(NamedTuple):

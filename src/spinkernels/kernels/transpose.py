@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 from ..simd import memory
 from ..simd.control import loop, when
@@ -18,9 +17,11 @@ from .tiles import (
     FEWEST_COLUMNS,
     SQUARE_BYTES,
     Method,
+    Steps,
     Tile,
     block_shape,
     channel_counts,
+    crossed,
     general_methods,
     has_half_lines,
     has_whole_lines,
@@ -57,8 +58,8 @@ class Copy:
     `Method.LINES` follows the result's rows, or with "follows_source" the source's. It can then
     transpose into spare scratch, with rows "buffer_pitch" apart, and afterwards write whole rows of
     the tile; with "streams", past the caches. Along the result's rows, it may have "prefetches",
-    as may `Method.STAGED` and `Method.WHOLE_LINES`. With "diagonal", whole and half lines take a
-    tile's blocks in diagonals.
+    as may `Method.STAGED` and `Method.WHOLE_LINES`. Unless "diagonal" is 0, whole and half lines
+    take a tile's blocks in diagonals of that length, which is a whole number of them.
     """
 
     size: int
@@ -67,7 +68,7 @@ class Copy:
         # Every method is in one kernel, which would otherwise keep a first call waiting too long.
         program().effort = Effort.LIGHT
         method = call.integer("method")
-        diagonal = call.integer("diagonal") != 0 if tuning().transposes_in_diagonals else None
+        diagonal = call.integer("diagonal") if tuning().transposes_in_diagonals else None
         for tile in tiles(call, self.size):
             with when(method == Method.ELEMENTS):
                 tile.copy_items(self.size, unroll=8)
@@ -196,8 +197,8 @@ class Copy:
         rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
         row_lead = rows.paying_lead(tile.source, self.size, height, source_stride)
         column_lead = columns.paying_lead(tile.out, self.size, width, out_stride)
-        inner = partial(columns.steps, width, column_lead)
-        for row, column in rows.crossed(height, row_lead, inner, diagonal):
+        steps = Steps(rows, height, row_lead), Steps(columns, width, column_lead)
+        for row, column in crossed(*steps, diagonal):
             source, out = tile.corners(self.size, row, column)
             with when(is_far):
                 _prefetch_rows(source.advance(_LINES_AHEAD * CACHE_LINE), source_stride, width)
@@ -218,7 +219,7 @@ class Copy:
         height, width = block_shape(self.size, Method.HALF_LINES, tuning())
         rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
         lead = columns.paying_lead(tile.out, self.size, width, rows.out_stride)
-        for column, row in columns.crossed(width, lead, partial(rows.steps, height), diagonal):
+        for column, row in crossed(Steps(columns, width, lead), Steps(rows, height), diagonal):
             source, out = tile.corners(self.size, row, column)
             halves = (tile.squares(self.size, source, at, height, height) for at in (0, height))
             upper, lower = zip(*map(unzip_quarters, *halves), strict=True)

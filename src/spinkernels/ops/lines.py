@@ -43,9 +43,10 @@ _HALF_LINES_TILE = 128, 512
 _FEWEST_HALF_LINES_COLUMNS = 64
 # Diagonals gain where either stride is a multiple of this, and there are more than a few columns.
 _DIAGONALS_STRIDE, _FEW_DIAGONAL_COLUMNS = 256, 32
-# Their tiles are small, except beyond this many bytes moved, where only a crowded source gains.
+# They are short, except beyond this many bytes moved, where only a crowded source gains.
 _NEAR_DIAGONALS_BYTES = 9 * 1024 * 1024
-_DIAGONALS_TILE, _TALL_DIAGONALS_TILE, _FAR_DIAGONALS_TILE = (32, 64), (64, 64), (256, 512)
+# A tile, and the length of its diagonals, which cross all of it if they are longer.
+_DIAGONALS, _TALL_DIAGONALS, _FAR_DIAGONALS = ((32, 512), 64), ((64, 64), 128), ((256, 512), 1024)
 # A wider staged tile would not fit the first-level cache.
 _WIDEST_STAGED_TILE = 128
 # Result rows shorter than this share pages.
@@ -251,14 +252,15 @@ def _in_diagonals(plane: Plane, size: int, moved_bytes: int) -> Plane | None:
     if size == 4 and out_stride % PAGE_BYTES == 0:
         # A block of whole lines would store more of them than the set has ways.
         fits = has_half_lines(size, current_tuning()) and rows.size * size >= _SHORT_SOURCE_ROW
-        halves = plane._replace(method=Method.HALF_LINES, tile=_HALF_LINES_TILE, diagonal=True)
+        tile = _HALF_LINES_TILE
+        halves = plane._replace(method=Method.HALF_LINES, tile=tile, diagonal=2 * tile[0])
         return halves if fits and not (source_has_one_set or _is_prefetched(moved_bytes)) else None
-    tile = _DIAGONALS_TILE if size == 4 and not source_has_one_set else _TALL_DIAGONALS_TILE
+    tile, length = _DIAGONALS if size == 4 and not source_has_one_set else _TALL_DIAGONALS
     if moved_bytes > _NEAR_DIAGONALS_BYTES:
         if source_stride % _FILLING_STRIDE:
             return None
-        tile = _FAR_DIAGONALS_TILE
-    return plane._replace(method=Method.WHOLE_LINES, tile=tile, diagonal=True)
+        tile, length = _FAR_DIAGONALS
+    return plane._replace(method=Method.WHOLE_LINES, tile=tile, diagonal=length)
 
 
 def _streams_lines(plane: Plane, size: int, moved_bytes: int) -> bool:

@@ -37,7 +37,7 @@ class Plane(NamedTuple):
     buffered: bool = False
     streams: bool = False
     prefetches: bool = False
-    diagonal: bool = False
+    diagonal: int = 0
     pattern: Pattern | None = None
 
 
