@@ -159,7 +159,7 @@ def test_an_interrupt_never_leaves_an_array_half_done(rng):
             signal.signal(signal.SIGALRM, earlier)
 
 
-def test_without_a_preference_only_far_arrays_take_trips_and_few_columns_several(set_threads):
+def test_without_a_preference_only_far_arrays_take_trips_and_long_columns_several(set_threads):
     set_threads(2)
     choices = {**IN_TRIPS, "prefers_trips": False, "widened_strip_bytes": 4 << 20}
     with tuned(**choices, spreads_shuffles=False, streaming_bytes=24 << 20):

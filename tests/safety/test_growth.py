@@ -31,9 +31,10 @@ def assert_flat(name, rng, shape_for):
     compiled = compilation_count()
     if name == "hadamard along axis 0":
         # Those had a few columns. More go in strips, and wide rows may have a kernel of their own.
-        sweep([13, 1024])
-        assert compilation_count() <= compiled + 2
-        compiled = compilation_count()
+        for size in (13, 1024):
+            sweep([size])
+            assert compilation_count() <= compiled + 1
+            compiled = compilation_count()
     tracemalloc.start()
     try:
         # Plans are remembered up to a bound, which the first sweep reaches. It ends with large

@@ -64,6 +64,7 @@ class Norm:
             return _affine(self._standardize(given, terms, unit), *parameters_at(i))
 
         def formula_at(i: Span) -> Callable[[Value, Sequence[Value]], Value]:
+            """For several rows. `formula` loads later, and the other loops were tuned with that."""
             loaded = parameters_at(i)
             return lambda given, terms: _affine(self._standardize(given, terms, None), *loaded)
 

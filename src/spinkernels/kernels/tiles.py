@@ -7,6 +7,7 @@ contiguous at all, and the source along "rows". Strides are in bytes.
 import operator
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import reduce
 from typing import NamedTuple
@@ -170,35 +171,38 @@ class Axis(NamedTuple):
         aligns = (stride % CACHE_LINE == 0) & (self.stop > 3 * step)
         return where(aligns, self.lead(origin, size, step), 0)
 
-    def steps(self, size: int, lead: Value | None = None) -> Iterator[Value]:
-        """Cover the axis in steps, counted from `lead` items before its start.
-
-        The outer ones move inwards to fit, and copy some items twice.
-        """
-        for index in loop(self.start if lead is None else self.start - lead, self.stop, size):
-            yield minimum(index if lead is None else maximum(index, self.start), self.stop - size)
+    def steps(self, size: int, lead: Value | None = None) -> "Steps":
+        return Steps(self, size, lead)
 
 
-class Steps(NamedTuple):
-    """The arguments of `Axis.steps`."""
+@dataclass(frozen=True)
+class Steps:
+    """A loop that covers an axis in steps, counted from `lead` items before its start.
+
+    The outer ones move inwards to fit, and copy some items twice.
+    """
 
     axis: Axis
     size: int
-    lead: Value | None = None
+    lead: Value | None
+
+    def __iter__(self) -> Iterator[Value]:
+        return map(self.inside, loop(self.first, self.axis.stop, self.size))
 
     @property
     def first(self) -> Value:
         return self.axis.start if self.lead is None else self.axis.start - self.lead
 
     def inside(self, index: Index) -> Value:
-        return minimum(maximum(index, self.axis.start), self.axis.stop - self.size)
+        start = index if self.lead is None else maximum(index, self.axis.start)
+        return minimum(start, self.axis.stop - self.size)
 
 
 def crossed(outer: Steps, inner: Steps, diagonal: Value | None) -> Iterator[tuple[Value, Value]]:
     """Each outer step with each inner one: in lines, or in diagonals of so many inner items."""
     # One loop could do both, but would cost the first way a thirtieth.
     with nullcontext() if diagonal is None else when(diagonal == 0):
-        yield from ((step, other) for step in Axis.steps(*outer) for other in Axis.steps(*inner))
+        yield from ((step, other) for step in outer for other in inner)
     if diagonal is None:
         return
     with when(diagonal > 0):

@@ -17,7 +17,6 @@ from .tiles import (
     FEWEST_COLUMNS,
     SQUARE_BYTES,
     Method,
-    Steps,
     Tile,
     block_shape,
     channel_counts,
@@ -197,7 +196,7 @@ class Copy:
         rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
         row_lead = rows.paying_lead(tile.source, self.size, height, source_stride)
         column_lead = columns.paying_lead(tile.out, self.size, width, out_stride)
-        steps = Steps(rows, height, row_lead), Steps(columns, width, column_lead)
+        steps = rows.steps(height, row_lead), columns.steps(width, column_lead)
         for row, column in crossed(*steps, diagonal):
             source, out = tile.corners(self.size, row, column)
             with when(is_far):
@@ -219,7 +218,7 @@ class Copy:
         height, width = block_shape(self.size, Method.HALF_LINES, tuning())
         rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
         lead = columns.paying_lead(tile.out, self.size, width, rows.out_stride)
-        for column, row in crossed(Steps(columns, width, lead), Steps(rows, height), diagonal):
+        for column, row in crossed(columns.steps(width, lead), rows.steps(height), diagonal):
             source, out = tile.corners(self.size, row, column)
             halves = (tile.squares(self.size, source, at, height, height) for at in (0, height))
             upper, lower = zip(*map(unzip_quarters, *halves), strict=True)

@@ -9,6 +9,7 @@ passes between those two follow as soon as their rows are in, while they are sti
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from ...simd import memory
@@ -21,6 +22,7 @@ from ...simd.target import CACHE_LINE
 from ...simd.values import Index, Value, as_value, maximum, minimum, where
 from ..pipeline import scoped
 from .butterflies import across_vectors
+from .strip import padded_place
 from .trips import store_totals, streams_result
 
 # In a taller panel, the slots that a pass combines would compete for cache sets. Passes take
@@ -29,10 +31,7 @@ _MOST_UNPADDED_ROWS, _PADDED_BLOCKS = 64, (16, 256)
 
 
 class Panel:
-    """Scratch for the rows that passes of these radices combine, each of `pitch` elements.
-
-    A cache line is left free after every block of slots of each of the `padded` sizes.
-    """
+    """Scratch for the rows that passes of these radices combine, laid out by `padded_place`."""
 
     def __init__(
         self,
@@ -42,8 +41,9 @@ class Panel:
         pitch: int,
         padded: Sequence[int] = (),
     ) -> None:
-        self._first, self._last, self._pitch, self._padded = radices[0], radices[-1], pitch, padded
-        count, self._line = math.prod(radices), CACHE_LINE // compute.size
+        self._first, self._last, self._pitch = radices[0], radices[-1], pitch
+        self._place = partial(padded_place, pitch=pitch, padded=padded, element=compute)
+        count = math.prod(radices)
         self._rows = call.scratch(compute, self._place(count))
         self._bits, self._rotation = count.bit_length() - 1, Variable(as_value(0))
 
@@ -65,10 +65,6 @@ class Panel:
     def rows(self, start: Index, count: int, stride: int) -> list[Row]:
         slots = (self._rotated(as_value(start + i * stride)) for i in range(count))
         return [self._rows.part(self._place(slot), self._pitch) for slot in slots]
-
-    def _place(self, slot: Index) -> Index:
-        lines = sum(slot >> size.bit_length() - 1 for size in self._padded)
-        return slot * self._pitch + lines * self._line
 
     def _rotated(self, row: Value) -> Value:
         twice = row | (row << self._bits)

@@ -3,6 +3,7 @@
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 
 from ...simd import memory
@@ -26,6 +27,12 @@ from .transform import (
 )
 
 
+def padded_place(slot: Index, pitch: int, padded: Sequence[int], element: Element) -> Index:
+    """Where a slot begins, if a cache line is left free after every block of each `padded` size."""
+    lines = sum(slot >> size.bit_length() - 1 for size in padded)
+    return slot * pitch + lines * (CACHE_LINE // element.size)
+
+
 class Strip:
     """A slot holds one element of each of `columns` transforms. See `Tuning.fuses_strips`."""
 
@@ -41,9 +48,8 @@ class Strip:
         self.transform, self.compute, self.columns = transform, compute, columns
         element, power = transform.work_type(compute), transform.power
         factors = radices(power, widest_radix()) if is_fused else unpadded_radices(power)
-        #: A cache line is left free after every block of each of these sizes.
-        self._padded = list(accumulate(factors, operator.mul)) if is_fused else []
-        self._line = CACHE_LINE // element.size
+        padded = list(accumulate(factors, operator.mul)) if is_fused else []
+        self._place = partial(padded_place, pitch=columns, padded=padded, element=element)
         #: The slots that are filled together. If several, `entering` applies the first pass.
         self.together = factors.pop(0) if is_fused and factors else 1
         stages = (powers_of_two(1, radix) for radix in factors)
@@ -57,10 +63,6 @@ class Strip:
         self._panel = call.scratch(element, factors[-1] * columns) if has_panel else None
         self._scale = transform.entry_scale(call.real(scoped(0, "scale")), compute)
         self._signs = call.address(scoped(0, "signs")) if transform.signs else None
-
-    def _place(self, slot: Index) -> Index:
-        lines = sum(slot >> size.bit_length() - 1 for size in self._padded)
-        return slot * self.columns + lines * self._line
 
     def row(self, slot: Index) -> Row:
         """Those that are filled together follow it without a gap."""
