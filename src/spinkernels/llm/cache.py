@@ -16,6 +16,7 @@ _GROWTH = 1.25
 # Layers share a mapping until it holds several huge pages. With one for all, growing would hold
 # the whole cache twice.
 _MAPPING_BYTES = 16 * 1024 * 1024
+_HUGE_PAGE_BYTES = 2 * 1024 * 1024
 
 
 class Cache:
@@ -71,8 +72,13 @@ class Cache:
     def new_pages(self, layers: int, tokens: int) -> list[Array]:
         """Zeros for each layer, in one aligned mapping."""
         size = self.layer_bytes(tokens)
+        total = layers * size
+        if total >= _HUGE_PAGE_BYTES // 2:
+            # Linux aligns only a whole number of them. Otherwise both ends are small pages, and a
+            # short prompt spends hundreds of faults on those.
+            total += -total % _HUGE_PAGE_BYTES
         # Private, or a forked child would write into its parent's.
-        memory = in_huge_pages(mmap.mmap(-1, layers * size, access=mmap.ACCESS_COPY))
+        memory = in_huge_pages(mmap.mmap(-1, total, access=mmap.ACCESS_COPY))
         return list(np.ndarray((layers, size), np.uint8, memory))
 
     def reserve(self, tokens: int) -> None:

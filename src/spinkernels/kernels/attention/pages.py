@@ -10,7 +10,7 @@ from itertools import product
 from typing import NamedTuple
 
 from ...simd import memory
-from ...simd.control import loop
+from ...simd.control import loop, when
 from ...simd.elements import F16, F32, I8, I64, UNSIGNED, Element
 from ...simd.kernel import Invocation
 from ...simd.program import Effort, features, program
@@ -133,10 +133,13 @@ class Append:
         word = UNSIGNED[2 * bits]
         halves = Row(value.address, UNSIGNED[bits], size, word)
         pairs = Row(values.at(slot // 2 * 2 * width), word, size, word)
-        shift = (slot % 2 * bits).to(word)
-        kept = ~(as_value(2**bits - 1).to(word) << shift)
-        for i in vectors(pairs, unroll=1):
-            pairs[i] = pairs[i] & kept | halves[i] << shift
+        # Reading fresh memory before writing it costs a second fault, which stops other threads.
+        with when(slot % 2 == 0):
+            for i in vectors(pairs, unroll=1):
+                pairs[i] = halves[i]
+        with when(slot % 2 == 1):
+            for i in vectors(pairs, unroll=1):
+                pairs[i] = pairs[i] & (2**bits - 1) | halves[i] << bits
 
 
 def _narrowed(x: Row, step: Value | None, out: Row) -> Row:
