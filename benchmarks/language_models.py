@@ -8,7 +8,7 @@ import json
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,6 +28,8 @@ from . import llama_cpp_peer as peer
 
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
 _KL_TOKENS, _FOLLOWING = 2048, 32
+# More lengths than a model keeps plans for, so that every prompt pays for being new.
+_SHORT_LENGTHS = range(5, 65, 3)
 _PEER_KINDS = ["Q4_0", "IQ4_NL", "Q4_K_M", "Q8_0"]
 _STEP_NAMES = {"Product": "products", "Attend": "attention", "RowLoop": "inputs"}
 # Long enough for the last contender's threads to stop spinning.
@@ -136,6 +138,22 @@ def _share_of_a_read(read, model, prompt, cache):
     return reading / generating
 
 
+@contextmanager
+def _peers(files, threads):
+    """Each with flash attention off and on."""
+    with ExitStack() as stack:
+        yield [
+            stack.enter_context(closing(kind(files.gguf("Q4_0"), threads=threads, flash=flash)))
+            for kind in peer.runners()
+            for flash in (False, True)
+        ]
+
+
+def _check_agreement(logits, other):
+    if not np.corrcoef(logits[0], other[0])[0, 1] > 0.8:
+        raise AssertionError("the contenders' logits disagree")
+
+
 def speed(files, threads, length, rounds):
     """Our median share of a read, then our and each peer's tokens a second for prompt and answer.
 
@@ -149,12 +167,7 @@ def speed(files, threads, length, rounds):
     ours.logits(prompt[:130], last_only=True)
     read = _plain_read(ours)
     own, theirs, shares = [], {kind: [] for kind in peer.runners()}, []
-    with ExitStack() as stack:
-        peers = [
-            stack.enter_context(closing(kind(files.gguf("Q4_0"), threads=threads, flash=flash)))
-            for kind in theirs
-            for flash in (False, True)
-        ]
+    with _peers(files, threads) as peers:
         for _ in range(rounds):
             rates, logits = _rates(ours, prompt, cache := ours.new_cache())
             own.append(rates)
@@ -162,10 +175,27 @@ def speed(files, threads, length, rounds):
             for each in peers:
                 rates, other = _rates(each, prompt, each.new_cache())
                 theirs[type(each)].append(rates)
-                if not np.corrcoef(logits[0], other[0])[0, 1] > 0.8:
-                    raise AssertionError("the contenders' logits disagree")
+                _check_agreement(logits, other)
     bests = (best for rates in (own, *theirs.values()) for best in np.max(rates, axis=0))
     return [np.median(shares), *bests]
+
+
+def short_prompts(files, threads, rounds):
+    """Our and each peer's best tokens a second, over prompts that all differ in length."""
+    ids, ours, best = files.ids(), llm.load(files.ours()), {}
+    prompts = [ids[:length] for length in _SHORT_LENGTHS]
+    sk.set_num_threads(threads)
+    with _peers(files, threads) as peers:
+        # The first round compiles our kernels.
+        for model in [ours, *[ours, *peers] * rounds]:
+            time.sleep(_SETTLING_SECONDS)
+            began = time.perf_counter()
+            for prompt in prompts:
+                logits = model.logits(prompt, last_only=True)
+            rate = sum(_SHORT_LENGTHS) / (time.perf_counter() - began)
+            best[type(model)] = max(rate, best.get(type(model), 0))
+            _check_agreement(logits, ours.logits(prompts[-1], last_only=True))
+    return list(best.values())
 
 
 def start(files):
@@ -191,17 +221,17 @@ def profile(files, length):
     model.logits(files.ids()[:length], cache := model.new_cache(), last_only=True)
     layers = NativeLayers(model._decoder, model._head, cache, 1, 1)
     layers.forward(np.array([[1]]), cache, length)
-    pages = {
-        id(task.operands[-1]): None for task in layers._sequence._tasks if _kind(task) == "Append"
-    }
+    planned = layers.sequence(1, 0).steps
+    calls = [(planned[task.step].problem, task.operands) for task in layers.wiring.tasks]
+    pages = [id(operands[-1]) for problem, operands in calls if _kind(problem) == "Append"]
     pages = dict(zip(pages, cache.addresses.tolist(), strict=True))
     steps = [
         (
-            _STEP_NAMES.get(_kind(task), "other"),
-            plan_for(replace(task.problem, contiguous=False)).run_at,
-            [None if x is None else pages.get(id(x), x.ctypes.data) for x in task.operands],
+            _STEP_NAMES.get(_kind(problem), "other"),
+            plan_for(replace(problem, contiguous=False)).run_at,
+            [None if x is None else pages.get(id(x), x.ctypes.data) for x in operands],
         )
-        for task in layers._sequence._tasks
+        for problem, operands in calls
     ]
     for _ in range(20):
         times = dict.fromkeys([*_STEP_NAMES.values(), "other"], 0)
@@ -213,8 +243,8 @@ def profile(files, length):
     return [length, *best.values()]
 
 
-def _kind(task):
-    return type(task.problem.kernel).__name__
+def _kind(problem):
+    return type(problem.kernel).__name__
 
 
 def _measure(files, part, everything, rounds):
@@ -228,6 +258,8 @@ def _measure(files, part, everything, rounds):
         yield [answers.speed_up(model, text) for text in answers.prompts(files.text).values()]
     elif part == "start":
         yield start(files)
+    elif part == "short":
+        yield from ([threads, *short_prompts(files, threads, rounds)] for threads in (1, 2))
     else:
         for threads in (1, 2):
             length = 256 if part == "speed" else 2000
@@ -235,7 +267,7 @@ def _measure(files, part, everything, rounds):
 
 
 def main():
-    parts = ["quality", "speed", "long", "answers", "start", "profile"]
+    parts = ["quality", "speed", "long", "short", "answers", "start", "profile"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, required=True, help="UTF-8, of 2,048 tokens or more")
     parser.add_argument("--work", type=Path, required=True, help="keeps the models and results")

@@ -24,6 +24,14 @@ def _speed_row(model, threads, length, share, prompt, rate, their_prompt, their_
     ]
 
 
+def _short_row(model, threads, rate, their_rate, *fork):
+    rates, over_fork = (
+        f"{rate:.0f} against {their_rate:.0f}",
+        f"{rate / fork[0]:.2f}" if fork else "",
+    )
+    return [model, str(threads), rates, f"**{rate / their_rate:.1f}**", over_fork]
+
+
 def write(results):
     """`results` holds, for each model and each part of the benchmark, its rows."""
 
@@ -39,6 +47,10 @@ def write(results):
     steps = ["Model", "After", "Products", "Attention", "Norms, gate and rounding", "Other"]
     fill_in(
         speed=f"{machine}\n\n{table(speeds, (_speed_row(*row) for row in rows('speed', 'long')))}",
+        short=table(
+            ["Model", "Threads", "Tokens a second", "Ratio", "Over ik_llama.cpp"],
+            (_short_row(*row) for row in rows("short")),
+        ),
         answers=table(
             ["Model", *prompts("")],
             ([m, *(f"{ratio:.2f}" for ratio in ratios)] for m, *ratios in rows("answers")),

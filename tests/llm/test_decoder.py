@@ -75,6 +75,25 @@ def test_the_native_sequence_has_the_plain_decoders_bits(variant, set_threads, k
             assert_same_bits(np.vstack(lasts), expected[[first - 1, -1]])
 
 
+@pytest.mark.usefixtures("threads_for_any_job")
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_prompts_of_any_length_share_one_set_of_buffers(tmp_path, rng, set_threads, threads):
+    model = llm.load(save_model(tmp_path, max_position_embeddings=600))
+    ids, cache = rng.integers(VOCABULARY, size=600), model.new_cache()
+    cache.reserve(len(ids))
+    expected = model._decoder.logits(model._decoder.forward(ids[None], cache, 0))[0]
+    set_threads(threads)
+    for count in [255, 256, 257, 512, 129, 255, *rng.integers(2, 300, size=20)]:
+        # The cache is full of other tokens, and a run starts at an odd position or an even one.
+        start, last_only = rng.integers(len(ids) - count), bool(rng.integers(2))
+        cache = model.new_cache()
+        model.logits([*ids[:start], *ids[::-1][:count]], cache, last_only=True)
+        del cache.ids[start:]
+        got = model.logits(ids[start : start + count], cache, last_only=last_only)
+        assert_same_bits(got, expected[: start + count][-1 if last_only else start :])
+    assert len(model._idle_layers) <= 2
+
+
 @pytest.mark.parametrize("count", [1, 4])
 def test_two_caches_may_take_turns_far_apart_and_grow(compressed, count):
     model = llm.load(compressed)
@@ -93,8 +112,8 @@ def test_a_model_too_large_for_the_caches_has_the_same_bits(compressed):
             model = llm.load(compressed)
             cache = model.new_cache()
             logits = np.vstack([model.logits(ids, cache) for ids in np.split(IDS[:5], [4])])
-            tasks = model._idle_layers.popitem()[1]._sequence._tasks
-        return logits, any(getattr(task.problem.kernel, "is_uncached", False) for task in tasks)
+            steps = model._idle_layers.popitem()[1].sequence(1, 0).steps
+        return logits, any(getattr(step.problem.kernel, "is_uncached", False) for step in steps)
 
     (expected, is_hinted), (got, is_uncached) = run(None), run(1)
     assert (is_hinted, is_uncached) == (False, True)

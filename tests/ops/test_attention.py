@@ -81,7 +81,7 @@ def test_threads_that_share_a_head_change_no_bit(rng, set_threads, element, shar
     pages = np.zeros(page_of(64, element).cache_bytes(640, 3), np.uint8)
     whole = attention(q, k, v, pages, 0, element, window)
     specs = spec_of(q[:, :1]), spec_of(pages), spec_of(np.array([0], np.int64))
-    problem = plan_attend(*specs, 3, element, window, may_share=True)
+    problem = plan_attend(*specs, 3, element, window, sharers=4)
     plan, tiles = plan_for(problem), guarded(np.zeros(*problem.outputs["tiles"]), at_end=True)
     # Each call finds the last one's strands, in no order of length.
     for at in rng.permutation(640):

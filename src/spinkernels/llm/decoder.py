@@ -26,8 +26,11 @@ class Decoder:
     def __init__(self, config: Config, weights: Mapping[str, Any]) -> None:
         self.config, self.weights = config, weights
 
-    def forward(self, ids: Array, cache: Cache, position: int) -> Array:
-        """The last hidden states, for `ids` of shape (sequences, tokens) from `position` on."""
+    def forward(self, ids: Array, cache: Cache, position: int, *, last_only: bool = False) -> Array:
+        """The last hidden states, for `ids` of shape (sequences, tokens) from `position` on.
+
+        `last_only` allows leaving out all tokens' but the last. Only `NativeLayers` gains by that.
+        """
         hidden = self.embed(ids)
         for index, pages in enumerate(cache.pages):
             hidden = self.layer(index, hidden, cache, pages, position)

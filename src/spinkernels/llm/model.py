@@ -18,16 +18,14 @@ from .cache import Cache
 from .config import TABLE
 from .decoder import Decoder
 from .guessing import Guesser
-from .native import NativeLayers, fused_head, skippable
+from .native import NativeLayers, fused_head, most_tokens
 from .sampling import MAX_TOKENS, TEMPERATURE, TOP_K, TOP_P, Sampler
 from .source import Folder, Source, find_folder, open_checkpoint
 from .storage import map_compressed
 from .tokenizer import Messages, Tokenizer, checked_messages
 from .widths import checked_bits, rounded_to_nearest
 
-# A prompt goes through in pieces of this many tokens, whose buffers stay in the caches.
-_CHUNK = 128
-_IDLE_LAYERS_KEPT = 8
+_IDLE_LAYERS_KEPT = 4
 
 
 def load(source: Source, *, bits: int | None = 8, kv_bits: int = 16) -> "Model":
@@ -60,7 +58,7 @@ class Model:
         # A float32 model is for checking others against, so by default nothing in it is rounded.
         unrounded = sixteen_bit_element() if is_quantized else "float32"
         self._element = "int8" if kv_bits == 8 else unrounded
-        self._idle_layers: dict[tuple[int, int, int], NativeLayers] = {}
+        self._idle_layers: dict[tuple[int, int], NativeLayers] = {}
         self._counts_run: set[int] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -104,15 +102,18 @@ class Model:
         cache.hold_back([])
         cache.reserve(start + len(ids))
         logits = np.empty((0 if last_only else len(ids), self._config.vocabulary), np.float32)
+        # NumPy's products can round differently for another length, so float32 keeps to one.
+        threads = get_num_threads() if self._head else 1
+        longest = most_tokens(self._config, threads)
         try:
-            for at in range(0, len(ids), _CHUNK):
-                chunk = ids[None, at : at + _CHUNK]
-                with self._layers_for(chunk.size, cache, last_only) as layers:
-                    hidden = layers.forward(chunk, cache, start + at)
+            for at in range(0, len(ids), longest):
+                chunk = ids[None, at : at + longest]
+                with self._layers_for(longest if chunk.size > 1 else 1, threads, cache) as layers:
+                    hidden = layers.forward(chunk, cache, start + at, last_only=last_only)
                     hidden = hidden.reshape(-1, self._config.width)
                     if not last_only:
-                        logits[at : at + _CHUNK] = layers.logits(hidden)
-                    elif at + _CHUNK >= len(ids):
+                        logits[at : at + longest] = layers.logits(hidden)
+                    elif at + longest >= len(ids):
                         logits = layers.logits(hidden[-1:])
                 cache.ids += chunk[0].tolist()
         except BaseException:
@@ -215,13 +216,13 @@ class Model:
 
     @contextmanager
     def _layers_for(
-        self, tokens: int, cache: Cache, last_only: bool
+        self, room: int, threads: int, cache: Cache
     ) -> Iterator[Decoder | NativeLayers]:
-        """A sequence has its own buffers, so it is out of the table while it is in use."""
+        """Native layers have their own buffers, so they are out of the table while in use."""
         if self._head is None:
             yield self._decoder
             return
-        key = tokens, get_num_threads(), skippable(tokens) if last_only else 0
+        key = room, threads
         idle = self._idle_layers.pop(key, None)
         layers = idle or NativeLayers(self._decoder, self._head, cache, *key)
         yield layers

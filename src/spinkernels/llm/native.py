@@ -5,14 +5,15 @@ input, and the residual additions on its stores.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..kernels.linear.layout import token_bytes
 from ..kernels.linear.product import Product
 from ..ops.arrays import Array, allocate, spec_of
 from ..ops.attention import plan_append, plan_attend, plan_rope
-from ..ops.checks import FLOAT32
+from ..ops.checks import FLOAT32, DType
 from ..ops.fuse import Pipeline, fuse, plan_stages
 from ..ops.hadamard import HADAMARD
 from ..ops.linear import product_problem
@@ -21,17 +22,23 @@ from ..ops.plans import current_target
 from ..ops.stages import Linear, RMSNorm, Stage, SwiGLU, parameters_of
 from ..ops.weights import plan_unpack, unpacking_options
 from ..runtime.plan import Problem, Spec
-from ..runtime.sequence import Group, NativeSequence, Task
+from ..runtime.sequence import NativeSequence, Step
+from ..runtime.wiring import Group, Task, Wiring
 from .cache import Cache
-from .config import DOWN, FINAL_NORM, GATE_UP, OUTPUT, QKV, TABLE, in_layer
+from .config import DOWN, FINAL_NORM, GATE_UP, OUTPUT, QKV, TABLE, Config, in_layer
 from .decoder import Decoder
 
+# A prompt goes through in blocks of this many tokens, whose buffers stay in the caches.
+_BLOCK = 128
+# In a wider model, moving tokens between cores costs little beside the products.
+_WIDEST_SPLIT_BY_TOKENS = 1024
 # The fewest whole tiles of 8 tokens that every tuning stages. Fewer would need other kernels, which
 # take longer to compile than they save.
 _FEWEST_KEPT = 40
 # Rope's angles are computed for this many positions. The weights push NumPy's code out of the
 # caches, so each of its functions costs a token microseconds, however small the arrays are.
 _ANGLES_AT_ONCE = 64
+_SEQUENCES_KEPT = 8
 
 
 def fused_head(decoder: Decoder) -> Pipeline:
@@ -41,73 +48,107 @@ def fused_head(decoder: Decoder) -> Pipeline:
     return fuse(norm, Linear(weight=weights[config.head_name]))
 
 
+def most_tokens(config: Config, threads: int) -> int:
+    """In one run. With two blocks, each of two threads keeps its own tokens from step to step."""
+    return _BLOCK * (2 if threads > 1 and config.width <= _WIDEST_SPLIT_BY_TOKENS else 1)
+
+
 def skippable(tokens: int) -> int:
-    """`NativeLayers`'s `skipped`, if only the last of these tokens' results is wanted."""
+    """If only the last token's result is wanted, so many stop once the last layer caches them."""
     return max(tokens - _FEWEST_KEPT, 0)
 
 
-class NativeLayers:
-    """For a fixed number of tokens, and caches of one kind. It serves one caller at a time.
+class _Planner(NamedTuple):
+    """A step for any number of tokens. `plan` takes the specs of `per_token`, and then `rest`."""
 
-    The first `skipped` tokens get no result: they stop once the last layer has cached them.
+    plan: Callable[..., Problem]
+    #: For one token.
+    per_token: tuple[Spec, ...]
+    rest: tuple[Any, ...]
+    #: Whether skipped tokens have stopped by then.
+    is_late: bool
+
+    def step(self, tokens: int, skipped: int) -> Step:
+        count = tokens - skipped if self.is_late else tokens
+        specs = (Spec((count, *shape), dtype) for shape, dtype in self.per_token)
+        problem = self.plan(*specs, *self.rest)
+        if isinstance(problem.kernel, Product) and not problem.kernel.staged:
+            return Step(problem, runs=problem.kernel.panels)
+        return Step(problem)
+
+
+class NativeLayers:
+    """For caches of one kind, and either exactly one token or from two up to `room` of them.
+
+    It serves one caller at a time.
     """
 
     def __init__(
-        self,
-        decoder: Decoder,
-        head: Pipeline,
-        cache: Cache,
-        tokens: int,
-        threads: int,
-        skipped: int = 0,
+        self, decoder: Decoder, head: Pipeline, cache: Cache, room: int, threads: int
     ) -> None:
-        self._decoder, self._tokens, config = decoder, tokens, decoder.config
-        self._skipped = skipped
-        #: New steps and buffers are for the tokens from this one on. The last layer moves it.
-        self._first = 0
+        self._decoder, self._room, self._threads, config = decoder, room, threads, decoder.config
         self._buffers: dict[object, Array] = {}
-        self._problems: dict[object, Problem] = {}
+        #: For each step, what tells it from the others, and its number.
+        self._steps: dict[object, int] = {}
+        self._planners: list[_Planner] = []
         self._groups: list[Group] = []
+        self._sequences: dict[tuple[int, int], NativeSequence] = {}
+        #: The views that late steps read from their first kept token on.
+        self._kept: Sequence[Array] = ()
         self._hidden = self._buffer("hidden", config.width)
-        self._angles = allocate(Spec((2, tokens, config.head_size // 2), FLOAT32), aligned=True)
+        self._angles = allocate(Spec((2, room, config.head_size // 2), FLOAT32), aligned=True)
         self._cos, self._sin = self._angles
         #: A position, and rope's cosines and sines from there on.
         self._coming_angles = 0, self._angles[:, :0]
-        self._ids = np.zeros(tokens, np.int64)
+        self._ids = np.zeros(room, np.int64)
         self._position, self._kept_position = np.zeros((2, 1), np.int64)
         # These stand in for each run's own pages.
         pages = cache.new_pages(config.layers, 1)
         table, self._head = decoder.weights[TABLE], head
-        embedding = [self._ids, *table.packed, table.signs]
-        options = (*unpacking_options(table), FLOAT32)
-        self._add(self._task(plan_unpack, embedding, [self._hidden], *options))
+        packed, options = [*table.packed, table.signs], (*unpacking_options(table), FLOAT32)
+        self._add(self._task(plan_unpack, [self._ids], packed, self._hidden, *options))
         for index, stand_in in enumerate(pages):
             self._add_layer(index, cache, stand_in)
-        if tokens == 1:
+        if room == 1:
             names = {"head": config.head_name.removesuffix(".weight")}
             (self._logits,) = self._add_products(names, [self._hidden], head.stages[:1], adds=False)
-        self._sequence = NativeSequence(self._groups, threads, current_target())
-        self._page_slots = self._sequence.slots_of(pages)
+        self.wiring = Wiring(self._groups, threads)
+        self._page_slots = np.array([self.wiring.slots_of(stand_in) for stand_in in pages])
 
-    def forward(self, ids: Array, cache: Cache, position: int) -> Array:
-        """As `Decoder.forward` for one sequence, without skipped tokens, in a reused buffer."""
-        cache.reserve(position + self._tokens)
-        self._ids[:] = ids[0]
-        self._angles[...] = self._angles_from(position)
-        self._position[0], self._kept_position[0] = position, position + self._skipped
-        self._sequence.run(self._page_slots, cache.addresses)
-        return self._hidden
+    def forward(self, ids: Array, cache: Cache, position: int, *, last_only: bool = False) -> Array:
+        """As `Decoder.forward` for one sequence, in a reused buffer."""
+        tokens, skipped = ids.size, skippable(ids.size) if last_only else 0
+        sequence = self.sequence(tokens, skipped)
+        cache.reserve(position + tokens)
+        self._ids[:tokens] = ids[0]
+        self._angles[:, :tokens] = self._angles_from(position, tokens)
+        self._position[0], self._kept_position[0] = position, position + skipped
+        sequence.run(self._page_slots, cache.addresses)
+        return self._hidden[skipped:tokens]
 
     def logits(self, hidden: Array) -> Any:
         """For rows of `forward`'s result. One token's are always wanted, so it has made them."""
-        return self._logits.copy() if self._tokens == 1 else self._head(hidden)
+        return self._logits.copy() if self._room == 1 else self._head(hidden)
 
-    def _angles_from(self, position: int) -> Array:
+    def sequence(self, tokens: int, skipped: int) -> NativeSequence:
+        sequence = self._sequences.pop((tokens, skipped), None)
+        if sequence is None:
+            steps = [planner.step(tokens, skipped) for planner in self._planners]
+            shifts = [(view, skipped * view.strides[0]) for view in self._kept]
+            sequence = NativeSequence(
+                self.wiring, steps, current_target(), shifts, splits_each_task=tokens > _BLOCK
+            )
+            if len(self._sequences) >= _SEQUENCES_KEPT:
+                del self._sequences[next(iter(self._sequences))]
+        self._sequences[tokens, skipped] = sequence
+        return sequence
+
+    def _angles_from(self, position: int, tokens: int) -> Array:
         first, known = self._coming_angles
-        if not first <= position <= first + known.shape[1] - self._tokens:
-            angles = self._decoder.angles(position, max(self._tokens, _ANGLES_AT_ONCE))
+        if not first <= position <= first + known.shape[1] - tokens:
+            angles = self._decoder.angles(position, max(tokens, _ANGLES_AT_ONCE))
             first, known = self._coming_angles = position, np.stack(angles)
-        return known[:, position - first : position - first + self._tokens]
+        return known[:, position - first : position - first + tokens]
 
     def _add_layer(self, index: int, cache: Cache, pages: Array) -> None:
         config, weights, position = self._decoder.config, self._decoder.weights, self._position
@@ -121,20 +162,20 @@ class NativeLayers:
 
         norm = RMSNorm(weight=norm_weight("input_layernorm"), eps=config.eps)
         projected = project(QKV, [self._hidden], norm)
-        q, k, v = (x.reshape(1, self._tokens, -1, config.head_size) for x in projected)
+        q, k, v = (x.reshape(self._room, -1, config.head_size) for x in projected)
         q, for_q = self._head_steps(q, "q", index, cache)
         k, for_k = self._head_steps(k, "k", index, cache)
-        if self._tokens > 1:
+        if self._room > 1:
             for pair in zip(for_q, for_k, strict=True):
                 self._add(*pair)
             for_q = for_k = []
-        append = self._task(plan_append, [k, v, position], [pages], pages.size, cache.element)
+        append = self._task(_plan_append, [k, v], [position], pages, pages.size, cache.element)
         self._add(append, first=for_k)
-        if index == config.layers - 1:
-            self._first, position = self._skipped, self._kept_position
-            self._hidden, q = self._hidden[self._first :], q[:, self._first :]
+        if index == config.layers - 1 and self._room > 1:
+            self._kept = self._hidden, q = self._hidden.view(), q.view()
+            position = self._kept_position
         attended = self._buffer("attended", config.heads * config.head_size)
-        attend = self._attention([q, pages, position], attended, cache, config.windows[index])
+        attend = self._attention(q, [pages, position], attended, cache, config.windows[index])
         self._add(attend, first=for_q)
         project(OUTPUT, [attended])
 
@@ -146,28 +187,31 @@ class NativeLayers:
     ) -> tuple[Array, list[Task]]:
         """What queries or keys go through after their product, and where that leaves them."""
         config, steps, out = self._decoder.config, [], x
-        if self._tokens == 1:
+        if self._room == 1:
             # As preparations, these steps must leave their input as it is.
             out = self._buffer(f"turned {name}", x.size).reshape(x.shape)
         if config.norms_heads:
             weight = self._decoder.weights[in_layer(layer, f"self_attn.{name}_norm.weight")]
-            steps.append(self._task(RMS_NORM.planner, [x, weight], [out], config.eps))
+            steps.append(self._task(RMS_NORM.planner, [x], [weight], out, config.eps))
             x = out
-        steps.append(self._task(plan_rope, [x[0], self._cos, self._sin], [out]))
+        steps.append(self._task(plan_rope, [x, self._cos, self._sin], [], out))
         if cache.rotation:
             options = -1, "default", False, None, cache.rotation, None
-            steps.append(self._task(HADAMARD.planner, [out, None], [out], *options))
+            steps.append(self._task(HADAMARD.planner, [out], [None], out, *options))
         return out, steps
 
-    def _attention(self, inputs: list[Array], out: Array, cache: Cache, window: int) -> Task:
-        may_share = self._tokens == 1
-        options = cache.config.kv_heads, cache.element, window, may_share
-        task = self._task(plan_attend, inputs, [out], *options)
-        if tiles := task.problem.outputs.get("tiles"):
+    def _attention(
+        self, q: Array, shared: Sequence[Array], out: Array, cache: Cache, window: int
+    ) -> Task:
+        options = cache.config.kv_heads, cache.element, window, self._threads
+        task = self._task(_plan_attend, [q], shared, out, *options)
+        if self._room > 1:
+            return task
+        if tiles := self._planners[task.step].step(1, 0).problem.outputs.get("tiles"):
             states = self._buffer("tiles", tiles.size, tiles.dtype)
             # Each tile counts its finished strands from zero.
             states.fill(0)
-            task = Task(task.problem, [*inputs, out, states])
+            task = task._replace(outputs=[out, states])
         return task
 
     def _add_products(
@@ -176,52 +220,76 @@ class NativeLayers:
         """Round the input once, and multiply it by each weight. With `adds`, into the residual."""
         weights, results, tasks = self._decoder.weights, [], []
         matrices = [weights[f"{name}.weight"] for name in names.values()]
-        stages = [*first, Linear(weight=matrices[0])]
-        operands = [*inputs, *(array for s in stages for array in parameters_of(s).values())]
-        key = (*names, matrices[0].basis, self._first)
-        problem = self._problem(key, plan_stages, stages, *map(_spec, operands))
-        records = self._buffer("records", problem.outputs["out"].shape[-1], np.dtype(np.uint8))
-        rounding = Task(problem, [*operands, records])
+        basis, stages = matrices[0].basis, [*first, Linear(weight=matrices[0])]
+        parameters = [array for stage in stages for array in parameters_of(stage).values()]
+        record_bytes = token_bytes(basis.columns, current_target().features)
+        records = self._buffer("records", record_bytes, np.dtype(np.uint8))
+        key = *names, basis
+        step = self._step(_plan_rounding, inputs, *map(_spec, parameters), stages, key=key)
+        rounding = Task(step, [*inputs, *parameters], [records])
         for (kind, name), w in zip(names.items(), matrices, strict=True):
             bias = weights.get(f"{name}.bias")
             results.append(self._hidden if adds else self._buffer(kind, len(w)))
-            options = (len(records),), len(w), w.basis.columns, w.bits, FLOAT32, _spec(bias), adds
-            problem = self._problem(options, product_problem, *options, self._decoder.nbytes)
-            kernel, task = problem.kernel, Task(problem, [records, *w.packed, bias, results[-1]])
-            assert isinstance(kernel, Product)
-            streamed = task._replace(stream=w.packed.codes, parts=kernel.panels)
-            tasks.append(task if kernel.staged else streamed)
+            options = len(w), w.basis.columns, w.bits, FLOAT32, _spec(bias), adds
+            step = self._step(_plan_product, [records], *options, self._decoder.nbytes, _BLOCK)
+            tasks.append(Task(step, [records, *w.packed, bias], results[-1:], w.packed.codes))
         self._add(*tasks, first=[rounding])
         return results
 
     def _add(self, *tasks: Task, first: Sequence[Task] = ()) -> None:
         """For one token, each thread repeats the steps in `first`, which is faster than waiting."""
-        if self._tokens == 1:
+        if self._room == 1:
             self._groups.append(Group(tasks, first))
         else:
             self._groups += [*(Group([step]) for step in first), Group(tasks)]
 
     def _task(
         self,
-        planner: Callable[..., Problem],
-        inputs: Sequence[Array | None],
-        outputs: Sequence[Array],
+        plan: Callable[..., Problem],
+        per_token: Sequence[Array],
+        shared: Sequence[Array | None],
+        out: Array,
         *options: object,
     ) -> Task:
-        arguments = (*map(_spec, inputs), *options)
-        return Task(self._problem((planner, arguments), planner, *arguments), [*inputs, *outputs])
+        step = self._step(plan, per_token, *map(_spec, shared), *options)
+        return Task(step, [*per_token, *shared], [out])
 
-    def _problem(self, key: object, planner: Callable[..., Problem], *arguments: Any) -> Problem:
-        """The layers are alike, so each problem is planned once."""
-        if key not in self._problems:
-            self._problems[key] = planner(*arguments)
-        return self._problems[key]
+    def _step(
+        self, plan: Callable[..., Problem], per_token: Sequence[Array], *rest: Any, key: Any = None
+    ) -> int:
+        """The layers are alike, so they share their steps. `key` stands in for `rest` in that."""
+        specs = tuple(Spec(x.shape[1:], x.dtype) for x in per_token)
+        planner = _Planner(plan, specs, rest, is_late=bool(self._kept))
+        number = self._steps.setdefault(planner._replace(rest=key or rest), len(self._planners))
+        if number == len(self._planners):
+            self._planners.append(planner)
+        return number
 
-    def _buffer(self, name: str, width: int, dtype: np.dtype[Any] = FLOAT32) -> Array:
+    def _buffer(self, name: str, width: int, dtype: DType = FLOAT32) -> Array:
         if (name, width) not in self._buffers:
-            self._buffers[name, width] = allocate(Spec((self._tokens, width), dtype), aligned=True)
-        return self._buffers[name, width][self._first :]
+            self._buffers[name, width] = allocate(Spec((self._room, width), dtype), aligned=True)
+        return self._buffers[name, width]
 
 
 def _spec(array: Array | None) -> Spec | None:
     return None if array is None else spec_of(array)
+
+
+def _one_sequence(x: Spec) -> Spec:
+    return Spec((1, *x.shape), x.dtype)
+
+
+def _plan_append(k: Spec, v: Spec, *rest: Any) -> Problem:
+    return plan_append(_one_sequence(k), _one_sequence(v), *rest)
+
+
+def _plan_attend(q: Spec, *rest: Any) -> Problem:
+    return plan_attend(_one_sequence(q), *rest)
+
+
+def _plan_rounding(*specs_and_stages: Any) -> Problem:
+    return plan_stages(specs_and_stages[-1], *specs_and_stages[:-1])
+
+
+def _plan_product(records: Spec, *rest: Any) -> Problem:
+    return product_problem(records.shape[:-1], *rest)

@@ -61,11 +61,11 @@ def plan_attend(
     kv_heads: int,
     element: str,
     window: int,
-    may_share: bool = False,
+    sharers: int | None = None,
 ) -> Problem:
-    """With `may_share`, threads share one token's tiles if whole ones would leave a thread idle."""
+    """So many threads, if `sharers` is given, share one token's tiles rather than stand idle."""
     q, counts, page = Spec(q.shape, FLOAT32), _counts(q, kv_heads), page_of(q.shape[-1], element)
-    heads, sharing, threads = counts["heads"], q.shape[2] // kv_heads, get_num_threads()
+    heads, sharing, threads = counts["heads"], q.shape[2] // kv_heads, sharers or get_num_threads()
     # One token has tiles of equal size. Every larger count shares one kernel.
     queries = counts["count"] * sharing
     if is_alone := counts["count"] == 1:
@@ -74,7 +74,8 @@ def plan_attend(
         band, fewest = _PROMPT_ROWS, 1 + _TILES_FOR_A_FURTHER_THREAD * (threads - 1)
         tile = band * min(max(heads * queries // (band * fewest), 1), MOST_BANDS)
     tiles = -(-queries // tile)
-    is_shared = may_share and is_alone and -(heads * tiles) % threads > heads * tiles * _IDLE_SHARE
+    leaves_idle = -(heads * tiles) % threads > heads * tiles * _IDLE_SHARE
+    is_shared = sharers is not None and is_alone and leaves_idle
     kernel, groups, outputs = Attend(page, band, is_alone, is_shared), heads, {"out": q}
     if is_shared:
         outputs["tiles"] = Spec((heads * tiles, kernel.tile_bytes), np.dtype(np.uint8))

@@ -126,7 +126,9 @@ def plan_tokens(
     return tokens_problem([step], [x], x)
 
 
-def _tiling(count: int, rows: int, bits: int, record_bytes: int) -> tuple[int, int, bool, int]:
+def _tiling(
+    count: int, rows: int, bits: int, record_bytes: int, longest_block: int
+) -> tuple[int, int, bool, int]:
     """A tile's panels and tokens, whether it is staged, and the tokens in a block."""
     tuning = current_target().tuning
     panels, tokens = tuning.staged_tile
@@ -137,7 +139,7 @@ def _tiling(count: int, rows: int, bits: int, record_bytes: int) -> tuple[int, i
         streams = max(tuning.weight_streams, least)
         return min(streams, panels * tokens // few), few, False, max(count, 1)
     # A block's tokens are read again for every tile of rows, so they should stay in the cache.
-    longest = min(max(tuning.token_block_bytes // record_bytes, 8 * tokens), MOST_BLOCK_TOKENS)
+    longest = min(max(tuning.token_block_bytes // record_bytes, 8 * tokens), longest_block)
     if rows < _ENOUGH_TILES * panels * PANEL:
         longest = min(longest, 8 * tokens)
     blocks = -(-count // (longest - longest % tokens))
@@ -153,6 +155,7 @@ def product_problem(
     bias: Spec | None = None,
     adds: bool = False,
     model_bytes: int = 0,
+    longest_block: int = MOST_BLOCK_TOKENS,
 ) -> Problem:
     """`batch` is the shape of the tokens, without their last axis.
 
@@ -162,7 +165,7 @@ def product_problem(
     records, bias = _records(batch, columns), bias_spec(bias, rows)
     out = Spec((*batch, rows), checks.float_dtype(dtype, "x"))
     weight = {name: Spec(*spec) for name, spec in packed_layout(rows, columns, bits).items()}
-    panels, tokens, staged, block = _tiling(count, rows, bits, records.shape[-1])
+    panels, tokens, staged, block = _tiling(count, rows, bits, records.shape[-1], longest_block)
     spare_bytes = 0
     if could_saturate(current_target().features, bits):
         spare_bytes = block * safe_token_bytes(records.shape[-1], columns // GROUP)
