@@ -10,6 +10,8 @@ import torch
 
 import spinkernels as sk
 from spinkernels import reference
+from spinkernels.ops.arrays import spec_of
+from spinkernels.ops.norms import LAYER_NORM
 from spinkernels.matrices.conventions import find_base
 
 from . import limits, peers
@@ -87,10 +89,10 @@ def layer_norm(shape, dtype, *, programs=True):
         reference.layer_norm(x, weight, bias),
         2 * x.nbytes,
     )
-    contest.limits = {
-        "in cache": limits.in_cache([sk.LayerNorm(weight=weight, bias=bias)], x),
-        "no statistics": limits.affine(x, weight, bias, out),
-    }
+    contest.limits["no statistics"] = limits.affine(x, weight, bias, out)
+    # One row at a time is no limit for a kernel that takes batches.
+    if not LAYER_NORM.planner(spec_of(x), None, None, None, 0.0).turns:
+        contest.limits["in cache"] = limits.in_cache([sk.LayerNorm(weight=weight, bias=bias)], x)
     source, w, b = map(tensor, (x, weight, bias))
     # ATen's out= form allocates and then copies, so this is its fastest.
     contest.peers["ATen"] = lambda: torch.native_layer_norm(source, sizes, w, b, 1e-5)[0]

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 from functools import partial
 
 import ml_dtypes
@@ -8,6 +9,9 @@ import torch
 
 import spinkernels as sk
 from spinkernels import reference
+from spinkernels.ops import norms
+from spinkernels.ops.arrays import spec_of
+from spinkernels.ops.plans import plan_for
 from tests.safety.test_guard_pages import guarded
 from tests.support import (
     FLOATS,
@@ -125,29 +129,60 @@ def test_a_bad_value_spoils_its_own_row_only(rng, bad, dtype):
     assert_same_bits(y[::2], clean[::2])
 
 
+def kinds_of_row(rng, dtype, length):
+    """A plain one, and one for each way in which a first attempt at the statistics can fail."""
+    plain, large = rng.standard_normal(length), float(ml_dtypes.finfo(dtype).max) / 8
+    cancelling, outlier = plain + 1e4 * (np.arange(length) >= 16), np.append(plain[1:], 1e4)
+    kinds = [plain, plain * large, plain / large, cancelling, outlier]
+    return kinds + [np.append(plain[2:], pair) for pair in ([np.nan, -np.nan], [np.inf, -np.inf])]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, *HALVES])
+@pytest.mark.parametrize("eps", [0, 1e-5])
+def test_short_rows_in_batches_have_the_bits_of_single_rows(every_width, rng, dtype, eps):
+    longest = norms._LONGEST_BATCHED[np.dtype(dtype).itemsize]
+    for length in (2, 15, 16, 33, 64, 117, longest):
+        x = (rng.standard_normal((201, length)) + rng.standard_normal((201, 1))).astype(dtype)
+        # Some batches have none of these, and the last batch is short.
+        x[18::20] = [*kinds_of_row(rng, dtype, length), *np.outer([0, -0.0, 3], np.ones(length))]
+        weight, bias = rng.standard_normal((2, length)).astype(dtype)
+        for operation, parameters, options in [
+            (norms.NATIVE_LAYER_NORM, (weight, bias), (None, eps)),
+            (norms.RMS_NORM, (weight,), (eps,)),
+        ]:
+            problem = operation.planner(*map(spec_of, (x, *parameters)), *options)
+            assert problem.turns
+            expected = [np.empty(*spec) for spec in problem.outputs.values()]
+            assert plan_for(replace(problem, turns=())).run(x, *parameters, *expected)
+            for at_end, in_place in (False, False), (True, False), (True, True):
+                got = [guarded(np.zeros_like(each), at_end) for each in expected]
+                given = guarded(x, at_end)
+                got[0] = given if in_place else got[0]
+                assert plan_for(problem).run(given, *parameters, *got)
+                assert_same_bits(got[0], expected[0])
+                for each, wanted in zip(got[1:], expected[1:], strict=True):
+                    np.testing.assert_array_equal(wide(each), wide(wanted))
+
+
 @pytest.mark.usefixtures("every_width")
 @pytest.mark.parametrize(
     ("dtype", "length"),
     [
-        *itertools.product([np.float32, np.float64], [3, 77, 4096 + 45, 4096 + 64]),
-        (bfloat16, 77),
-        (np.float16, 77),
+        *itertools.product([np.float32, np.float64], [3, 77, 141, 4096 + 45, 4096 + 64]),
+        *itertools.product(HALVES, [77, 397]),
         (np.float16, 4096 + 45),
     ],
 )
 def test_a_row_has_the_same_bits_after_any_other_row(rng, dtype, length):
     """A row is measured while the one before it is written, but the first row is not."""
-    plain, large = rng.standard_normal(length), float(ml_dtypes.finfo(dtype).max) / 8
-    cancelling, outlier = plain + 1e4 * (np.arange(length) >= 16), np.append(plain[1:], 1e4)
-    kinds = [plain, plain * large, plain / large, cancelling, outlier]
-    kinds += [np.append(plain[2:], pair) for pair in ([np.nan, -np.nan], [np.inf, -np.inf])]
+    kinds = kinds_of_row(rng, dtype, length)
     x = np.array([row for pair in itertools.product(kinds, kinds) for row in pair], dtype)
     weight, bias = rng.standard_normal((2, length)).astype(dtype)
-    norms = {
+    functions = {
         sk.layer_norm: {"weight": weight, "bias": bias, "eps": 0},
         sk.rms_norm: {"weight": weight, "eps": 0},
     }
-    for norm, options in norms.items():
+    for norm, options in functions.items():
         expected = np.stack([norm(row, **options) for row in x])
         assert_same_bits(norm(x, **options), expected)
         in_place = x.copy()
@@ -175,8 +210,8 @@ def test_rows_written_in_teams_have_the_bits_of_single_rows(every_width, rng, dt
     x = rng.standard_normal((29, length)).astype(dtype)
     x[[1, 4, 13], 3], x[[8, 19]] = np.nan, x[2:4] * (float(np.finfo(dtype).max) / 8)
     weight, bias = rng.standard_normal((2, length)).astype(dtype)
-    norms = partial(sk.layer_norm, weight=weight, bias=bias), partial(sk.rms_norm, weight=weight)
-    for norm in norms:
+    layer_norm = partial(sk.layer_norm, weight=weight, bias=bias)
+    for norm in layer_norm, partial(sk.rms_norm, weight=weight):
         expected = np.stack([norm(row) for row in x])
         with tuned(shortest_paired_norm=64, writes_norms_in_teams=True, overlaps_half_norms=True):
             for offset in range(0, 64, 3):

@@ -1,22 +1,28 @@
 """A row's mean and variance, in one pass, and right at any magnitude and any offset."""
 
+import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ..simd.control import Repeat, Variable, loop, when
 from ..simd.elements import BOOL, F32, F64, Element
-from ..simd.rows import Accumulator, Row, Span, vectors
+from ..simd.program import target
+from ..simd.rows import Accumulator, Row, Span, first_lanes, stack_row, vectors
 from ..simd.values import (
+    Index,
     Value,
+    any_lane,
     as_value,
     constant,
     fma,
+    fold,
     intrinsic,
     is_nan,
     maximum,
     minimum,
     reduce,
+    reduce_each,
     where,
 )
 
@@ -98,23 +104,18 @@ class Measurer:
             with when(~self._is_ready.value):
                 self._measure(x, unit.value)
             self._is_ready.value = constant(False, BOOL)
-            residual, variance = self._residual.value, self._variance.value
-            unscaled = unit.value == 1
-            overflowed = unscaled & ~(variance < float("inf"))
-            underflowed = unscaled & (variance + abs(eps) < limits.tiny_variance)
-            underflowed &= abs(shift.value) < limits.tiny_mean
-            # In a row shorter than the sample, no element is far enough from the mean to matter.
-            cancelled = (residual * residual > variance) & (as_value(x.length) >= _SAMPLE)
+            found = Moments(unit.value, shift.value, self._residual.value, self._variance.value)
+            overflowed, underflowed, cancelled = _faults(found, x.length, eps)
             attempts.value += 1
             attempt.stop_if(
                 ~(overflowed | underflowed | cancelled) | (attempts.value == _MOST_ATTEMPTS)
             )
             rescale = where(underflowed, limits.grow, constant(1, x.compute))
             rescale = where(overflowed, limits.shrink, rescale)
-            correction = where(overflowed | underflowed, 0.0, residual).to(x.compute)
+            correction = where(overflowed | underflowed, 0.0, found.residual).to(x.compute)
             unit.value *= rescale
             shift.value = shift.value * rescale + correction
-        return Moments(unit.value, shift.value, residual, where(variance < 0, 0.0, variance))
+        return _clamped(found)
 
     def _measure(
         self, x: Row, unit: Value, meanwhile: Callable[[Span], None] = lambda _: None
@@ -148,9 +149,95 @@ class Measurer:
                         precise.add_product(i, d, d)
                     block_squares.value = precise.result()
             total_of_squares.value += block_squares.value
-        per_element = 1.0 / maximum(x.length, 1).to(F64)
-        mean = self._residual.value = total.value * per_element
-        self._variance.value = total_of_squares.value * per_element - mean * mean
+        statistics = _mean_and_variance(total.value, total_of_squares.value, x.length)
+        self._residual.value, self._variance.value = statistics
+
+
+class BatchMeasurer:
+    """For short rows, one in each lane, with `Measurer`'s bits.
+
+    On their own they would spend most of their time adding up lanes, and on a root and a division.
+    """
+
+    def __init__(self, compute: Element, *, centres: bool) -> None:
+        self._compute, self._centres, self._lanes = compute, centres, target().lanes(compute)
+        self._sums, self._squares = (stack_row(compute, self._lanes**2) for _ in range(2))
+        self._moments = [stack_row(each, self._lanes) for each in (compute, compute, F64, F64)]
+
+    def moments(self, first: Row, count: Value, eps: Value) -> Moments:
+        """Of `count` rows that lie end to end, and are too short for an outlier to matter."""
+        lanes, length, every = self._lanes, first.length, Span(0, self._lanes)
+
+        def rows() -> Iterator[tuple[Index, Row]]:
+            return ((n, first.part(n * length, length)) for n in loop(0, count))
+
+        _, shifts, *_ = self._moments
+        if self._centres:
+            self._guess_means(rows, length)
+        for n, x in rows():
+            sums, squares = (Accumulator(x.compute, operator.add) for _ in range(2))
+            shift = shifts[n]
+            for i in vectors(x):
+                d = x[i] - shift if self._centres else x[i]
+                sums.add(i, d)
+                squares.add_product(i, d, d)
+            if self._centres:
+                self._sums[Span(n * lanes, lanes)] = sums.by_lane()
+            self._squares[Span(n * lanes, lanes)] = squares.by_lane()
+        zero = constant(0, F64, lanes)
+        total = zero + self._totals(self._sums).to(F64) if self._centres else zero
+        statistics = _mean_and_variance(total, self._totals(self._squares).to(F64), length)
+        shift = shifts[every] if self._centres else constant(0, self._compute, lanes)
+        found = Moments(constant(1, self._compute, lanes), shift, *statistics)
+        for kept, value in zip(self._moments, _clamped(found), strict=True):
+            kept[every] = value
+        is_wrong = functools.reduce(operator.or_, _faults(found, length, eps))
+        with when(any_lane(is_wrong & first_lanes(count, lanes)), likely=False):
+            for n, x in rows():
+                alone = Measurer(x.compute, centres=self._centres).moments(x, eps)
+                for kept, value in zip(self._moments, alone, strict=True):
+                    kept[n] = value
+        return Moments(*(kept[every] for kept in self._moments))
+
+    def _guess_means(self, rows: Callable[[], Iterator[tuple[Index, Row]]], length: Index) -> None:
+        lanes, shifts = self._lanes, self._moments[1]
+        with when(as_value(length) >= _SAMPLE):
+            for n, x in rows():
+                self._sums[Span(n * lanes, lanes)] = fold(_sample(x), operator.add, lanes)
+            shifts[Span(0, lanes)] = self._totals(self._sums)
+        with when(as_value(length) < _SAMPLE):
+            for n, x in rows():
+                shifts[n] = x[0]
+
+    def _totals(self, by_lane: Row) -> Value:
+        return reduce_each(by_lane[Span(0, self._lanes**2)], self._lanes, operator.add)
+
+
+def _mean_and_variance(total: Value, total_of_squares: Value, length: Index) -> tuple[Value, Value]:
+    per_element = 1.0 / maximum(length, 1).to(F64)
+    mean = total * per_element
+    return mean, total_of_squares * per_element - mean * mean
+
+
+def _faults(found: Moments, length: Index, eps: Value) -> tuple[Value, Value, Value]:
+    """Whether the squares overflowed or underflowed, and whether its variance cancelled."""
+    unit, shift, residual, variance = found
+    limits, unscaled = RANGES[unit.element], unit == 1
+    overflowed = unscaled & ~(variance < float("inf"))
+    underflowed = unscaled & (variance + abs(eps) < limits.tiny_variance)
+    underflowed &= abs(shift) < limits.tiny_mean
+    # In a row shorter than the sample, no element is far enough from the mean to matter.
+    cancelled = (residual * residual > variance) & (as_value(length) >= _SAMPLE)
+    return overflowed, underflowed, cancelled
+
+
+def _clamped(found: Moments) -> Moments:
+    return found._replace(variance=where(found.variance < 0, 0.0, found.variance))
+
+
+def _sample(x: Row) -> Value:
+    """Its lanes add up to a guess of the mean."""
+    return x[Span(0, _SAMPLE)] * (1 / _SAMPLE)
 
 
 def _guess_mean(x: Row) -> Value:
@@ -158,7 +245,7 @@ def _guess_mean(x: Row) -> Value:
     guess = Variable(constant(0, x.compute))
     length = as_value(x.length)
     with when(length >= _SAMPLE):
-        guess.value = reduce(x[Span(0, _SAMPLE)] * (1 / _SAMPLE), operator.add)
+        guess.value = reduce(_sample(x), operator.add)
     with when((length > 0) & (length < _SAMPLE)):
         guess.value = x[0]
     return guess.value

@@ -5,7 +5,7 @@ memory and writing to it overlap. The bits are the same either way. Only which o
 could differ between two copies of the code, so a row whose variance is NaN is filled with one.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, TypeAlias
@@ -18,6 +18,7 @@ from ..simd.program import tuning
 from ..simd.rows import Row, Span, vectors, vectors_aligned_to
 from ..simd.streaming import prefetch_near
 from ..simd.values import (
+    Index,
     Value,
     as_value,
     constant,
@@ -55,18 +56,18 @@ class Norm:
         bias = scope.parameter("bias", self.bias, x.length)
         eps = scope.real("eps")
         measurer = Measurer(x.compute, centres=self.centres)
-        moments = unit, shift, residual, _ = measurer.moments(x, eps)
-        terms = self._terms(eps, moments)
+        moments = measurer.moments(x, eps)
+        terms = self.terms(eps, moments)
 
         def formula(
             given: Value, terms: Sequence[Value], i: Span, unit: Value | None = None
         ) -> Value:
-            return _affine(self._standardize(given, terms, unit), *parameters_at(i))
+            return affine(self.standardize(given, terms, unit), *parameters_at(i))
 
         def formula_at(i: Span) -> Callable[[Value, Sequence[Value]], Value]:
             """For several rows. `formula` loads later, and the other loops were tuned with that."""
             loaded = parameters_at(i)
-            return lambda given, terms: _affine(self._standardize(given, terms, None), *loaded)
+            return lambda given, terms: affine(self.standardize(given, terms, None), *loaded)
 
         def parameters_at(i: Span) -> list[Value | None]:
             return [None if row is None else row[i] for row in (weight, bias)]
@@ -77,18 +78,16 @@ class Norm:
             writer.write_alone()
 
         if self.statistics is not None:
-            mean = (shift.to(F64) + residual) / unit.to(F64)
-            scope.side_output("mean", self.statistics, 1)[0] = mean
-            rstd = where(as_value(x.length) == 0, float("nan"), moments.rstd(eps))
-            scope.side_output("rstd", self.statistics, 1)[0] = rstd
+            for name, value in mean_and_rstd(moments, x.length, eps):
+                scope.side_output(name, self.statistics, 1)[0] = value
 
     def standardized(self, x: Row, eps: Value) -> tuple[Callable[[Span], Value], Value]:
         """For the backward pass: each span of the row before weight and bias, and its rstd."""
         moments = Measurer(x.compute, centres=self.centres).moments(x, eps)
-        terms = self._terms(eps, moments)
-        return lambda i: self._standardize(x[i], terms, moments.unit), moments.rstd(eps)
+        terms = self.terms(eps, moments)
+        return lambda i: self.standardize(x[i], terms, moments.unit), moments.rstd(eps)
 
-    def _terms(self, eps: Value, moments: Moments) -> Sequence[Value]:
+    def terms(self, eps: Value, moments: Moments) -> Sequence[Value]:
         """The gain, and for a layer norm the shift before it and the offset after it."""
         compute = moments.unit.element
         # A finite factor, so that a constant row gives exactly the bias whatever eps is.
@@ -96,7 +95,7 @@ class Norm:
         gain, offset = factor.to(compute), (-moments.residual * factor).to(compute)
         return (gain, moments.shift, offset) if self.centres else (gain,)
 
-    def _standardize(self, x: Value, terms: Sequence[Value], unit: Value | None) -> Value:
+    def standardize(self, x: Value, terms: Sequence[Value], unit: Value | None) -> Value:
         """Without a unit, the bits are those that a unit of 1 gives."""
         if not self.centres:
             return (x if unit is None else x * unit) * terms[0]
@@ -104,7 +103,18 @@ class Norm:
         return fma(x - shift if unit is None else fma(x, unit, -shift), gain, offset)
 
 
-def _affine(y: Value, weight: Value | None, bias: Value | None) -> Value:
+def mean_and_rstd(moments: Moments, length: Index, eps: Value) -> Iterator[tuple[str, Value]]:
+    yield "mean", (moments.shift.to(F64) + moments.residual) / moments.unit.to(F64)
+    yield "rstd", where(as_value(length) == 0, float("nan"), moments.rstd(eps))
+
+
+def fill_with_nan(out: Row) -> None:
+    nan = memory.in_order(constant(float("nan"), out.compute, out.lanes))
+    for i in vectors(out, unroll=1):
+        out[i] = nan
+
+
+def affine(y: Value, weight: Value | None, bias: Value | None) -> Value:
     if weight is not None:
         return y * weight if bias is None else fma(y, weight, bias)
     return y if bias is None else y + bias
@@ -171,9 +181,7 @@ class _Writer:
             upcoming.advance(i.width)
             out[i] = self._result(i)
         with when(is_nan(self.moments.variance), likely=False):
-            nan = memory.in_order(constant(float("nan"), self.x.compute, out.lanes))
-            for i in vectors(out, unroll=1):
-                out[i] = nan
+            fill_with_nan(out)
 
     def _result(self, i: Span) -> Value:
         return self.formula(self.x[i], self.terms, i, self.moments.unit)

@@ -12,6 +12,7 @@ from numpy import ndarray
 from ..kernels.norms import Norm
 from ..kernels.row_pairs import LENGTH_MULTIPLE
 from ..kernels.row_teams import TEAM
+from ..kernels.short_norms import ShortNorms
 from ..runtime.plan import Problem, Spec
 from . import checks
 from .backends import backend_for
@@ -21,6 +22,9 @@ from .plans import current_target
 from .rows import Step, is_streamed, rows_problem
 
 LAYER_NORM_EPS, RMS_NORM_EPS = 1e-5, 1e-6
+# For each element size, the longest rows that gain from being measured in batches. They are too
+# short to be streamed, or to be checked for outliers.
+_LONGEST_BATCHED = {2: 384, 4: 128}
 
 
 def layer_norm(
@@ -131,9 +135,14 @@ def _norm_problem(step: Step, x: Spec, sizes: tuple[int, ...]) -> Problem:
         assert isinstance(step.stage, Norm)
         evicts = length >= (tuning.shortest_paired_norm or math.inf)
         step = replace(step, stage=replace(step.stage, writes="aligned", evicts_parameters=evicts))
-    return rows_problem(
+    problem = rows_problem(
         [step], [x], x, rows=math.prod(batch), length=length, batch_axes=range(len(batch))
     )
+    if x.size and length <= _LONGEST_BATCHED.get(size, 0):
+        assert isinstance(step.stage, Norm)
+        kernel = ShortNorms(step.stage, checks.element_of(x.dtype))
+        return replace(problem, turns=[replace(problem, kernel=kernel)])
+    return problem
 
 
 def _plan_layer_norm(

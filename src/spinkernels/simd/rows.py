@@ -89,6 +89,13 @@ class Row:
             memory.store(self.at(place.start), stored, place.mask)
 
 
+def stack_row(element: Element, length: int) -> Row:
+    """Zeros on the stack."""
+    row = Row(memory.stack_lines(length * element.size), element, length, element)
+    row[Span(0, length)] = constant(0, element, length)
+    return row
+
+
 def first_lanes(count: Index, lanes: int) -> Value:
     """A mask that holds in the first `count` of so many lanes."""
     return constant(range(lanes), I32) < as_value(count).to(I32)
@@ -178,7 +185,10 @@ class Accumulator:
         return any_lane(fold(widest, maximum, self._lanes) > limit)
 
     def result(self) -> Value:
+        return reduce(self.by_lane(), self._combine)
+
+    def by_lane(self) -> Value:
         vector, *others = (fold(t.value, self._combine, self._lanes) for t in self._totals.values())
         for other in others:
             vector = self._combine(vector, other)
-        return reduce(vector, self._combine)
+        return vector
