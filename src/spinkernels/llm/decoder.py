@@ -70,6 +70,9 @@ class Decoder:
         normed = rms_norm(hidden, self.weights[FINAL_NORM], self.config.eps)
         return self.project(normed, [self.config.head_name.removesuffix(".weight")])[0]
 
+    def write_logits(self, hidden: Array, out: Array) -> None:
+        out[...] = self.logits(hidden)
+
     def project(self, x: Array, names: Sequence[str]) -> list[Array]:
         """The products that share the input `x`."""
         weights = self.weights

@@ -101,7 +101,7 @@ class Model:
         ids, start = self._checked_ids(ids, len(cache)), len(cache)
         cache.hold_back([])
         cache.reserve(start + len(ids))
-        logits = np.empty((0 if last_only else len(ids), self._config.vocabulary), np.float32)
+        logits = np.empty((1 if last_only else len(ids), self._config.vocabulary), np.float32)
         # NumPy's products can round differently for another length, so float32 keeps to one.
         threads = get_num_threads() if self._head else 1
         longest = most_tokens(self._config, threads)
@@ -112,9 +112,9 @@ class Model:
                     hidden = layers.forward(chunk, cache, start + at, last_only=last_only)
                     hidden = hidden.reshape(-1, self._config.width)
                     if not last_only:
-                        logits[at : at + longest] = layers.logits(hidden)
+                        layers.write_logits(hidden, logits[at : at + longest])
                     elif at + longest >= len(ids):
-                        logits = layers.logits(hidden[-1:])
+                        layers.write_logits(hidden[-1:], logits)
                 cache.ids += chunk[0].tolist()
         except BaseException:
             del cache.ids[start:]

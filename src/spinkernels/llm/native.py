@@ -126,9 +126,12 @@ class NativeLayers:
         sequence.run(self._page_slots, cache.addresses)
         return self._hidden[skipped:tokens]
 
-    def logits(self, hidden: Array) -> Any:
+    def write_logits(self, hidden: Array, out: Array) -> None:
         """For rows of `forward`'s result. One token's are always wanted, so it has made them."""
-        return self._logits.copy() if self._room == 1 else self._head(hidden)
+        if self._room == 1:
+            out[...] = self._logits
+        else:
+            self._head(hidden, out=out)
 
     def sequence(self, tokens: int, skipped: int) -> NativeSequence:
         sequence = self._sequences.pop((tokens, skipped), None)
