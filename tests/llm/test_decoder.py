@@ -112,7 +112,7 @@ def test_a_model_too_large_for_the_caches_has_the_same_bits(compressed):
             model = llm.load(compressed)
             cache = model.new_cache()
             logits = np.vstack([model.logits(ids, cache) for ids in np.split(IDS[:5], [4])])
-            steps = model._idle_layers.popitem()[1].sequence(1, 0).steps
+            steps = model._idle_layers.popitem()[1][0].sequence(1, 0).steps
         return logits, any(getattr(step.problem.kernel, "is_uncached", False) for step in steps)
 
     (expected, is_hinted), (got, is_uncached) = run(None), run(1)

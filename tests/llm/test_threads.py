@@ -2,10 +2,12 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 
+from spinkernels import llm
 from tests.llm.folders import VOCABULARY
 from tests.support import assert_same_bits, run_python
 
@@ -28,6 +30,19 @@ def test_threads_share_a_model_each_with_its_own_cache(model, set_threads, threa
             pool.map(token_by_token, [model] * 6, PROMPTS), expected, strict=True
         ):
             assert_same_bits(got, wanted)
+
+
+def test_callers_that_overlap_each_keep_their_layers(compressed):
+    model = llm.load(compressed)
+
+    def two_at_once():
+        borrow = partial(model._layers_for, 1, 1, model.new_cache())
+        with borrow() as first, borrow() as second:
+            return {first, second}
+
+    built = two_at_once()
+    assert len(built) == 2
+    assert two_at_once() == built
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and interval timers")

@@ -1,6 +1,7 @@
 """A loaded model: logits, text and chat."""
 
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -25,7 +26,9 @@ from .storage import map_compressed
 from .tokenizer import Messages, Tokenizer, checked_messages
 from .widths import checked_bits, rounded_to_nearest
 
-_IDLE_LAYERS_KEPT = 4
+# Of each kind. Callers that overlap need one each, and building it takes as long as several tokens.
+_IDLE_LAYERS_KEPT = 8
+_KINDS_KEPT = 4
 
 
 def load(source: Source, *, bits: int | None = 8, kv_bits: int = 16) -> "Model":
@@ -58,7 +61,7 @@ class Model:
         # A float32 model is for checking others against, so by default nothing in it is rounded.
         unrounded = sixteen_bit_element() if is_quantized else "float32"
         self._element = "int8" if kv_bits == 8 else unrounded
-        self._idle_layers: dict[tuple[int, int], NativeLayers] = {}
+        self._idle_layers: dict[tuple[int, int], deque[NativeLayers]] = {}
         self._counts_run: set[int] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -222,10 +225,12 @@ class Model:
         if self._head is None:
             yield self._decoder
             return
-        key = room, threads
-        idle = self._idle_layers.pop(key, None)
-        layers = idle or NativeLayers(self._decoder, self._head, cache, *key)
+        idle = self._idle_layers.setdefault((room, threads), deque(maxlen=_IDLE_LAYERS_KEPT))
+        try:
+            layers = idle.pop()
+        except IndexError:
+            layers = NativeLayers(self._decoder, self._head, cache, room, threads)
+            for oldest in list(self._idle_layers)[:-_KINDS_KEPT]:
+                self._idle_layers.pop(oldest, None)
         yield layers
-        self._idle_layers[key] = layers
-        for oldest in list(self._idle_layers)[:-_IDLE_LAYERS_KEPT]:
-            self._idle_layers.pop(oldest, None)
+        idle.append(layers)
