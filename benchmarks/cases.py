@@ -10,9 +10,9 @@ import torch
 
 import spinkernels as sk
 from spinkernels import reference
+from spinkernels.matrices.conventions import find_base
 from spinkernels.ops.arrays import spec_of
 from spinkernels.ops.norms import LAYER_NORM
-from spinkernels.matrices.conventions import find_base
 
 from . import limits, peers
 from .peers import tensor

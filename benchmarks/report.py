@@ -45,6 +45,8 @@ def fill_in(**sections):
     text = page.read_text(encoding="utf-8")
     for name, contents in sections.items():
         start, end = f"<!-- {name} -->", f"<!-- end of {name} -->"
+        if start not in text:
+            raise ValueError(f"{page} has no {start}")
         text = re.sub(f"{start}.*{end}", f"{start}\n{contents}\n{end}", text, flags=re.DOTALL)
     page.write_text(text, encoding="utf-8")
 

@@ -6,15 +6,15 @@ import pytest
 from spinkernels.ops.arrays import spec_of
 from spinkernels.ops.norms import RMS_NORM
 from spinkernels.ops.plans import current_target
-from spinkernels.runtime.sequence import NativeSequence, Step
+from spinkernels.runtime.sequence import NativeSequence, SizedStep
 from spinkernels.runtime.walk import STREAM_FIELDS
 from spinkernels.runtime.wiring import Group, Task, Wiring
 
 NOTHING_MOVES = np.zeros((0, 1), np.intp), np.zeros(0, np.int64)
 
 
-def norm_of(x, runs=0):
-    return Step(RMS_NORM.planner(spec_of(x), None, 0.0), runs)
+def norm_of(x, parts=0):
+    return SizedStep(RMS_NORM.planner(spec_of(x), None, 0.0), parts)
 
 
 def test_one_wiring_serves_any_rows_of_its_arrays(rng):
@@ -43,7 +43,7 @@ def test_a_waiting_thread_prefetches_its_next_share(splits_each_task):
     x, (first, second) = np.zeros((10, 8), np.float32), np.zeros((2, 30, 100), np.uint8)
     plain, *streamed = (Task(0, [x, None], [x], stream) for stream in (None, first, second))
     wiring = Wiring([Group([plain]), Group(streamed), Group([plain])], threads=2)
-    steps, target = [norm_of(x, runs=3)], current_target()
+    steps, target = [norm_of(x, parts=3)], current_target()
     table = NativeSequence(wiring, steps, target, splits_each_task=splits_each_task)._table
     starts = wiring.fields(table)[0]["streams"]
     got = [table[start:][: 2 * len(STREAM_FIELDS)].tolist() for start in starts]

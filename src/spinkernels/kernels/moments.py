@@ -154,7 +154,7 @@ class Measurer:
 
 
 class BatchMeasurer:
-    """For short rows, one in each lane, with `Measurer`'s bits.
+    """For short rows, one in each lane, with exactly `Measurer`'s numbers.
 
     On their own they would spend most of their time adding up lanes, and on a root and a division.
     """

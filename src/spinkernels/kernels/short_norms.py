@@ -1,4 +1,4 @@
-"""A norm of short rows, a batch at a time, with the bits that `Norm` gives each row."""
+"""A norm of short rows, a batch at a time, with `Norm`'s bits but for those of a NaN."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

@@ -26,9 +26,9 @@ from .storage import map_compressed
 from .tokenizer import Messages, Tokenizer, checked_messages
 from .widths import checked_bits, rounded_to_nearest
 
-# Of each kind. Callers that overlap need one each, and building it takes as long as several tokens.
-_IDLE_LAYERS_KEPT = 8
-_KINDS_KEPT = 4
+# Native layers take as long to build as several tokens do to run, and callers that overlap need
+# their own. So many are kept for each of the latest settings of their room and threads.
+_IDLE_LAYERS_KEPT, _SETTINGS_KEPT = 8, 4
 
 
 def load(source: Source, *, bits: int | None = 8, kv_bits: int = 16) -> "Model":
@@ -230,7 +230,7 @@ class Model:
             layers = idle.pop()
         except IndexError:
             layers = NativeLayers(self._decoder, self._head, cache, room, threads)
-            for oldest in list(self._idle_layers)[:-_KINDS_KEPT]:
+            for oldest in list(self._idle_layers)[:-_SETTINGS_KEPT]:
                 self._idle_layers.pop(oldest, None)
         yield layers
         idle.append(layers)

@@ -22,7 +22,7 @@ from ..ops.plans import current_target
 from ..ops.stages import Linear, RMSNorm, Stage, SwiGLU, parameters_of
 from ..ops.weights import plan_unpack, unpacking_options
 from ..runtime.plan import Problem, Spec
-from ..runtime.sequence import NativeSequence, Step
+from ..runtime.sequence import NativeSequence, SizedStep
 from ..runtime.wiring import Group, Task, Wiring
 from .cache import Cache
 from .config import DOWN, FINAL_NORM, GATE_UP, OUTPUT, QKV, TABLE, Config, in_layer
@@ -68,13 +68,13 @@ class _Planner(NamedTuple):
     #: Whether skipped tokens have stopped by then.
     is_late: bool
 
-    def step(self, tokens: int, skipped: int) -> Step:
+    def step(self, tokens: int, skipped: int) -> SizedStep:
         count = tokens - skipped if self.is_late else tokens
         specs = (Spec((count, *shape), dtype) for shape, dtype in self.per_token)
         problem = self.plan(*specs, *self.rest)
         if isinstance(problem.kernel, Product) and not problem.kernel.staged:
-            return Step(problem, runs=problem.kernel.panels)
-        return Step(problem)
+            return SizedStep(problem, parts=problem.kernel.panels)
+        return SizedStep(problem)
 
 
 class NativeLayers:
@@ -93,7 +93,7 @@ class NativeLayers:
         self._planners: list[_Planner] = []
         self._groups: list[Group] = []
         self._sequences: dict[tuple[int, int], NativeSequence] = {}
-        #: The views that late steps read from their first kept token on.
+        #: The views that late steps use from the first kept token on. Until then it is empty.
         self._kept: Sequence[Array] = ()
         self._hidden = self._buffer("hidden", config.width)
         self._angles = allocate(Spec((2, room, config.head_size // 2), FLOAT32), aligned=True)
@@ -175,6 +175,7 @@ class NativeLayers:
         append = self._task(_plan_append, [k, v], [position], pages, pages.size, cache.element)
         self._add(append, first=for_k)
         if index == config.layers - 1 and self._room > 1:
+            # New views, since the earlier steps' must not be shifted along with them.
             self._kept = self._hidden, q = self._hidden.view(), q.view()
             position = self._kept_position
         attended = self._buffer("attended", config.heads * config.head_size)

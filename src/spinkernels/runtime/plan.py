@@ -57,8 +57,8 @@ class Problem:
     arithmetic_cost: int = 0
     #: Problems on the same operands that together give the kernel's result sooner. All but the
     #: first work in place on the output. A `Plan` runs them instead of `kernel` and `arguments`,
-    #: so clear them to change those. Exports and strided blocks ignore them, and so does a call
-    #: in place unless the first is `in_place`.
+    #: so clear them to change those. Exports, sequences and strided blocks ignore them, and so
+    #: does a call in place unless the first is `in_place`.
     turns: Sequence["Problem"] = ()
 
     @property

@@ -23,10 +23,10 @@ _WORD = np.dtype(np.int64)
 _GRAIN_COST = 64 * 1024
 
 
-class Step(NamedTuple):
+class SizedStep(NamedTuple):
     problem: Problem
-    #: The runs in the stream of each of its tasks. With none, nothing is prefetched.
-    runs: int = 0
+    #: The parts of the stream of each of its tasks. With none, nothing is prefetched.
+    parts: int = 0
 
 
 class _Work(NamedTuple):
@@ -40,15 +40,15 @@ class _Loaded(NamedTuple):
     grain: int
     scratch_bytes: int
     work: _Work
-    runs: int
+    parts: int
 
 
-def _load(step: Step, target: Target) -> _Loaded:
+def _load(step: SizedStep, target: Target) -> _Loaded:
     problem = step.problem
     kernel, scratch = load_kernel(problem.kernel, problem.signature, target)
     work, scratch_bytes = _Work(problem.items, problem.cost), problem.scratch_bytes(scratch)
     grain = max(1, _GRAIN_COST * work.items // work.cost)
-    return _Loaded(kernel, problem.argument_words(), grain, scratch_bytes, work, step.runs)
+    return _Loaded(kernel, problem.argument_words(), grain, scratch_bytes, work, step.parts)
 
 
 @lru_cache
@@ -75,12 +75,13 @@ class NativeSequence:
     def __init__(
         self,
         wiring: Wiring,
-        steps: Sequence[Step],
+        steps: Sequence[SizedStep],
         target: Target,
         shifts: Sequence[tuple[_Array, int]] = (),
         *,
         splits_each_task: bool = False,
     ) -> None:
+        # The table has only addresses, and the wiring keeps their arrays alive.
         self._wiring, self.steps, self._placed = wiring, steps, b""
         for task in wiring.examples:
             _check_room(task, steps[task.step].problem, shifts)
@@ -162,13 +163,13 @@ def _filled_table(
 def _coming_streams(wiring: Wiring, steps: Sequence[_Loaded], bounds: _Array) -> _Array:
     """For each task and thread, the `STREAM_FIELDS` of its next share that has a stream."""
     address, stride = wiring.streams[..., None]
-    runs, items = np.array([(s.runs, s.work.items) for s in steps])[wiring.roles].T[..., None]
+    parts, items = np.array([(s.parts, s.work.items) for s in steps])[wiring.roles].T[..., None]
     start, stop = bounds[wiring.roles, :-1], bounds[wiring.roles, 1:]
-    fields = address + start * stride, runs, items * stride, (stop - start) * stride
+    fields = address + start * stride, parts, items * stride, (stop - start) * stride
     own = np.stack(np.broadcast_arrays(*fields), axis=-1)
     # A row of zeros stands for none.
     own = np.concatenate([own, np.zeros_like(own[:1])])
-    has_one = (address != 0) & (runs > 0) & (start < stop)
+    has_one = (address != 0) & (parts > 0) & (start < stop)
     tasks = np.where(has_one, np.arange(len(start))[:, None], len(start))
     coming = np.minimum.accumulate(tasks[::-1])[::-1]
     return np.take_along_axis(own, coming[..., None], axis=0)

@@ -19,12 +19,12 @@ _Array: TypeAlias = NDArray[Any]
 class Task(NamedTuple):
     """One kernel call. Each array is at least as large as the problem says, or None if that is."""
 
-    #: Its problem's place in the list that a `NativeSequence` is given.
+    #: Its place among the steps that a `NativeSequence` is given.
     step: int
     inputs: Sequence[_Array | None]
     outputs: Sequence[_Array]
-    #: An array whose first axis is some runs, with an entry for each item in every run. A waiting
-    #: thread prefetches the start of its share.
+    #: An array whose first axis is some parts, with an entry for each item in every part. A
+    #: waiting thread prefetches the start of its share.
     stream: _Array | None = None
 
     @property
@@ -58,7 +58,6 @@ class Wiring:
         self._copies: dict[tuple[int, int], NDArray[np.uint8]] = {}
         #: For each array, where its address lies in the table.
         self._slots: dict[int, list[int]] = {}
-        self._words = [0] * (len(groups) * len(GROUP_FIELDS) + len(self.tasks) * len(TASK_FIELDS))
         kinds = [_Kind(_steps(group.preparations), _steps(group.tasks)) for group in groups]
         self.kinds = list(dict.fromkeys(kinds))
         numbers = {kind: number for number, kind in enumerate(self.kinds)}
@@ -75,16 +74,17 @@ class Wiring:
 
     def _table(self, groups: Sequence[Group]) -> NDArray[np.int64]:
         """With the fields that no problem changes."""
+        words = [0] * (len(groups) * len(GROUP_FIELDS) + len(self.tasks) * len(TASK_FIELDS))
         edges, operands, stop = [], [], 0
         for tasks, preparations in groups:
             first_task = stop + len(preparations)
             edges.append((stop, first_task, stop := first_task + len(tasks)))
             own = self._own_outputs(preparations)
-            operands += [self._list_operands(task, own) for task in (*preparations, *tasks)]
-        table = np.array(self._words, np.int64)
+            operands += [self._list_operands(task, own, words) for task in (*preparations, *tasks)]
+        table = np.array(words, np.int64)
         of_groups, of_tasks = self.fields(table)
-        for name, words in zip(GROUP_FIELDS[:3], np.transpose(edges), strict=True):
-            of_groups[name][:] = words
+        for name, edge in zip(GROUP_FIELDS[:3], np.transpose(edges), strict=True):
+            of_groups[name][:] = edge
         of_tasks["operands"][:], of_tasks["operands_pitch"][:] = np.transpose(operands)
         return table
 
@@ -109,14 +109,16 @@ class Wiring:
             own[address] = range(start, start + copies.size, copies.shape[1])
         return own
 
-    def _list_operands(self, task: Task, own: Mapping[int, range]) -> tuple[int, int]:
-        """Its "operands" and "operands_pitch"."""
-        first, operands = len(self._words), task.operands
+    def _list_operands(
+        self, task: Task, own: Mapping[int, range], words: list[int]
+    ) -> tuple[int, int]:
+        """Append them to `words`, and return its "operands" and "operands_pitch"."""
+        first, operands = len(words), task.operands
         shared = [0 if array is None else array.ctypes.data for array in operands]
         for thread in range(self.threads if own else 1):
-            self._words += [own[x][thread] if x in own else x for x in shared]
+            words += [own[x][thread] if x in own else x for x in shared]
         for slot, array in enumerate(operands, first):
-            slots = range(slot, len(self._words), len(operands))
+            slots = range(slot, len(words), len(operands))
             self._slots.setdefault(id(array), []).extend(slots)
         return first, len(operands) if own else 0
 

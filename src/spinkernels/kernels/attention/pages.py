@@ -134,6 +134,7 @@ class Append:
         halves = Row(value.address, UNSIGNED[bits], size, word)
         pairs = Row(values.at(slot // 2 * 2 * width), word, size, word)
         # Reading fresh memory before writing it costs a second fault, which stops other threads.
+        # So an even slot clears the next one, which is still beyond the cache's length.
         with when(slot % 2 == 0):
             for i in vectors(pairs, unroll=1):
                 pairs[i] = halves[i]
