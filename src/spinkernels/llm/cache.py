@@ -73,9 +73,9 @@ class Cache:
         """Zeros for each layer, in one aligned mapping."""
         size = self.layer_bytes(tokens)
         total = layers * size
-        if total >= _HUGE_PAGE_BYTES // 2:
+        if _HUGE_PAGE_BYTES // 2 <= total < _MAPPING_BYTES:
             # Linux aligns only a whole number of them. Otherwise both ends are small pages, and a
-            # short prompt spends hundreds of faults on those.
+            # short prompt spends hundreds of faults on those. A large cache saves the memory.
             total += -total % _HUGE_PAGE_BYTES
         # Private, or a forked child would write into its parent's.
         memory = in_huge_pages(mmap.mmap(-1, total, access=mmap.ACCESS_COPY))
