@@ -25,10 +25,8 @@ def _speed_row(model, threads, length, share, prompt, rate, their_prompt, their_
 
 
 def _short_row(model, threads, rate, their_rate, *fork):
-    rates, over_fork = (
-        f"{rate:.0f} against {their_rate:.0f}",
-        f"{rate / fork[0]:.2f}" if fork else "",
-    )
+    rates = f"{rate:.0f} against {their_rate:.0f}"
+    over_fork = f"{rate / fork[0]:.2f}" if fork else ""
     return [model, str(threads), rates, f"**{rate / their_rate:.1f}**", over_fork]
 
 

@@ -163,6 +163,10 @@ class BatchMeasurer:
         self._compute, self._centres, self._lanes = compute, centres, target().lanes(compute)
         self._sums, self._squares = (stack_row(compute, self._lanes**2) for _ in range(2))
         self._moments = [stack_row(each, self._lanes) for each in (compute, compute, F64, F64)]
+        # A short batch still computes on every lane.
+        for row in self._sums, self._squares, *self._moments:
+            assert isinstance(row.length, int)
+            row[Span(0, row.length)] = constant(0, row.element, row.length)
 
     def moments(self, first: Row, count: Value, eps: Value) -> Moments:
         """Of `count` rows that lie end to end, and are too short for an outlier to matter."""

@@ -8,12 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from ..simd import memory
 from ..simd.aliasing import is_just_ahead, staggered
 from ..simd.control import Variable, loop, when
 from ..simd.elements import BOOL, I64, POINTER
 from ..simd.program import tuning
-from ..simd.rows import Row, Span
+from ..simd.rows import Row, Span, stack_row
 from ..simd.streaming import prefetch_near
 from ..simd.values import Value, as_value, concatenate, constant
 
@@ -37,7 +36,7 @@ class RowPairs:
         )
         # That row's terms are operands in memory, since the registers have no room for them.
         size = len(terms) * x.lanes
-        self._kept = Row(memory.stack_lines(size * x.compute.size), x.compute, size, x.compute)
+        self._kept = stack_row(x.compute, size)
         self._slots = [Span(start, x.lanes) for start in range(0, size, x.lanes)]
 
     def write_share(self, walk: Callable[[Callable[[Span], None]], None]) -> None:

@@ -8,10 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from ..simd import memory
 from ..simd.control import Variable, loop, when
 from ..simd.elements import I64, POINTER
-from ..simd.rows import UNROLL, Row, Span
+from ..simd.rows import UNROLL, Row, Span, stack_row
 from ..simd.values import Index, Value, as_value, minimum, where
 
 TEAM = 4
@@ -29,9 +28,9 @@ class RowTeams:
         #: How many rows are partly written, and which quarter is next.
         self._waiting, self._turn = (Variable(as_value(0), lasting=True) for _ in range(2))
         # A row's addresses and terms are kept under the quarter that it began with.
-        self._addresses = Row(memory.stack_lines(TEAM * 2 * I64.size), I64, TEAM * 2, I64)
+        self._addresses = stack_row(I64, TEAM * 2)
         count = TEAM * len(terms)
-        self._kept = Row(memory.stack_lines(count * x.compute.size), x.compute, count, x.compute)
+        self._kept = stack_row(x.compute, count)
         # Every step moves on by this much, to align its stores. The two ends are then written
         # twice, which would be wrong in place.
         start, size = out.address.to(I64), out.element.size

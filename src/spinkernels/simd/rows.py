@@ -90,10 +90,8 @@ class Row:
 
 
 def stack_row(element: Element, length: int) -> Row:
-    """Zeros on the stack."""
-    row = Row(memory.stack_lines(length * element.size), element, length, element)
-    row[Span(0, length)] = constant(0, element, length)
-    return row
+    """Uninitialised, on a cache line."""
+    return Row(memory.stack_lines(length * element.size), element, length, element)
 
 
 def first_lanes(count: Index, lanes: int) -> Value:
