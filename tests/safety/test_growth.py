@@ -7,7 +7,8 @@ import pytest
 
 import spinkernels as sk
 from spinkernels.ops.plans import current_target, using_target
-from spinkernels.runtime.compiler import compilation_count
+from spinkernels.runtime import plan
+from spinkernels.runtime.compiler import load_kernel
 from tests.cases import FUNCTIONS, sample
 
 CALLS = {
@@ -17,7 +18,16 @@ CALLS = {
 }
 
 
-def assert_flat(name, rng, shape_for):
+@pytest.fixture
+def kernels(monkeypatch):
+    """Those that plans ask for. Counting compilations would miss any that another test has had."""
+    asked = set()
+    monkeypatch.setattr(plan, "load_kernel", lambda *key: asked.add(key) or load_kernel(*key))
+    with using_target(current_target()):
+        yield asked
+
+
+def assert_flat(name, rng, kernels, shape_for, sizes_with_own_kernel):
     data = sample(name if name in FUNCTIONS else "glu", rng, 1 << 19)
 
     def sweep(sizes):
@@ -28,13 +38,12 @@ def assert_flat(name, rng, shape_for):
         return tracemalloc.get_traced_memory()[0]
 
     sweep([1, 2])
-    compiled = compilation_count()
-    if name == "hadamard along axis 0":
-        # Those had a few columns. More go in strips, and wide rows may have a kernel of their own.
-        for size in (13, 1024):
-            sweep([size])
-            assert compilation_count() <= compiled + 1
-            compiled = compilation_count()
+    for size in sizes_with_own_kernel:
+        count = len(kernels)
+        sweep([size])
+        assert len(kernels) <= count + 1
+    first = kernels.copy()
+    assert first
     tracemalloc.start()
     try:
         # Plans are remembered up to a bound, which the first sweep reaches. It ends with large
@@ -44,15 +53,19 @@ def assert_flat(name, rng, shape_for):
             before, after = sweep(range(1, 1400)), sweep(range(1400, 2400))
     finally:
         tracemalloc.stop()
-    assert compilation_count() == compiled
+    assert kernels == first
     assert after - before < 100_000
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_a_thousand_batch_sizes(rng, name):
-    assert_flat(name, rng, lambda size: (size, 128))
+def test_a_thousand_batch_sizes(rng, kernels, name):
+    # More than a few columns go in strips, and wide rows may have a kernel of their own.
+    own = (13, 1024) if name == "hadamard along axis 0" else ()
+    assert_flat(name, rng, kernels, lambda size: (size, 128), own)
 
 
 @pytest.mark.parametrize("name", [n for n in CALLS if "hadamard" not in n and n != "fuse"])
-def test_a_thousand_row_lengths(rng, name):
-    assert_flat(name, rng, lambda size: (9, 2 * size))
+def test_a_thousand_row_lengths(rng, kernels, name):
+    # The first rows are short enough for a norm to take them in batches.
+    own = [200] if name.endswith("norm") else []
+    assert_flat(name, rng, kernels, lambda size: (9, 2 * size), own)
