@@ -17,7 +17,7 @@ import numpy as np
 import spinkernels as sk
 
 from . import limits
-from .timing import best_times
+from .timing import best_times, busy_core
 
 
 class Figure(NamedTuple):
@@ -168,11 +168,8 @@ def speedup_beside_a_busy_core():
             times[threads] += timeit(call, number=400_000 // rows)
         return times[1] / times[2]
 
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
-        try:
-            return min(map(speedup, (16, 64, 256, 1024)))
-        finally:
-            busy.kill()
+    with busy_core():
+        return min(map(speedup, (16, 64, 256, 1024)))
 
 
 def _in_fresh_process(source):

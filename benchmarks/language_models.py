@@ -8,6 +8,7 @@ import json
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -25,6 +26,7 @@ from spinkernels.ops.plans import plan_for
 
 from . import answers, language_report, limits
 from . import llama_cpp_peer as peer
+from .timing import busy_core
 
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
 _KL_TOKENS, _FOLLOWING = 2048, 32
@@ -198,6 +200,25 @@ def short_prompts(files, threads, rounds):
     return list(best.values())
 
 
+def beside_a_busy_core(files, rounds):
+    """Tokens a second for prompt and answer: ours on 1, 2 and 16 threads, then llama.cpp's on 2.
+
+    These are means of the rounds' times, since a best round would leave out the scheduler.
+    """
+    prompt, ours, rates = files.ids()[:256], llm.load(files.ours()), defaultdict(list)
+    expected = _rates(ours, prompt, ours.new_cache())[1]
+    with _peers(files, 2) as peers, busy_core():
+        # The first round compiles our kernels.
+        for _ in range(1 + rounds):
+            for threads, model in (1, ours), (2, ours), (16, ours), (2, peers[0]), (2, peers[1]):
+                sk.set_num_threads(threads)
+                pair, logits = _rates(model, prompt, model.new_cache())
+                rates[threads, model].append(pair)
+                _check_agreement(logits, expected)
+    *own, plain, flash = (1 / np.mean(np.reciprocal(each[1:]), axis=0) for each in rates.values())
+    return np.concatenate([*own, np.maximum(plain, flash)]).tolist()
+
+
 def start(files):
     """Seconds from the command to the first piece of an answer, and bytes beyond the model's."""
     command = [sys.executable, "-m", "spinkernels", "chat", files.ours(), "--prompt", "Hello"]
@@ -258,6 +279,8 @@ def _measure(files, part, everything, rounds):
         yield [answers.speed_up(model, text) for text in answers.prompts(files.text).values()]
     elif part == "start":
         yield start(files)
+    elif part == "busy":
+        yield beside_a_busy_core(files, rounds)
     elif part == "short":
         yield from ([threads, *short_prompts(files, threads, rounds)] for threads in (1, 2))
     else:
@@ -267,7 +290,7 @@ def _measure(files, part, everything, rounds):
 
 
 def main():
-    parts = ["quality", "speed", "long", "short", "answers", "start", "profile"]
+    parts = ["quality", "speed", "long", "short", "busy", "answers", "start", "profile"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, required=True, help="UTF-8, of 2,048 tokens or more")
     parser.add_argument("--work", type=Path, required=True, help="keeps the models and results")

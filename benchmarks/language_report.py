@@ -30,6 +30,12 @@ def _short_row(model, threads, rate, their_rate, *fork):
     return [model, str(threads), rates, f"**{rate / their_rate:.1f}**", over_fork]
 
 
+def _busy_row(model, *rates):
+    one, two, many, theirs = zip(rates[::2], rates[1::2], strict=True)
+    pairs = (two, one), (many, one), (two, theirs)
+    return [model, *(f"{a[0] / b[0]:.2f}, {a[1] / b[1]:.2f}" for a, b in pairs)]
+
+
 def write(results):
     """`results` holds, for each model and each part of the benchmark, its rows."""
 
@@ -48,6 +54,10 @@ def write(results):
         short=table(
             ["Model", "Threads", "Tokens a second", "Ratio", "Over ik_llama.cpp"],
             (_short_row(*row) for row in rows("short")),
+        ),
+        busy=table(
+            ["Model", "Two threads over one", "16 threads over one", "Two over llama.cpp's two"],
+            (_busy_row(*row) for row in rows("busy")),
         ),
         answers=table(
             ["Model", *prompts("")],

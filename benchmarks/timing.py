@@ -2,8 +2,11 @@
 
 import math
 import random
+import subprocess
+import sys
 import time
 import timeit
+from contextlib import contextmanager
 
 ROUNDS = 60
 _ROUND_SECONDS = 0.004
@@ -28,6 +31,16 @@ def best_times(contenders, rounds=ROUNDS):
                 best[name], timeit.timeit(function, number=repeats[name]) / repeats[name]
             )
     return best
+
+
+@contextmanager
+def busy_core():
+    """Another process spins meanwhile."""
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            yield
+        finally:
+            busy.kill()
 
 
 def format_time(seconds):

@@ -70,10 +70,12 @@ def set_threads():
 
 @pytest.fixture
 def threads_for_any_job(monkeypatch):
-    """A tiny job would otherwise never be worth a second thread."""
+    """A tiny job would otherwise never be worth a second thread, or a break."""
     for name in ("BYTES_PER_THREAD", "LARGE_JOB_BYTES", "_WORTH_WAKING_BYTES"):
         monkeypatch.setattr(f"spinkernels.runtime.threads.{name}", 1)
     monkeypatch.setattr("spinkernels.runtime.sequence._GRAIN_COST", 1)
+    monkeypatch.setattr("spinkernels.runtime.sequence._COST_BETWEEN_BREAKS", 50_000)
+    monkeypatch.setattr("spinkernels.llm.model._MOST_THREADS", 1024)
 
 
 def pytest_collection_finish():

@@ -32,6 +32,12 @@ def test_threads_share_a_model_each_with_its_own_cache(model, set_threads, threa
             assert_same_bits(got, wanted)
 
 
+def test_layers_get_no_more_threads_than_there_are_cpus(compressed, set_threads):
+    set_threads(1024)
+    (model := llm.load(compressed)).logits(PROMPTS[0])
+    assert [threads for _, threads in model._idle_layers] == [os.cpu_count()]
+
+
 def test_callers_that_overlap_each_keep_their_layers(compressed):
     model = llm.load(compressed)
 
@@ -56,6 +62,7 @@ def test_interrupts_forks_and_idleness_without_torch(compressed):
 
         payoff._MOST_DEBT_SECONDS = float("inf")
         threads.BYTES_PER_THREAD = threads.LARGE_JOB_BYTES = threads._WORTH_WAKING_BYTES = 1
+        llm.model._MOST_THREADS = 3
         sk.set_num_threads(3)
         model, ids = llm.load({str(compressed)!r}), list(range(150))
         cache = model.new_cache()

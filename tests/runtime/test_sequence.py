@@ -7,7 +7,7 @@ from spinkernels.ops.arrays import spec_of
 from spinkernels.ops.norms import RMS_NORM
 from spinkernels.ops.plans import current_target
 from spinkernels.runtime.sequence import NativeSequence, SizedStep
-from spinkernels.runtime.walk import STREAM_FIELDS
+from spinkernels.runtime.walk import COUNTER_WORDS, STREAM_FIELDS
 from spinkernels.runtime.wiring import Group, Task, Wiring
 
 NOTHING_MOVES = np.zeros((0, 1), np.intp), np.zeros(0, np.int64)
@@ -28,6 +28,24 @@ def test_one_wiring_serves_any_rows_of_its_arrays(rng):
         expected = chosen / np.sqrt(np.mean(chosen**2, axis=1, keepdims=True))
         np.testing.assert_allclose(out[:rows], expected, rtol=1e-6)
         assert not out[rows:].any()
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_work_between_breaks_is_counted_once_and_waited_for(rng, set_threads, threads):
+    """Each step's rows cut across the last one's, and each share is worth several breaks."""
+    x, shapes = rng.standard_normal(1 << 23, np.float32), [(2048, -1), (16, -1), (512, -1)]
+    x *= np.linspace(1, 9, x.size, dtype=np.float32)
+    arrays, expected = [x, *np.zeros((len(shapes), x.size), np.float32)], x.astype(np.float64)
+    groups = [Group([Task(i, [arrays[i], None], [arrays[i + 1]])]) for i in range(len(shapes))]
+    steps = [norm_of(x.reshape(shape)) for shape in shapes]
+    set_threads(threads)
+    sequence = NativeSequence(Wiring(groups, threads), steps, current_target())
+    sequence.run(*NOTHING_MOVES)
+    for shape in shapes:
+        rows = expected.reshape(shape)
+        rows /= np.sqrt(np.mean(rows**2, axis=1, keepdims=True))
+    assert np.abs(arrays[-1] - expected).max() < 1e-5
+    assert sequence._counters[COUNTER_WORDS] == sum(step.problem.items for step in steps)
 
 
 def test_an_array_that_does_not_fit_is_refused():

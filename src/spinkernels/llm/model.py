@@ -1,5 +1,6 @@
 """A loaded model: logits, text and chat."""
 
+import os
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,6 +30,8 @@ from .widths import checked_bits, rounded_to_nearest
 # Native layers take as long to build as several tokens do to run, and callers that overlap need
 # their own. So many are kept for each of the latest settings of their room and threads.
 _IDLE_LAYERS_KEPT, _SETTINGS_KEPT = 8, 4
+# The layers' threads wait for each other's work, so more of them than CPUs only cut it up finer.
+_MOST_THREADS = os.cpu_count() or 1
 
 
 def load(source: Source, *, bits: int | None = 8, kv_bits: int = 16) -> "Model":
@@ -106,7 +109,7 @@ class Model:
         cache.reserve(start + len(ids))
         logits = np.empty((1 if last_only else len(ids), self._config.vocabulary), np.float32)
         # NumPy's products can round differently for another length, so float32 keeps to one.
-        threads = get_num_threads() if self._head else 1
+        threads = min(get_num_threads(), _MOST_THREADS) if self._head else 1
         longest = most_tokens(self._config, threads)
         try:
             for at in range(0, len(ids), longest):

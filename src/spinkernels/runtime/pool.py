@@ -13,7 +13,7 @@ from ..simd.control import Repeat, Variable, leave, loop, when
 from ..simd.elements import I32, I64, POINTER
 from ..simd.program import Program
 from ..simd.values import Index, Value, as_value, constant
-from . import compiler
+from . import compiler, scheduler
 from .cpython import keep_forever
 from .host import supported_targets
 from .native import Words, call, python_imports
@@ -27,6 +27,8 @@ _IDLE, _CALLED, _WORKING = range(3)
 # Sleeping and waking cost tens of microseconds, so each side first polls for about that long.
 _WORKER_POLLS = 200_000
 _CALLER_POLLS = 20_000
+# The two may be on one core, so each gives way this often meanwhile.
+_TIMES_TO_GIVE_WAY = 10
 
 
 def _acquire(lock: Value, *, wait: bool) -> Value:
@@ -41,14 +43,21 @@ def _worker(pool: Words, index: Index) -> Words:
     return Words(pool.end.advance(index * len(_WORKER_FIELDS), I64), _WORKER_FIELDS)
 
 
+def _has_polled_enough(polls: Variable, most: int) -> Value:
+    """Counts one more."""
+    polls.value += 1
+    with when(polls.value % (most // _TIMES_TO_GIVE_WAY) == 0):
+        scheduler.give_way()
+    return polls.value > most
+
+
 def _emit_serve(pool: Words, index: Value) -> None:
     worker = _worker(pool, index)
     with Repeat():
         polls = Variable(as_value(0))
         with Repeat() as polling:
             polling.stop_if(worker.atomic_load("state") == _CALLED)
-            polls.value += 1
-            with when(polls.value > _WORKER_POLLS):
+            with when(_has_polled_enough(polls, _WORKER_POLLS)):
                 worker.atomic("xchg", "asleep", 1)
                 # Whoever clears "asleep" decides: the caller by releasing the lock, or we by
                 # staying awake for a call that came just now.
@@ -81,8 +90,7 @@ def _emit_run(pool: Words, function: Value, job: Value, threads: Value) -> None:
             polls = Variable(as_value(0))
             with Repeat() as polling:
                 polling.stop_if(_acquire(worker["done_lock"], wait=False))
-                polls.value += 1
-                with when(polls.value > _CALLER_POLLS):
+                with when(_has_polled_enough(polls, _CALLER_POLLS)):
                     polling.stop_if(_acquire(worker["done_lock"], wait=True))
             worker.atomic("xchg", "state", _IDLE)
     pool.atomic("xchg", "in_use", 0)

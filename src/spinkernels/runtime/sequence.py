@@ -21,6 +21,8 @@ _WORD = np.dtype(np.int64)
 # Less work than this, counted as `Problem.cost` is, is not worth a piece of its own. A thread
 # that takes one from another's share starts cold, and the two then exchange its cursor's line.
 _GRAIN_COST = 64 * 1024
+# This much takes about a tenth of a millisecond. The scheduler's ticks are one to ten apart.
+_COST_BETWEEN_BREAKS = 4 * 1024 * 1024
 
 
 class SizedStep(NamedTuple):
@@ -37,7 +39,6 @@ class _Work(NamedTuple):
 class _Loaded(NamedTuple):
     kernel: int
     arguments: list[int]
-    grain: int
     scratch_bytes: int
     work: _Work
     parts: int
@@ -47,8 +48,7 @@ def _load(step: SizedStep, target: Target) -> _Loaded:
     problem = step.problem
     kernel, scratch = load_kernel(problem.kernel, problem.signature, target)
     work, scratch_bytes = _Work(problem.items, problem.cost), problem.scratch_bytes(scratch)
-    grain = max(1, _GRAIN_COST * work.items // work.cost)
-    return _Loaded(kernel, problem.argument_words(), grain, scratch_bytes, work, step.parts)
+    return _Loaded(kernel, problem.argument_words(), scratch_bytes, work, step.parts)
 
 
 @lru_cache
@@ -91,14 +91,20 @@ class NativeSequence:
             self._table[wiring.slots_of(array)] += distance
         self._counters = np.zeros((wiring.threads + 2) * COUNTER_WORDS, _WORD)
         sleep, lock = sleeping()
-        arguments = {"groups": len(wiring.kind_of_group), "threads": wiring.threads}
-        spare_bytes = max(each.scratch_bytes for each in loaded)
+        arguments = {
+            "groups": len(wiring.kind_of_group),
+            "threads": wiring.threads,
+            "cost_between_breaks": _COST_BETWEEN_BREAKS,
+            "sleep": sleep,
+            "lock": lock,
+            "spare_bytes": max(each.scratch_bytes for each in loaded),
+        }
         runner = Problem(
             Walk(),
             wiring.threads,
             {"table": Spec(self._table.shape, _WORD)},
             {"counters": Spec(self._counters.shape, _WORD)},
-            {**arguments, "sleep": sleep, "lock": lock, "spare_bytes": spare_bytes},
+            arguments,
             arithmetic_cost=sum(loaded[task.step].work.cost for task in wiring.tasks),
         )
         self._plan = Plan(runner, target)
@@ -150,7 +156,9 @@ def _filled_table(
 
     of_groups, of_tasks = wiring.fields(table)
     of_tasks["kernel"][:] = np.take([step.kernel for step in steps], roles)
-    of_tasks["grain"][:] = np.take([step.grain for step in steps], roles)
+    item_cost = np.take([-(-step.work.cost // step.work.items) for step in steps], roles)
+    of_tasks["item_cost"][:], of_tasks["most"][:] = item_cost, _COST_BETWEEN_BREAKS // item_cost
+    of_tasks["fewest"][:] = np.maximum(_GRAIN_COST // item_cost, 1)
     of_tasks["arguments"][:], of_tasks["bounds"][:] = starts[:-1].reshape(2, -1)[:, roles]
     each_kind = [sum(loaded[step].work.items for step in kind.tasks) for kind in wiring.kinds]
     items = np.take(each_kind, wiring.kind_of_group)

@@ -2,7 +2,8 @@
 
 Every thread walks the whole list of groups. It waits until the work before a group is done, takes
 pieces of its own share, and then of the others'. Nothing waits for a thread as such, so one that
-starts late or never delays nobody.
+starts late or never delays nobody. One that loses its core in the middle of a piece delays all, so
+threads take breaks between pieces, at which the scheduler can end their turns instead.
 """
 
 import ctypes
@@ -16,6 +17,7 @@ from ..simd.elements import BOOL, I32, I64, POINTER
 from ..simd.kernel import Invocation
 from ..simd.target import CACHE_LINE
 from ..simd.values import Index, Value, as_value, constant, maximum, minimum, where
+from . import scheduler
 from .compiler import function_address
 from .native import Words, call
 from .pool import held_lock
@@ -24,16 +26,18 @@ from .pool import held_lock
 # to by counting words from its start. "after" and "until" count the items that are done when it
 # may begin, and when it ends.
 GROUP_FIELDS = ("first_preparation", "first_task", "stop_task", "after", "until", "streams")
-# A thread takes at least "grain" items at a time. Its share lies between two of the "bounds".
+# A piece has from "fewest" to "most" items. A thread's share lies between two of the "bounds".
 # Where threads have operands of their own, their lists are "operands_pitch" apart.
-TASK_FIELDS = ("kernel", "operands", "operands_pitch", "arguments", "grain", "bounds")
+TASK_FIELDS = ("kernel", "operands", "operands_pitch", "arguments", "fewest", "most", "item_cost",
+               "bounds")  # fmt: skip
 # What a thread prefetches while it waits: "parts" runs of "bytes", which are "pitch" apart.
 STREAM_FIELDS = ("start", "parts", "pitch", "bytes")
 # Each counter has two cache lines to itself, since x86 fetches them in pairs.
 COUNTER_WORDS = 2 * CACHE_LINE // 8
 _WARMED_BYTES = 64 * 1024
-# A wait longer than some tens of microseconds means that a thread has lost its core.
-_SPINS, _NAP_MICROSECONDS = 3000, 50
+# A wait longer than some tens of microseconds means that a thread has lost its core, perhaps to
+# this one. If giving way does not end it, a nap frees this core for that thread to move to.
+_SPINS, _TIMES_TO_GIVE_WAY, _NAP_MICROSECONDS = 3000, 200, 50
 
 
 @cache
@@ -50,17 +54,19 @@ class Walk:
         groups, table = call.integer("groups"), call.address("table")
         tasks = table.advance(groups * len(GROUP_FIELDS), I64)
         for me in loop(call.begin, call.end):
-            warming, warmed = Variable(as_value(0)), Variable(as_value(0))
+            warming, warmed, since_break = (Variable(as_value(0)) for _ in range(3))
             for number in loop(0, groups):
                 group = _record(table, number, GROUP_FIELDS)
                 stream = _record(table.advance(group["streams"], I64), me, STREAM_FIELDS)
                 warmed.value = where(warming.value == stream["start"], warmed.value, 0)
                 warming.value = stream["start"]
                 _wait(call, group["after"], stream, warmed)
-                _take_part(call, group, tasks, as_value(me))
+                _take_part(call, group, tasks, as_value(me), since_break)
 
 
-def _take_part(invocation: Invocation, group: Words, tasks: Value, me: Value) -> None:
+def _take_part(
+    invocation: Invocation, group: Words, tasks: Value, me: Value, since_break: Variable
+) -> None:
     """This thread's share, and then what is left of the others'."""
     threads = invocation.integer("threads")
     turn, is_prepared = Variable(me), Variable(constant(False, BOOL))
@@ -76,6 +82,13 @@ def _take_part(invocation: Invocation, group: Words, tasks: Value, me: Value) ->
                     is_prepared.value = constant(True, BOOL)
                 _run(invocation, task, me, begin, end)
                 finished.value += end - begin
+                since_break.value += (end - begin) * task["item_cost"]
+                is_due = since_break.value >= invocation.integer("cost_between_breaks")
+                with when(is_due & (threads > 1)):
+                    # Counted first, so that the others can go on without this thread.
+                    _counter(invocation, 0).atomic("add", "count", finished.value)
+                    finished.value = since_break.value = as_value(0)
+                    scheduler.end_turn_if_due()
         with when(finished.value > 0):
             # The last to finish is the one that all wait for, so it looks at no other cursor.
             before = _counter(invocation, 0).atomic("add", "count", finished.value)
@@ -109,6 +122,8 @@ def _wait(invocation: Invocation, after: Value, stream: Words, warmed: Variable)
             memory.pause()
         spins.value += 1
         with when(spins.value > _SPINS):
+            scheduler.give_way()
+        with when(spins.value > _SPINS + _TIMES_TO_GIVE_WAY):
             lock, uninterrupted = invocation.integer("lock"), constant(0, I32)
             call(invocation.integer("sleep"), I32, lock, _NAP_MICROSECONDS, uninterrupted)
 
@@ -139,7 +154,7 @@ def _claims(
         begin = maximum(seen - base, start)
         claims.stop_if(begin >= stop)
         # Large pieces first, and small ones last, so that the threads finish together.
-        wanted = maximum((stop - begin) // 2, task["grain"])
+        wanted = maximum(minimum((stop - begin) // 2, task["most"]), task["fewest"])
         end = where(invocation.integer("threads") == 1, stop, minimum(begin + wanted, stop))
         with when(cursor.replace("count", seen, base + end)):
             yield begin, end
