@@ -390,20 +390,49 @@ def test_every_count_of_channels_stays_inside_its_arrays(rng, dtype):
 )
 def test_channels_in_squares_at_every_offset(rng, shape, dtype, method):
     x = random_bits(rng, shape, dtype)
-    with zen_5():
+    with zen_5(), tuned(permutes_channels=False):
         check_method(x, method)
         check_at_every_offset_from_a_cache_line(rng, x)
 
 
+@pytest.mark.parametrize("dtype", [np.uint16, np.uint32, np.uint64])
+@pytest.mark.parametrize("channels", range(5, 9))
+def test_channels_in_lines_at_every_offset(rng, dtype, channels):
+    # The first is a whole number of cache lines, and so gets a lead.
+    for pixels in (1024, 1031):
+        x = random_bits(rng, (2, pixels, channels), dtype)
+        with zen_5():
+            for each, method in (x, Method.SEPARATE_LINES), (x.mT.copy(), Method.MIX_LINES):
+                check_method(each, method)
+                check_at_every_offset_from_a_cache_line(rng, each)
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [(np.uint32, 4), (np.uint64, 3), (np.uint64, 4)])
+def test_channels_that_fit_one_vector_with_a_short_last_tile(rng, dtype, channels):
+    with zen_5():
+        tile = 4 * _pixels_in_tile(channels, np.dtype(dtype).itemsize)
+        for pixels in range(tile - 1, tile + 22):
+            x = random_bits(rng, (1, pixels, channels), dtype)
+            check_method(x, Method.SEPARATE_LINES)
+            check_method(x.mT.copy(), Method.MIX_LINES)
+
+
+@pytest.mark.parametrize("shape", [(1, 1600, 12), (1, 1600, 40)])
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint32])
+def test_prefetched_pixels(rng, shape, dtype):
+    with zen_5(), tuned(prefetched_transpose_bytes=1):
+        check_guarded(random_bits(rng, shape, dtype))
+
+
 @pytest.mark.usefixtures("threads_for_any_job")
-@pytest.mark.parametrize("channels", [5, 17])
-def test_mixed_channels_keep_out_of_a_neighbour(rng, set_threads, channels):
+@pytest.mark.parametrize(("dtype", "channels"), [(np.uint8, 5), (np.uint8, 17), (np.uint32, 5)])
+def test_mixed_channels_keep_out_of_a_neighbour(rng, set_threads, dtype, channels):
     """Their stores overlap, which neither a gap between images nor another thread may show."""
     set_threads(4)
     # The last tile has one pixel, and so reaches back into the one before.
-    pixels = 2 * _pixels_in_tile(channels, 1) + 1
-    x = misaligned(random_bits(rng, (3, channels, pixels), np.uint8), 0)
-    whole = np.zeros((3, pixels + 4, channels), np.uint8)
+    pixels = 4 * _pixels_in_tile(channels, np.dtype(dtype).itemsize) + 1
+    x = misaligned(random_bits(rng, (3, channels, pixels), dtype), 0)
+    whole = np.zeros((3, pixels + 4, channels), dtype)
     for _ in range(500):
         assert_same_bits(sk.transpose_copy(x, 1, 2, out=whole[:, :-4]), x.swapaxes(1, 2))
         assert not whole[:, -4:].any()

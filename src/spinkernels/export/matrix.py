@@ -23,9 +23,10 @@ def _fallbacks(planned: Method) -> list[Method]:
 
 def matrix_problem(row: Spec) -> Problem:
     """The plan for a typical height, which `fit_to_height` then corrects."""
-    # `StreamedCopy` serves only some heights.
+    # `StreamedCopy` and `CopyChannelLines` serve only some heights.
     target = current_target()
-    with planning_for(replace(target, tuning=replace(target.tuning, streamed_lines_bytes=None))):
+    general = replace(target.tuning, streamed_lines_bytes=None, permutes_channels=False)
+    with planning_for(replace(target, tuning=general)):
         problem = T_COPY.planner(Spec((_TYPICAL_ROWS, *row.shape), row.dtype))
     return replace(problem, items=problem.items // problem.integer("columns_tiles"))
 

@@ -11,8 +11,18 @@ from ..simd.control import loop, when
 from ..simd.elements import UNSIGNED
 from ..simd.program import features, tuning
 from ..simd.shuffles import transpose_squares
-from ..simd.values import concatenate, minimum
-from .tiles import SQUARE_BYTES, Axis, Method, Tile, block_shape, last_pixels, store_to_row
+from ..simd.target import CACHE_LINE
+from ..simd.values import Value, concatenate, minimum
+from .tiles import (
+    SQUARE_BYTES,
+    Axis,
+    Method,
+    Tile,
+    block_shape,
+    last_pixels,
+    prefetch_pixels,
+    store_to_row,
+)
 
 
 def separate(tile: Tile, size: int, channels: int) -> None:
@@ -46,7 +56,7 @@ def _split_off_last(pixels: Axis, size: int) -> tuple[Axis, Axis]:
     return pixels._replace(stop=end), pixels._replace(start=end)
 
 
-def separate_in_squares(tile: Tile, size: int) -> None:
+def separate_in_squares(tile: Tile, size: int, prefetches: Value | None = None) -> None:
     """A pixel's last square also reads the next pixels' channels, and drops them."""
     side, lanes, channels = SQUARE_BYTES // size, features().vector_bytes // size, tile.rows.stop
     pixels, last = _split_off_last(tile.columns, size)
@@ -54,6 +64,11 @@ def separate_in_squares(tile: Tile, size: int) -> None:
     for first in loop(0, channels, side):
         for pixel in pixels.steps(lanes, lead):
             source, out = tile.corners(size, first, pixel)
+            if prefetches is not None and tuning().pixels_ahead_bytes:
+                # Each pass over the tile fetches its share of the next one.
+                with when(prefetches):
+                    coming = tile.corners(size, 0, pixel + (pixels.stop - pixels.start))[0]
+                    prefetch_pixels(coming.advance(first * CACHE_LINE), side)
             for i, row in enumerate(tile.squares(size, source, 0, lanes, side)):
                 with when(first + i < channels):
                     store_to_row(out.advance(i * tile.rows.out_stride), row)

@@ -61,6 +61,9 @@ class Method(IntEnum):
     #: `MIX` and `SEPARATE` for more channels, up to a cache line, in vectors of squares.
     MIX_SQUARES = auto()
     SEPARATE_SQUARES = auto()
+    #: The same for up to eight, by permuting whole cache lines. See `CopyChannelLines`.
+    MIX_LINES = auto()
+    SEPARATE_LINES = auto()
     #: Each item of a plane is itself a small plane, or a few. See `CopyPatterns`.
     PATTERNS = auto()
 
@@ -75,6 +78,8 @@ _IN_LINES = (
     Method.WIDE_LINES,
     Method.MIX_SQUARES,
     Method.SEPARATE_SQUARES,
+    Method.MIX_LINES,
+    Method.SEPARATE_LINES,
 )
 
 
@@ -139,6 +144,12 @@ def channel_counts(size: int) -> range:
 def last_pixels(size: int) -> int:
     """How many further pixels a square can reach, for any count above `channel_counts`."""
     return max((SQUARE_BYTES // size - 1) // channel_counts(size).stop, 1)
+
+
+def prefetch_pixels(first: Value, lines: int) -> None:
+    """Some way beyond these cache lines, of pixels that adjoin."""
+    for line in range(lines) if tuning().pixels_ahead_bytes else ():
+        memory.prefetch(first.advance(line * CACHE_LINE + tuning().pixels_ahead_bytes))
 
 
 def store_to_row(address: Value, vector: Value, prefetches: bool = True) -> None:

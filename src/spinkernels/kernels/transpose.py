@@ -25,6 +25,7 @@ from .tiles import (
     has_half_lines,
     has_whole_lines,
     has_wide_lines,
+    prefetch_pixels,
     staged_pitch,
     staged_row_bytes,
     store_to_row,
@@ -57,8 +58,9 @@ class Copy:
     `Method.LINES` follows the result's rows, or with "follows_source" the source's. It can then
     transpose into spare scratch, with rows "buffer_pitch" apart, and afterwards write whole rows of
     the tile; with "streams", past the caches. Along the result's rows, it may have "prefetches",
-    as may `Method.STAGED` and `Method.WHOLE_LINES`. Unless "diagonal" is 0, whole and half lines
-    take a tile's blocks in diagonals of that length, which is a whole number of them.
+    as may `Method.STAGED` and `Method.WHOLE_LINES`, and bands or squares of pixels that adjoin in
+    the source. Unless "diagonal" is 0, whole and half lines take a tile's blocks in diagonals of
+    that length, which is a whole number of them.
     """
 
     size: int
@@ -76,7 +78,7 @@ class Copy:
                     self._transpose(tile, Method.SQUARES)
                 if Method.BANDS in general_methods(self.size, tuning()):
                     with when(method == Method.BANDS):
-                        self._transpose_bands(tile)
+                        self._transpose_bands(tile, call.integer("prefetches") != 0)
                 follows_source = call.integer("follows_source") != 0
                 with when((method == Method.LINES) & ~follows_source):
                     self._transpose(tile, Method.LINES, call.integer("prefetches") != 0)
@@ -102,7 +104,7 @@ class Copy:
                 with when(method == Method.MIX_SQUARES):
                     mix_in_squares(tile, self.size)
                 with when(method == Method.SEPARATE_SQUARES):
-                    separate_in_squares(tile, self.size)
+                    separate_in_squares(tile, self.size, call.integer("prefetches") != 0)
         with when(call.integer("streams") != 0):
             memory.finish_streaming()
 
@@ -118,7 +120,7 @@ class Copy:
                         _prefetch_rows(out, tile.rows.out_stride, rows)
                 self._transpose_block(tile, row, column, rows, columns)
 
-    def _transpose_bands(self, tile: Tile) -> None:
+    def _transpose_bands(self, tile: Tile, prefetches: Value) -> None:
         side, width = block_shape(self.size, Method.BANDS, tuning())
         rows = tile.rows.at_least(side)
         # A last square that would mostly repeat the one before it makes only its last half.
@@ -126,6 +128,10 @@ class Copy:
         last_rows = where(left_over <= side // 2, left_over, 0)
         for column in tile.columns.at_least(width).steps(width):
             for row in rows._replace(stop=rows.stop - last_rows).steps(side):
+                if tuning().pixels_ahead_bytes:
+                    with when(prefetches):
+                        source, _ = tile.corners(self.size, row * width, column)
+                        prefetch_pixels(source, side)
                 self._transpose_block(tile, row, column, side, width)
             with when(last_rows > 0):
                 last = rows.stop - side

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ..kernels.channel_lines import MOST_CHANNELS
 from ..kernels.tiles import (
     LONG_RUN_BYTES,
     SQUARE_BYTES,
@@ -11,7 +12,7 @@ from ..kernels.tiles import (
     general_methods,
 )
 from ..simd.target import CACHE_LINE, CACHE_WAYS, CONFLICTING_STRIDE
-from .lines import half_lines_pay, half_lines_tile, in_lines
+from .lines import half_lines_pay, half_lines_tile, in_lines, is_prefetched
 from .patterns import is_small, plane_of_patterns
 from .planes import (
     NO_AXIS,
@@ -33,6 +34,8 @@ _FEW_RUNS, _BANDED_RUN_BYTES_IF_FEW = 16, range(32, 256)
 _SHORT_LOOP = 8
 # With fewer pixels, the overlapping last vector and the items after it cost too much.
 _MANY_PIXELS = 1024
+# The same for a channel of `CopyChannelLines`.
+_SHORTEST_PERMUTED_BYTES = 2048
 
 
 def _tile_of_runs(rows: Axis, columns: Axis, run_bytes: int) -> tuple[int, int]:
@@ -76,6 +79,25 @@ def _pixels_in_tile(channels: int, size: int) -> int:
     return tile_bytes() // (channels * CACHE_LINE) * CACHE_LINE // size
 
 
+def _plane_of_channel_lines(rows: Axis, columns: Axis, size: int) -> Plane | None:
+    is_transpose = rows.source_stride == columns.out_stride == size
+    # Not every AVX-512 can permute bytes.
+    if not (current_tuning().permutes_channels and is_transpose and 1 < size < SQUARE_BYTES):
+        return None
+    mixes = columns.size < rows.size
+    channels, pixels = (columns, rows) if mixes else (rows, columns)
+    adjoin = (rows.out_stride if mixes else columns.source_stride) == channels.size * size
+    # Fewer channels have shuffles of their own, or else would fill half of each vector.
+    gains = max(channel_counts(size).stop, 3) <= channels.size <= MOST_CHANNELS
+    if not (adjoin and gains and pixels.size * size >= _SHORTEST_PERMUTED_BYTES):
+        return None
+    # It passes over a tile once, so the tile need not fit the cache.
+    length = 4 * _pixels_in_tile(channels.size, size)
+    if mixes:
+        return Plane(Method.MIX_LINES, rows, columns, (length, channels.size))
+    return Plane(Method.SEPARATE_LINES, rows, columns, (channels.size, length))
+
+
 def _transposing_method(rows: Axis, columns: Axis, size: int) -> Method | None:
     if not rows.source_stride == columns.out_stride == size < SQUARE_BYTES:
         return None
@@ -106,6 +128,8 @@ def choose_plane(axes: list[Axis], size: int, moved_bytes: int) -> Plane:
         return _plane_of_runs(rows, columns, run_bytes, moved_bytes)
 
     rows = take_nearest_in_source(axes)
+    if in_channel_lines := _plane_of_channel_lines(rows, columns, size):
+        return in_channel_lines
     method = _transposing_method(rows, columns, size) or Method.ELEMENTS
     if axes and method not in (Method.MIX, Method.SEPARATE) and is_small(rows, columns, size):
         return plane_of_patterns(rows, columns, axes, size)
@@ -118,7 +142,10 @@ def choose_plane(axes: list[Axis], size: int, moved_bytes: int) -> Plane:
     if method == Method.MIX_SQUARES:
         plane = plane._replace(tile=(_pixels_in_tile(columns.size, size), columns.size))
     if method == Method.SEPARATE_SQUARES:
-        plane = plane._replace(tile=(rows.size, _pixels_in_tile(rows.size, size)))
+        tile = rows.size, _pixels_in_tile(rows.size, size)
+        plane = plane._replace(tile=tile, prefetches=is_prefetched(moved_bytes))
+    if method == Method.BANDS:
+        plane = plane._replace(prefetches=columns.source_stride == rows.size * size)
     if method == Method.LINES:
         plane = in_lines(plane, size, moved_bytes)
     if method != Method.ELEMENTS and half_lines_pay(plane, size, moved_bytes):

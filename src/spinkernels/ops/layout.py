@@ -7,6 +7,7 @@ from itertools import chain
 
 import numpy as np
 
+from ..kernels.channel_lines import CopyChannelLines
 from ..kernels.patterns import CopyPatterns
 from ..kernels.runs import CopyRuns
 from ..kernels.tiles import Method, staged_pitch
@@ -62,6 +63,8 @@ def _kernel(plane: Plane, size: int) -> Kernel:
         return CopyRuns()
     if plane.method == Method.PATTERNS:
         return CopyPatterns(size)
+    if plane.method in (Method.MIX_LINES, Method.SEPARATE_LINES):
+        return CopyChannelLines(size, mixes=plane.method == Method.MIX_LINES)
     is_streamed = plane.method == Method.WHOLE_LINES and plane.streams
     return StreamedCopy(size) if is_streamed else Copy(size)
 

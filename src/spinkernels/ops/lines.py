@@ -83,7 +83,7 @@ def _spreads(stride: int) -> bool:
 def _gives_way_to_crowded_source(columns: Axis, size: int, moved_bytes: int) -> bool:
     """Whether `Method.LINES` beats whole and half lines. Far away, the misses matter more."""
     is_crowded = _as_caches_see(columns.source_stride, size) % PAGE_BYTES == 0
-    return current_tuning().avoids_crowded_source and is_crowded and not _is_prefetched(moved_bytes)
+    return current_tuning().avoids_crowded_source and is_crowded and not is_prefetched(moved_bytes)
 
 
 def _whole_lines_width(rows: Axis, columns: Axis, size: int, moved_bytes: int) -> int | None:
@@ -94,14 +94,14 @@ def _whole_lines_width(rows: Axis, columns: Axis, size: int, moved_bytes: int) -
         return None
     if _gives_way_to_crowded_source(columns, size, moved_bytes):
         return None
-    usual = _FAR_WHOLE_LINES if _is_prefetched(moved_bytes) else _NEAR_WHOLE_LINES
+    usual = _FAR_WHOLE_LINES if is_prefetched(moved_bytes) else _NEAR_WHOLE_LINES
     if _spreads(out_stride):
         is_source_crowded = source_stride % _FILLING_STRIDE == 0
         return _CROWDED_SOURCE_ROWS * size // CACHE_LINE if is_source_crowded else usual
     # Where a block's lines on either side outnumber the ways of one set, staging is faster.
     if source_stride % PAGE_BYTES == 0 or (size == 4 and out_stride % PAGE_BYTES == 0):
         return None
-    return usual if _is_prefetched(moved_bytes) else _CROWDED_RESULT_LINES
+    return usual if is_prefetched(moved_bytes) else _CROWDED_RESULT_LINES
 
 
 def _whole_lines_tile(rows: Axis, columns: Axis, size: int, lines: int) -> tuple[int, int]:
@@ -116,7 +116,7 @@ def _whole_lines_tile(rows: Axis, columns: Axis, size: int, lines: int) -> tuple
     return height + -height % line, lines * line
 
 
-def _is_prefetched(moved_bytes: int) -> bool:
+def is_prefetched(moved_bytes: int) -> bool:
     return moved_bytes > (current_tuning().prefetched_transpose_bytes or math.inf)
 
 
@@ -150,7 +150,7 @@ def half_lines_pay(plane: Plane, size: int, moved_bytes: int) -> bool:
     is_plain = plane.method != Method.STAGED and not (plane.buffered or plane.follows_source)
     is_compact = plane.rows.out_stride < _LONGEST_COMPACT_ROW
     suits_result = current_tuning().half_lines_only_skewed or not is_compact
-    return is_plain and suits_result and not _is_prefetched(moved_bytes)
+    return is_plain and suits_result and not is_prefetched(moved_bytes)
 
 
 def half_lines_tile(rows: Axis, moved_bytes: int) -> tuple[int, int]:
@@ -254,7 +254,7 @@ def _in_diagonals(plane: Plane, size: int, moved_bytes: int) -> Plane | None:
         fits = has_half_lines(size, current_tuning()) and rows.size * size >= _SHORT_SOURCE_ROW
         tile = _HALF_LINES_TILE
         halves = plane._replace(method=Method.HALF_LINES, tile=tile, diagonal=2 * tile[0])
-        return halves if fits and not (source_has_one_set or _is_prefetched(moved_bytes)) else None
+        return halves if fits and not (source_has_one_set or is_prefetched(moved_bytes)) else None
     tile, length = _DIAGONALS if size == 4 and not source_has_one_set else _TALL_DIAGONALS
     if moved_bytes > _NEAR_DIAGONALS_BYTES:
         if source_stride % _FILLING_STRIDE:
@@ -311,7 +311,7 @@ def in_lines(plane: Plane, size: int, moved_bytes: int) -> Plane:
     if lines := _whole_lines_width(rows, columns, size, moved_bytes):
         tile = _whole_lines_tile(rows, columns, size, lines)
         # In short rows, most prefetches would fall beyond the end.
-        prefetches = _is_prefetched(moved_bytes) and rows.size * size > _SHORT_SOURCE_ROW
+        prefetches = is_prefetched(moved_bytes) and rows.size * size > _SHORT_SOURCE_ROW
         return plane._replace(method=Method.WHOLE_LINES, tile=tile, prefetches=prefetches)
     if in_crowded_strips := _in_crowded_strips(plane, size, moved_bytes):
         return in_crowded_strips
@@ -340,4 +340,4 @@ def in_lines(plane: Plane, size: int, moved_bytes: int) -> Plane:
     if in_strips and not is_far:
         height, width = (span // size for span in _NEAR_STRIP_BYTES)
         return plane._replace(tile=(height, width))
-    return plane._replace(prefetches=_is_prefetched(moved_bytes))
+    return plane._replace(prefetches=is_prefetched(moved_bytes))

@@ -2,9 +2,16 @@
 
 from collections.abc import Sequence
 
-from .elements import F32, I32
-from .program import builder, call_declared, target
+from .elements import F32, I32, U16, U32
+from .program import builder, call_declared, features, target
 from .values import Value, concatenate, constant
+
+# The instructions for one vector and for two.
+_PERMUTES = {
+    F32: ("permvar.sf", "vpermi2var.ps"),
+    U16: ("permvar.hi", "vpermi2var.hi"),
+    U32: ("permvar.si", "vpermi2var.d"),
+}
 
 
 def transpose_squares(vectors: Sequence[Value]) -> list[Value]:
@@ -45,14 +52,20 @@ def unzip_quarters(first: Value, second: Value) -> list[Value]:
 
 def look_up(table: Value, indices: Value) -> Value:
     """For each lane, the one of 16 float32 entries that its low four bits pick. For AVX-512."""
-    return concatenate([_permute(table, part) for part in indices.view(I32).split(table.width)])
+    return concatenate([permuted([table], part) for part in indices.view(I32).split(table.width)])
 
 
-def _permute(table: Value, indices: Value) -> Value:
-    if indices.width == table.width and not target().emulated:
-        name = "llvm.x86.avx512.permvar.sf.512"
-        return table.like(call_declared(name, table.ir.type, [table.ir, indices.ir]))
-    emit, picked = builder(), constant(0, F32, indices.width)
+def permuted(vectors: Sequence[Value], indices: Value) -> Value:
+    """For each lane, the one that its index's low bits pick from one or two 64-byte vectors.
+
+    That is one instruction on AVX-512.
+    """
+    first, *second = vectors
+    if indices.width == first.width and features().vector_bytes == 64 and not target().emulated:
+        name = f"llvm.x86.avx512.{_PERMUTES[first.element][len(second)]}.512"
+        operands = [vector.ir for vector in (first, indices, *second)]
+        return first.like(call_declared(name, first.ir.type, operands))
+    emit, table, picked = builder(), concatenate(vectors), constant(0, first.element, indices.width)
     for lane in range(indices.width):
         entry = emit.extract_element(table.ir, (indices.lane(lane) & table.width - 1).ir)
         picked = picked.like(emit.insert_element(picked.ir, entry, I32.llvm(lane)))

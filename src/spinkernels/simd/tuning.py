@@ -137,6 +137,12 @@ class Tuning:
     #: Whether small elements go to rows that share one cache set in runs of several lines, from a
     #: buffer. A staged tile of 2-byte elements then writes whole lines, too.
     writes_longer_runs: bool = False
+    #: Whether up to 8 channels are mixed and separated by permuting whole cache lines, in place of
+    #: many short loads or stores. It takes fast 64-byte shuffles.
+    permutes_channels: bool = False
+    #: How far ahead a transpose prefetches pixels that adjoin, or 0 if it leaves that to the
+    #: hardware, which loses a stream that is read in many short pieces.
+    pixels_ahead_bytes: int = 0
     #: From this many bytes moved, a permute of long runs may read in order, not write in order.
     runs_follow_source_bytes: int | None = None
     #: Whether runs of up to a few lines are read from a few rows at a time. Taking either array in
@@ -428,6 +434,8 @@ ZEN5_TUNING = replace(
     follows_crowded_source=True,
     transposes_in_diagonals=True,
     writes_longer_runs=True,
+    permutes_channels=True,
+    pixels_ahead_bytes=3 * _KIB,
     writes_norms_in_teams=True,
     most_staged_wide_bytes=24 * _MIB,
     avoids_short_streams=True,
