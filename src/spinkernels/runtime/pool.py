@@ -24,8 +24,9 @@ MAX_THREADS = 1024
 _POOL_FIELDS = ("in_use", "function", "job", *[""] * 5)
 _WORKER_FIELDS = ("state", "asleep", "wake_lock", "done_lock", *[""] * 4)
 _IDLE, _CALLED, _WORKING = range(3)
-# Sleeping and waking cost tens of microseconds, so each side first polls for about that long.
-_WORKER_POLLS = 200_000
+# Sleeping and waking cost tens of microseconds, so each side first polls. A worker does so for
+# about as long as Python takes between two tokens of an answer.
+_WORKER_POLLS = 500_000
 _CALLER_POLLS = 20_000
 # The two may be on one core, so each gives way this often meanwhile.
 _TIMES_TO_GIVE_WAY = 10
