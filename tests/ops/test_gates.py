@@ -10,6 +10,7 @@ from spinkernels import reference
 from spinkernels.ops.plans import using_target
 from spinkernels.runtime.host import emulating, supported_targets
 from spinkernels.simd.target import AVX512
+from tests.safety.test_guard_pages import guarded
 from tests.support import FLOATS, HALVES, Poisoned, assert_same_bits, assert_ulps, misaligned, wide
 
 PAST_TWO_UNROLLED_VECTORS = range(2 * 64 + 18)
@@ -110,6 +111,22 @@ def test_the_tail_gives_the_bits_of_the_vector_path(rng, dtype):
     whole = sk.swiglu(gate, up)
     for start in range(200):
         assert_same_bits(sk.swiglu(gate[start:], up[start:]), whole[start:])
+
+
+@pytest.mark.usefixtures("every_width", "threads_for_any_job")
+@pytest.mark.parametrize(("source", "result"), [*zip(FLOATS, FLOATS, strict=True), HALVES])
+def test_many_short_rows_give_the_bits_of_a_few(rng, set_threads, source, result):
+    set_threads(3)
+    for length in range(1, 64 // np.dtype(source).itemsize + 1):
+        # Several batches for each thread, and a part of one.
+        x = (3 * rng.standard_normal((7 * (4000 // length), 2 * length))).astype(source)
+        expected = reference.glu(x)
+        for at_end in (False, True):
+            out = guarded(np.zeros(expected.shape, result), at_end)
+            assert_ulps(sk.glu(guarded(x, at_end), out=out), expected, ulps_for(result))
+        x.flat[::5] = np.resize([np.nan, np.inf, -np.inf], x.flat[::5].size)
+        many, few = (sk.glu(part, dtype=result) for part in (x, x[:20]))
+        np.testing.assert_array_equal(wide(many[:20]), wide(few))
 
 
 def test_known_answers():

@@ -1,17 +1,23 @@
 """GLU, SwiGLU and GeGLU."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from numpy import ndarray
 
 from ..kernels.gates import FarGate, Formula, Gate
+from ..kernels.short_glu import ShortGLU
 from ..runtime.plan import Problem, Spec
+from ..simd.target import CACHE_LINE
 from . import checks
 from .backends import backend_for
 from .declarations import Op, Shape
 from .operation import Operation
 from .rows import Step, rows_problem
+
+# With fewer, `ShortGLU` saves less than its scratch costs.
+_FEWEST_PACKED_ROWS = 32
 
 
 def glu(x: Any, axis: int = -1, *, dtype: Any = None, out: Any = None) -> Any:
@@ -82,16 +88,21 @@ def _plan_glu(x: Spec, axis: int, dtype: Any, out_dtype: checks.DType | None = N
     else:
         result_dtype = x.dtype
     out = Spec(halved_shape(x.shape, axis), result_dtype)
-    return rows_problem(
+    rows, length = math.prod(out.shape[:axis]), math.prod(out.shape[axis:])
+    problem = rows_problem(
         [GLU_STEP],
         [x],
         out,
-        rows=math.prod(out.shape[:axis]),
-        length=math.prod(out.shape[axis:]),
+        rows=rows,
+        length=length,
         batch_axes=[other for other in range(len(x.shape)) if other != axis],
         period=1,
         halves_input=True,
     )
+    if rows < _FEWEST_PACKED_ROWS or not 0 < length * x.dtype.itemsize < CACHE_LINE:
+        return problem
+    kernel = ShortGLU(checks.element_of(x.dtype), checks.element_of(out.dtype))
+    return replace(problem, turns=[replace(problem, kernel=kernel)])
 
 
 def _plan_elementwise(step: Step, gate: Spec, up: Spec) -> Problem:
