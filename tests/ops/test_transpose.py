@@ -390,7 +390,7 @@ def test_every_count_of_channels_stays_inside_its_arrays(rng, dtype):
 )
 def test_channels_in_squares_at_every_offset(rng, shape, dtype, method):
     x = random_bits(rng, shape, dtype)
-    with zen_5(), tuned(permutes_channels=False):
+    with zen_5(), tuned(transposes_channel_lines=False):
         check_method(x, method)
         check_at_every_offset_from_a_cache_line(rng, x)
 
@@ -402,7 +402,7 @@ def test_channels_in_lines_at_every_offset(rng, dtype, channels):
     for pixels in (1024, 1031):
         x = random_bits(rng, (2, pixels, channels), dtype)
         with zen_5():
-            for each, method in (x, Method.SEPARATE_LINES), (x.mT.copy(), Method.MIX_LINES):
+            for each, method in (x, Method.SEPARATE_PERMUTED), (x.mT.copy(), Method.MIX_PERMUTED):
                 check_method(each, method)
                 check_at_every_offset_from_a_cache_line(rng, each)
 
@@ -413,8 +413,8 @@ def test_channels_that_fit_one_vector_with_a_short_last_tile(rng, dtype, channel
         tile = 4 * _pixels_in_tile(channels, np.dtype(dtype).itemsize)
         for pixels in range(tile - 1, tile + 22):
             x = random_bits(rng, (1, pixels, channels), dtype)
-            check_method(x, Method.SEPARATE_LINES)
-            check_method(x.mT.copy(), Method.MIX_LINES)
+            check_method(x, Method.SEPARATE_PERMUTED)
+            check_method(x.mT.copy(), Method.MIX_PERMUTED)
 
 
 @pytest.mark.parametrize("shape", [(1, 1600, 12), (1, 1600, 40)])

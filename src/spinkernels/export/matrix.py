@@ -25,7 +25,7 @@ def matrix_problem(row: Spec) -> Problem:
     """The plan for a typical height, which `fit_to_height` then corrects."""
     # `StreamedCopy` and `CopyChannelLines` serve only some heights.
     target = current_target()
-    general = replace(target.tuning, streamed_lines_bytes=None, permutes_channels=False)
+    general = replace(target.tuning, streamed_lines_bytes=None, transposes_channel_lines=False)
     with planning_for(replace(target, tuning=general)):
         problem = T_COPY.planner(Spec((_TYPICAL_ROWS, *row.shape), row.dtype))
     return replace(problem, items=problem.items // problem.integer("columns_tiles"))

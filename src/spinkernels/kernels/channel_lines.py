@@ -4,8 +4,8 @@ A block is 16 bytes of each channel. Where pixels adjoin, it lies in one vector 
 sorts it so that each quarter of a vector holds one channel, and four blocks then exchange their
 quarters. The permutes' indices come from a table, so that no count of channels costs a compilation.
 
-A block's last vector reaches into the next block. Blocks are stored in order, so the right
-values come last, even where two threads' tiles overlap.
+A block's last vector reaches into the next block. Mixing stores blocks in order, so the
+right values come last, even where two threads' tiles overlap.
 """
 
 from collections.abc import Iterator, Sequence
@@ -55,8 +55,8 @@ class CopyChannelLines:
             halves = ([permuted(block, half) for block in blocks] for half in indices)
             lines = [line for half in halves for line in transpose_quarters(half)]
             for channel, line in enumerate(lines):
-                is_certain = channel <= len(lines) - _QUARTERS
-                with nullcontext() if is_certain else when(channels > channel):
+                always_exists = channel <= len(lines) - _QUARTERS
+                with nullcontext() if always_exists else when(channels > channel):
                     memory.store(out.advance(channel * stride), line)
                     prefetch_pixels(source.advance(channel * CACHE_LINE), 1)
         tile._replace(columns=last).copy_items(self.size)
@@ -87,7 +87,7 @@ class CopyChannelLines:
         return memory.load(address, self._lane, CACHE_LINE // self._lane.size)
 
     def _indices(self, channels: Value) -> Iterator[list[Value]]:
-        """For each of a block's vectors: in a branch for blocks of one, and in another for two."""
+        """One for each of a block's vectors. The caller's body is emitted for one, and for two."""
         row = memory.table(self._table().tobytes()).advance(channels * (2 * CACHE_LINE))
         for vectors, is_chosen in (1, channels <= _QUARTERS), (2, channels > _QUARTERS):
             with when(is_chosen):

@@ -37,6 +37,6 @@ class ShortGLU:
             halves = [Row(place, element, count * length, compute) for place in packed]
             address = call.address("out").advance(first * length, self.output)
             out = Row(address, self.output, count * length, compute, short_nans=element == BF16)
-            # As a stage that writes scratch, the gate prefetches nothing.
+            # `writes_scratch` only turns the gate's prefetches off.
             scope = Scope(call, 0, first, compute, (), (), writes_scratch=True)
             Gate("glu").emit(scope, halves, out)

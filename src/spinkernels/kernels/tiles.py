@@ -62,8 +62,8 @@ class Method(IntEnum):
     MIX_SQUARES = auto()
     SEPARATE_SQUARES = auto()
     #: The same for up to eight, by permuting whole cache lines. See `CopyChannelLines`.
-    MIX_LINES = auto()
-    SEPARATE_LINES = auto()
+    MIX_PERMUTED = auto()
+    SEPARATE_PERMUTED = auto()
     #: Each item of a plane is itself a small plane, or a few. See `CopyPatterns`.
     PATTERNS = auto()
 
@@ -78,8 +78,8 @@ _IN_LINES = (
     Method.WIDE_LINES,
     Method.MIX_SQUARES,
     Method.SEPARATE_SQUARES,
-    Method.MIX_LINES,
-    Method.SEPARATE_LINES,
+    Method.MIX_PERMUTED,
+    Method.SEPARATE_PERMUTED,
 )
 
 

@@ -34,7 +34,7 @@ _FEW_RUNS, _BANDED_RUN_BYTES_IF_FEW = 16, range(32, 256)
 _SHORT_LOOP = 8
 # With fewer pixels, the overlapping last vector and the items after it cost too much.
 _MANY_PIXELS = 1024
-# The same for a channel of `CopyChannelLines`.
+# So do those of `CopyChannelLines`, where a channel has fewer bytes than this.
 _SHORTEST_PERMUTED_BYTES = 2048
 
 
@@ -82,7 +82,7 @@ def _pixels_in_tile(channels: int, size: int) -> int:
 def _plane_of_channel_lines(rows: Axis, columns: Axis, size: int) -> Plane | None:
     is_transpose = rows.source_stride == columns.out_stride == size
     # Not every AVX-512 can permute bytes.
-    if not (current_tuning().permutes_channels and is_transpose and 1 < size < SQUARE_BYTES):
+    if not (current_tuning().transposes_channel_lines and is_transpose and 1 < size < SQUARE_BYTES):
         return None
     mixes = columns.size < rows.size
     channels, pixels = (columns, rows) if mixes else (rows, columns)
@@ -94,8 +94,8 @@ def _plane_of_channel_lines(rows: Axis, columns: Axis, size: int) -> Plane | Non
     # It passes over a tile once, so the tile need not fit the cache.
     length = 4 * _pixels_in_tile(channels.size, size)
     if mixes:
-        return Plane(Method.MIX_LINES, rows, columns, (length, channels.size))
-    return Plane(Method.SEPARATE_LINES, rows, columns, (channels.size, length))
+        return Plane(Method.MIX_PERMUTED, rows, columns, (length, channels.size))
+    return Plane(Method.SEPARATE_PERMUTED, rows, columns, (channels.size, length))
 
 
 def _transposing_method(rows: Axis, columns: Axis, size: int) -> Method | None:

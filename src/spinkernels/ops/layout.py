@@ -63,8 +63,8 @@ def _kernel(plane: Plane, size: int) -> Kernel:
         return CopyRuns()
     if plane.method == Method.PATTERNS:
         return CopyPatterns(size)
-    if plane.method in (Method.MIX_LINES, Method.SEPARATE_LINES):
-        return CopyChannelLines(size, mixes=plane.method == Method.MIX_LINES)
+    if plane.method in (Method.MIX_PERMUTED, Method.SEPARATE_PERMUTED):
+        return CopyChannelLines(size, mixes=plane.method == Method.MIX_PERMUTED)
     is_streamed = plane.method == Method.WHOLE_LINES and plane.streams
     return StreamedCopy(size) if is_streamed else Copy(size)
 

@@ -28,7 +28,7 @@ _IDLE, _CALLED, _WORKING = range(3)
 # about as long as Python takes between two tokens of an answer.
 _WORKER_POLLS = 500_000
 _CALLER_POLLS = 20_000
-# The two may be on one core, so each gives way this often meanwhile.
+# The two may be on one core, so each gives way so many times in all.
 _TIMES_TO_GIVE_WAY = 10
 
 
@@ -44,8 +44,8 @@ def _worker(pool: Words, index: Index) -> Words:
     return Words(pool.end.advance(index * len(_WORKER_FIELDS), I64), _WORKER_FIELDS)
 
 
-def _has_polled_enough(polls: Variable, most: int) -> Value:
-    """Counts one more."""
+def _count_poll(polls: Variable, most: int) -> Value:
+    """Give way now and then, and say whether it is time to sleep."""
     polls.value += 1
     with when(polls.value % (most // _TIMES_TO_GIVE_WAY) == 0):
         scheduler.give_way()
@@ -58,7 +58,7 @@ def _emit_serve(pool: Words, index: Value) -> None:
         polls = Variable(as_value(0))
         with Repeat() as polling:
             polling.stop_if(worker.atomic_load("state") == _CALLED)
-            with when(_has_polled_enough(polls, _WORKER_POLLS)):
+            with when(_count_poll(polls, _WORKER_POLLS)):
                 worker.atomic("xchg", "asleep", 1)
                 # Whoever clears "asleep" decides: the caller by releasing the lock, or we by
                 # staying awake for a call that came just now.
@@ -91,7 +91,7 @@ def _emit_run(pool: Words, function: Value, job: Value, threads: Value) -> None:
             polls = Variable(as_value(0))
             with Repeat() as polling:
                 polling.stop_if(_acquire(worker["done_lock"], wait=False))
-                with when(_has_polled_enough(polls, _CALLER_POLLS)):
+                with when(_count_poll(polls, _CALLER_POLLS)):
                     polling.stop_if(_acquire(worker["done_lock"], wait=True))
             worker.atomic("xchg", "state", _IDLE)
     pool.atomic("xchg", "in_use", 0)

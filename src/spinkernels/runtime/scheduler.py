@@ -26,8 +26,8 @@ def give_way() -> None:
         call(_in_libc("sched_yield"), I32)
 
 
-def end_turn_if_due() -> None:
-    """Lose the core now, rather than at the next timer tick, if this thread's turn on it is over.
+def end_time_slice_if_due() -> None:
+    """Lose the core now, rather than at the next timer tick, if this thread's time slice is over.
 
     Reading a thread's CPU time makes Linux 6.6 and later check that. It takes half a microsecond,
     and unlike `give_way` it keeps the thread's fair share.

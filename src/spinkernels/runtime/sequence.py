@@ -21,7 +21,8 @@ _WORD = np.dtype(np.int64)
 # Less work than this, counted as `Problem.cost` is, is not worth a piece of its own. A thread
 # that takes one from another's share starts cold, and the two then exchange its cursor's line.
 _GRAIN_COST = 64 * 1024
-# This much takes about a tenth of a millisecond. The scheduler's ticks are one to ten apart.
+# It also bounds a piece. This much takes about a tenth of a millisecond, and the scheduler's ticks
+# are one to ten milliseconds apart.
 _COST_BETWEEN_BREAKS = 4 * 1024 * 1024
 
 

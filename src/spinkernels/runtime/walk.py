@@ -3,7 +3,7 @@
 Every thread walks the whole list of groups. It waits until the work before a group is done, takes
 pieces of its own share, and then of the others'. Nothing waits for a thread as such, so one that
 starts late or never delays nobody. One that loses its core in the middle of a piece delays all, so
-threads take breaks between pieces, at which the scheduler can end their turns instead.
+threads take breaks between pieces. A break lasts only if the thread's time slice is over.
 """
 
 import ctypes
@@ -26,7 +26,8 @@ from .pool import held_lock
 # to by counting words from its start. "after" and "until" count the items that are done when it
 # may begin, and when it ends.
 GROUP_FIELDS = ("first_preparation", "first_task", "stop_task", "after", "until", "streams")
-# A piece has from "fewest" to "most" items. A thread's share lies between two of the "bounds".
+# Where threads share, they ask for "most" items at a time, or fewer, but never below "fewest". Each
+# counts "item_cost" towards the next break. A thread's share lies between two of the "bounds".
 # Where threads have operands of their own, their lists are "operands_pitch" apart.
 TASK_FIELDS = ("kernel", "operands", "operands_pitch", "arguments", "fewest", "most", "item_cost",
                "bounds")  # fmt: skip
@@ -37,7 +38,7 @@ COUNTER_WORDS = 2 * CACHE_LINE // 8
 _WARMED_BYTES = 64 * 1024
 # A wait longer than some tens of microseconds means that a thread has lost its core, perhaps to
 # this one. If giving way does not end it, a nap frees this core for that thread to move to.
-_SPINS, _TIMES_TO_GIVE_WAY, _NAP_MICROSECONDS = 3000, 200, 50
+_SPINS, _SPINS_GIVING_WAY, _NAP_MICROSECONDS = 3000, 200, 50
 
 
 @cache
@@ -88,7 +89,7 @@ def _take_part(
                     # Counted first, so that the others can go on without this thread.
                     _counter(invocation, 0).atomic("add", "count", finished.value)
                     finished.value = since_break.value = as_value(0)
-                    scheduler.end_turn_if_due()
+                    scheduler.end_time_slice_if_due()
         with when(finished.value > 0):
             # The last to finish is the one that all wait for, so it looks at no other cursor.
             before = _counter(invocation, 0).atomic("add", "count", finished.value)
@@ -123,7 +124,7 @@ def _wait(invocation: Invocation, after: Value, stream: Words, warmed: Variable)
         spins.value += 1
         with when(spins.value > _SPINS):
             scheduler.give_way()
-        with when(spins.value > _SPINS + _TIMES_TO_GIVE_WAY):
+        with when(spins.value > _SPINS + _SPINS_GIVING_WAY):
             lock, uninterrupted = invocation.integer("lock"), constant(0, I32)
             call(invocation.integer("sleep"), I32, lock, _NAP_MICROSECONDS, uninterrupted)
 

@@ -139,7 +139,7 @@ class Tuning:
     writes_longer_runs: bool = False
     #: Whether up to 8 channels are mixed and separated by permuting whole cache lines, in place of
     #: many short loads or stores. It takes fast 64-byte shuffles.
-    permutes_channels: bool = False
+    transposes_channel_lines: bool = False
     #: How far ahead a transpose prefetches pixels that adjoin, or 0 if it leaves that to the
     #: hardware, which loses a stream that is read in many short pieces.
     pixels_ahead_bytes: int = 0
@@ -434,7 +434,7 @@ ZEN5_TUNING = replace(
     follows_crowded_source=True,
     transposes_in_diagonals=True,
     writes_longer_runs=True,
-    permutes_channels=True,
+    transposes_channel_lines=True,
     pixels_ahead_bytes=3 * _KIB,
     writes_norms_in_teams=True,
     most_staged_wide_bytes=24 * _MIB,
