@@ -75,7 +75,6 @@ def threads_for_any_job(monkeypatch):
         monkeypatch.setattr(f"spinkernels.runtime.threads.{name}", 1)
     monkeypatch.setattr("spinkernels.runtime.sequence._GRAIN_COST", 1)
     monkeypatch.setattr("spinkernels.runtime.sequence._COST_BETWEEN_BREAKS", 50_000)
-    monkeypatch.setattr("spinkernels.llm.model._MOST_THREADS", 1024)
 
 
 def pytest_collection_finish():

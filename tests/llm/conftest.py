@@ -20,3 +20,9 @@ def compressed(tmp_path_factory, checkpoint):
 @pytest.fixture(scope="session")
 def model(compressed):
     return llm.load(compressed)
+
+
+@pytest.fixture
+def threads_for_any_job(threads_for_any_job, monkeypatch):
+    """The layers get as many as a test asks for, however few CPUs there are."""
+    monkeypatch.setattr("spinkernels.llm.model._MOST_THREADS", 1024)
