@@ -417,11 +417,19 @@ def test_channels_that_fit_one_vector_with_a_short_last_tile(rng, dtype, channel
             check_method(x.mT.copy(), Method.MIX_PERMUTED)
 
 
-@pytest.mark.parametrize("shape", [(1, 1600, 12), (1, 1600, 40)])
-@pytest.mark.parametrize("dtype", [np.uint8, np.uint32])
-def test_prefetched_pixels(rng, shape, dtype):
+@pytest.mark.parametrize(
+    ("channels", "dtype", "method"),
+    [
+        (12, np.uint8, Method.SEPARATE_SQUARES),
+        (40, np.uint8, Method.SEPARATE_SQUARES),
+        (12, np.uint32, Method.BANDS),
+        (40, np.uint32, Method.WHOLE_LINES),
+    ],
+)
+def test_prefetched_pixels(rng, channels, dtype, method):
     with zen_5(), tuned(prefetched_transpose_bytes=1):
-        check_guarded(random_bits(rng, shape, dtype))
+        x = random_bits(rng, (1, 1600, channels), dtype)
+        check_method(x, method, diagonal=method == Method.WHOLE_LINES)
 
 
 @pytest.mark.usefixtures("threads_for_any_job")

@@ -79,9 +79,7 @@ class CopyChannelLines:
 
     def _split_off_last(self, pixels: Axis) -> tuple[Axis, Axis]:
         """A last block's pixels go one item at a time, since its vectors would pass the end."""
-        pixels = pixels.at_least((CACHE_LINE + SQUARE_BYTES) // self.size)
-        end = pixels.stop - SQUARE_BYTES // self.size
-        return pixels._replace(stop=end), pixels._replace(start=end)
+        return pixels.split_off_last(SQUARE_BYTES // self.size, CACHE_LINE // self.size)
 
     def _load(self, address: Value) -> Value:
         return memory.load(address, self._lane, CACHE_LINE // self._lane.size)

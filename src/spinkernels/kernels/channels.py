@@ -51,9 +51,7 @@ def mix(tile: Tile, size: int, channels: int) -> None:
 
 def _split_off_last(pixels: Axis, size: int) -> tuple[Axis, Axis]:
     """The last few pixels go one item at a time, since their squares would pass the end."""
-    pixels = pixels.at_least(features().vector_bytes // size + last_pixels(size))
-    end = pixels.stop - last_pixels(size)
-    return pixels._replace(stop=end), pixels._replace(start=end)
+    return pixels.split_off_last(last_pixels(size), features().vector_bytes // size)
 
 
 def separate_in_squares(tile: Tile, size: int, prefetches: Value | None = None) -> None:

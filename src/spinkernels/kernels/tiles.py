@@ -172,6 +172,12 @@ class Axis(NamedTuple):
         stop = maximum(self.stop, size)
         return self._replace(start=minimum(self.start, stop - size), stop=stop)
 
+    def split_off_last(self, count: int, step: int) -> tuple["Axis", "Axis"]:
+        """At least a step of items, and then the last `count`."""
+        whole = self.at_least(step + count)
+        end = whole.stop - count
+        return whole._replace(stop=end), whole._replace(start=end)
+
     def lead(self, origin: Value, size: int, step: int) -> Value:
         """For `steps`. Only a row's first tile starts in the middle of a cache line."""
         misalignment = (origin.to(I64) & CACHE_LINE - 1) // size % step
