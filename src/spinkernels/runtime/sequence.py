@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from ..simd.target import Target
 from .compiler import load_kernel
 from .plan import Plan, Problem, Spec
-from .walk import COUNTER_WORDS, STREAM_FIELDS, Walk, sleeping
+from .walk import COUNTER_WORDS, STREAM_FIELDS, Walk
 from .wiring import Task, Wiring
 
 _Array: TypeAlias = NDArray[Any]
@@ -21,8 +21,8 @@ _WORD = np.dtype(np.int64)
 # Less work than this, counted as `Problem.cost` is, is not worth a piece of its own. A thread
 # that takes one from another's share starts cold, and the two then exchange its cursor's line.
 _GRAIN_COST = 64 * 1024
-# It also bounds a piece. This much takes about a tenth of a millisecond, and the scheduler's ticks
-# are one to ten milliseconds apart.
+# The work between a thread's breaks, and the most in one piece. It takes about a tenth of a
+# millisecond, and the scheduler's ticks are one to ten milliseconds apart.
 _COST_BETWEEN_BREAKS = 4 * 1024 * 1024
 
 
@@ -91,13 +91,10 @@ class NativeSequence:
         for array, distance in shifts:
             self._table[wiring.slots_of(array)] += distance
         self._counters = np.zeros((wiring.threads + 2) * COUNTER_WORDS, _WORD)
-        sleep, lock = sleeping()
         arguments = {
             "groups": len(wiring.kind_of_group),
             "threads": wiring.threads,
             "cost_between_breaks": _COST_BETWEEN_BREAKS,
-            "sleep": sleep,
-            "lock": lock,
             "spare_bytes": max(each.scratch_bytes for each in loaded),
         }
         runner = Problem(

@@ -9,7 +9,6 @@ threads take breaks between pieces. A break lasts only if the thread's time slic
 import ctypes
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 from ..simd import memory
 from ..simd.control import Repeat, Variable, loop, when
@@ -39,12 +38,6 @@ _WARMED_BYTES = 64 * 1024
 # A wait longer than some tens of microseconds means that a thread has lost its core, perhaps to
 # this one. If giving way does not end it, a nap frees this core for that thread to move to.
 _SPINS, _SPINS_GIVING_WAY, _NAP_MICROSECONDS = 3000, 200, 50
-
-
-@cache
-def sleeping() -> tuple[int, int]:
-    """Python's portable way to sleep without the GIL: a timed wait for a lock never freed."""
-    return function_address(ctypes.pythonapi.PyThread_acquire_lock_timed), held_lock()
 
 
 @dataclass(frozen=True)
@@ -125,8 +118,13 @@ def _wait(invocation: Invocation, after: Value, stream: Words, warmed: Variable)
         with when(spins.value > _SPINS):
             scheduler.give_way()
         with when(spins.value > _SPINS + _SPINS_GIVING_WAY):
-            lock, uninterrupted = invocation.integer("lock"), constant(0, I32)
-            call(invocation.integer("sleep"), I32, lock, _NAP_MICROSECONDS, uninterrupted)
+            _nap()
+
+
+def _nap() -> None:
+    """Python's portable way to sleep without the GIL: a timed wait for a lock never freed."""
+    wait, uninterrupted = ctypes.pythonapi.PyThread_acquire_lock_timed, constant(0, I32)
+    call(as_value(function_address(wait)), I32, held_lock(), _NAP_MICROSECONDS, uninterrupted)
 
 
 def _prepare(invocation: Invocation, group: Words, tasks: Value, me: Index) -> None:
