@@ -116,6 +116,8 @@ def _emit_work(job: Words) -> None:
             claims.stop_if(begin >= stop)
             end = minimum(begin + job["chunk"], stop)
             call(job["kernel"], I32, job["operands"], job["arguments"], begin, end, scratch)
+            # Asking again would fetch the count back from any thread that has looked at it since.
+            claims.stop_if(end == stop)
 
 
 def _emit_launch(trusting: Value, objects: Value, count: Value, work: Value) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from ..simd.control import Repeat, Variable, leave, loop, when
 from ..simd.elements import I32, I64, POINTER
 from ..simd.program import Program
+from ..simd.target import CACHE_LINE
 from ..simd.values import Index, Value, as_value, constant
 from . import compiler, scheduler
 from .cpython import keep_forever
@@ -20,20 +21,22 @@ from .native import Words, call, python_imports
 
 MAX_THREADS = 1024
 
-# Each record is padded to a cache line.
-_POOL_FIELDS = ("in_use", "function", "job", *[""] * 5)
-_WORKER_FIELDS = ("state", "asleep", "wake_lock", "done_lock", *[""] * 4)
-_IDLE, _CALLED, _WORKING = range(3)
-# Sleeping and waking cost tens of microseconds, so each side first polls. A worker does so for
-# about as long as Python takes between two tokens of an answer.
-_WORKER_POLLS = 500_000
-_CALLER_POLLS = 20_000
+# A cache line can take 0.2 µs to pass between cores, so all that a worker needs is in one. Each
+# record is padded to two, since x86 fetches them in pairs.
+_RECORD_BYTES = 2 * CACHE_LINE
+_POOL_FIELDS = ("in_use",)
+_WORKER_FIELDS = ("state", "function", "job", "asleep", "wake_lock", "done_lock")
+# A worker is "awaited" while it works and the caller sleeps.
+_IDLE, _CALLED, _WORKING, _AWAITED = range(4)
+# Sleeping and waking cost tens of microseconds, so each side first polls, for about as long as
+# Python takes between two tokens of an answer.
+_POLLS = 500_000
 # The two may be on one core, so each gives way so many times in all.
 _TIMES_TO_GIVE_WAY = 10
 
 
-def _acquire(lock: Value, *, wait: bool) -> Value:
-    return call("PyThread_acquire_lock", I32, lock, constant(wait, I32)) != 0
+def _wait_for(lock: Value) -> None:
+    call("PyThread_acquire_lock", I32, lock, constant(True, I32))
 
 
 def _release(lock: Value) -> None:
@@ -41,15 +44,15 @@ def _release(lock: Value) -> None:
 
 
 def _worker(pool: Words, index: Index) -> Words:
-    return Words(pool.end.advance(index * len(_WORKER_FIELDS), I64), _WORKER_FIELDS)
+    return Words(pool.address.advance((index + 1) * _RECORD_BYTES), _WORKER_FIELDS)
 
 
-def _count_poll(polls: Variable, most: int) -> Value:
+def _count_poll(polls: Variable) -> Value:
     """Give way now and then, and say whether it is time to sleep."""
     polls.value += 1
-    with when(polls.value % (most // _TIMES_TO_GIVE_WAY) == 0):
+    with when(polls.value % (_POLLS // _TIMES_TO_GIVE_WAY) == 0):
         scheduler.give_way()
-    return polls.value > most
+    return polls.value > _POLLS
 
 
 def _emit_serve(pool: Words, index: Value) -> None:
@@ -58,17 +61,18 @@ def _emit_serve(pool: Words, index: Value) -> None:
         polls = Variable(as_value(0))
         with Repeat() as polling:
             polling.stop_if(worker.atomic_load("state") == _CALLED)
-            with when(_count_poll(polls, _WORKER_POLLS)):
+            with when(_count_poll(polls)):
                 worker.atomic("xchg", "asleep", 1)
                 # Whoever clears "asleep" decides: the caller by releasing the lock, or we by
                 # staying awake for a call that came just now.
                 with when(worker.atomic_load("state") == _CALLED):
                     polling.stop_if(worker.replace("asleep", 1, 0))
-                _acquire(worker["wake_lock"], wait=True)
+                _wait_for(worker["wake_lock"])
                 polls.value = as_value(0)
         with when(worker.replace("state", _CALLED, _WORKING)):
-            call(pool["function"], I32, pool["job"])
-            _release(worker["done_lock"])
+            call(worker["function"], I32, worker["job"])
+            with when(worker.atomic("xchg", "state", _IDLE) == _AWAITED):
+                _release(worker["done_lock"])
 
 
 def _emit_run(pool: Words, function: Value, job: Value, threads: Value) -> None:
@@ -76,30 +80,35 @@ def _emit_run(pool: Words, function: Value, job: Value, threads: Value) -> None:
     with when(~pool.replace("in_use", 0, 1)):
         call(function, I32, job)
         leave()
-    pool["function"], pool["job"] = function, job
     helpers = threads - 1
     for index in loop(0, helpers):
         worker = _worker(pool, index)
+        worker["function"], worker["job"] = function, job
         worker.atomic("xchg", "state", _CALLED)
-        with when(worker.replace("asleep", 1, 0)):
+        with when(worker.atomic_load("asleep") != 0), when(worker.replace("asleep", 1, 0)):
             _release(worker["wake_lock"])
     call(function, I32, job)
     for index in loop(0, helpers):
-        worker = _worker(pool, index)
-        # A worker that has not begun is called off, not waited for.
-        with when(~worker.replace("state", _CALLED, _IDLE)):
-            polls = Variable(as_value(0))
-            with Repeat() as polling:
-                polling.stop_if(_acquire(worker["done_lock"], wait=False))
-                with when(_count_poll(polls, _CALLER_POLLS)):
-                    polling.stop_if(_acquire(worker["done_lock"], wait=True))
-            worker.atomic("xchg", "state", _IDLE)
+        _wait_until_idle(_worker(pool, index))
     pool.atomic("xchg", "in_use", 0)
 
 
+def _wait_until_idle(worker: Words) -> None:
+    polls = Variable(as_value(0))
+    with Repeat() as polling:
+        state = worker.atomic_load("state")
+        polling.stop_if(state == _IDLE)
+        # A worker that has not begun is called off, not waited for.
+        with when(state == _CALLED):
+            worker.replace("state", _CALLED, _IDLE)
+        with when(_count_poll(polls)), when(worker.replace("state", _WORKING, _AWAITED)):
+            _wait_for(worker["done_lock"])
+
+
 # Never freed, since a worker may be polling it while the interpreter exits.
-_memory = (ctypes.c_int64 * (len(_POOL_FIELDS) + MAX_THREADS * len(_WORKER_FIELDS)))()
+_memory = ctypes.create_string_buffer((MAX_THREADS + 1) * _RECORD_BYTES)
 keep_forever(_memory)
+_POOL_ADDRESS = ctypes.addressof(_memory) + -ctypes.addressof(_memory) % _RECORD_BYTES
 _workers = 0
 _starting = threading.Lock()
 
@@ -118,7 +127,7 @@ if hasattr(os, "register_at_fork"):
 def _load(stem: str, parameters: int, emit: Callable[..., None]) -> int:
     source, name = Program(supported_targets()[-1]), compiler.unique_name(stem)
     with source.function(name, None, [I64] * parameters) as function:
-        pool = Words(as_value(ctypes.addressof(_memory)).to(POINTER), _POOL_FIELDS)
+        pool = Words(as_value(_POOL_ADDRESS).to(POINTER), _POOL_FIELDS)
         emit(pool, *(Value(argument, I64) for argument in function.args))
     return compiler.load(source, name, python_imports(source))
 
@@ -143,9 +152,10 @@ def held_lock() -> int:
 
 
 def _start_worker(serve: int, index: int) -> bool:
-    record = len(_POOL_FIELDS) + index * len(_WORKER_FIELDS)
+    address = _POOL_ADDRESS + (index + 1) * _RECORD_BYTES
+    record = (ctypes.c_int64 * len(_WORKER_FIELDS)).from_address(address)
     for field in ("wake_lock", "done_lock"):
-        _memory[record + _WORKER_FIELDS.index(field)] = held_lock()
+        record[_WORKER_FIELDS.index(field)] = held_lock()
     return _python_api("PyThread_start_new_thread", ctypes.c_long, serve, index) != -1
 
 
