@@ -68,6 +68,20 @@ def test_a_job_that_always_loses_rests_whatever_others_have_saved(speedup):
     assert speedup(1e-3, [0.5e-3], jobs=10) > 1.9
 
 
+def test_threads_that_save_less_than_choosing_them_costs_rest(speedup):
+    # The clock leaves that cost out, so without rests this would be 1.05.
+    assert speedup(4e-6, [3.8e-6], jobs=15_000) == pytest.approx(1, abs=0.005)
+
+
+def test_a_resting_job_is_seldom_timed_and_gets_its_threads_back(speedup, monkeypatch):
+    timings = []
+    measured = payoff.TimeAlone.measured
+    monkeypatch.setattr(payoff.TimeAlone, "measured", lambda *job: timings.append(measured(*job)))
+    # It loses for its first 300 runs on threads.
+    assert speedup(4e-6, [5e-6] * 300 + [2e-6] * 100_000, jobs=100_000) > 1.8
+    assert 0 < len(timings) < 300
+
+
 def test_a_job_that_grows_as_a_models_token_does_keeps_most_of_its_gain(speedup):
     # Its first time alone is soon shorter than its time on two threads.
     assert speedup(1e-3, [0.55e-3], jobs=4000, growth=1e-3) > 1.75

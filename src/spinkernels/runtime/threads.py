@@ -20,6 +20,10 @@ _CHUNKS_PER_THREAD = 8
 # Waking a sleeping worker takes longer than a small job saves. In a burst of calls it stays awake.
 _WORTH_WAKING_BYTES = 4 * 1024 * 1024
 _BURST_SECONDS = 40e-6
+# Choosing threads and judging them takes Python up to this long, which they must save as well.
+_BOOKKEEPING_SECONDS = 1e-6
+# Timing a small job on one thread costs a twentieth of it, so that is done only this often.
+_SECONDS_BETWEEN_TIMINGS = 100e-6
 
 _last_finished, _payoff = 0.0, Payoff()
 _threads = min(default_thread_count(), pool.MAX_THREADS)
@@ -48,7 +52,8 @@ class LargeJob:
     The smallest take ten microseconds, so `run` works out nothing that it can remember.
     """
 
-    __slots__ = ("_alone", "_block", "_items", "_launch", "_no_team", "_split", "_work_bytes")
+    __slots__ = ("_alone", "_block", "_items", "_launch", "_no_team", "_split", "_untimed_until",
+                 "_work_bytes")  # fmt: skip
 
     def __init__(
         self, launch: Callable[..., bool], block: bytes, items: int, work_bytes: int
@@ -57,6 +62,7 @@ class LargeJob:
         self._no_team, self._alone = _pack_team(0, 1, items), TimeAlone()
         # Many a job never runs, so this waits until it does.
         self._split = 0, 0, 0
+        self._untimed_until = 0.0
 
     def _split_for(self, available: int) -> tuple[int, int, int]:
         """The threads available, those that the job can use, and the items in a chunk."""
@@ -71,13 +77,13 @@ class LargeJob:
         available, threads, chunk = self._split
         if available != _threads:
             available, threads, chunk = self._split = self._split_for(_threads)
-        if threads == 1:
+        if threads == 1 or _last_finished < self._untimed_until:
             done = self._launch(self._block, self._no_team, *operands)
             _last_finished = perf_counter()
             return done
         team, began = None, perf_counter()
         if _payoff.should_run_alone(self._alone, began):
-            pass
+            self._untimed_until = began + _SECONDS_BETWEEN_TIMINGS
         elif runner := openmp.runner(available):
             team = _pack_team(runner, available, chunk)
         elif began - _last_finished < _BURST_SECONDS or self._work_bytes >= _WORTH_WAKING_BYTES:
@@ -87,7 +93,7 @@ class LargeJob:
         done = self._launch(self._block, team or self._no_team, *operands)
         now = _last_finished = perf_counter()
         if done and team:
-            _payoff.record(self._alone, threads, now - began, now)
+            _payoff.record(self._alone, threads, now - began + _BOOKKEEPING_SECONDS, now)
         elif done:
             self._alone.measured(now - began)
         return done
