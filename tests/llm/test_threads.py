@@ -32,10 +32,19 @@ def test_threads_share_a_model_each_with_its_own_cache(model, set_threads, threa
             assert_same_bits(got, wanted)
 
 
-def test_layers_get_no_more_threads_than_there_are_cpus(compressed, set_threads):
-    set_threads(1024)
-    (model := llm.load(compressed)).logits(PROMPTS[0])
-    assert [threads for _, threads in model._idle_layers] == [os.cpu_count()]
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity masks")
+@pytest.mark.parametrize("most_cpus", [1, 1024])
+def test_layers_get_no_more_threads_than_the_process_has_cpus(compressed, most_cpus):
+    cpus = sorted(os.sched_getaffinity(0))[:most_cpus]
+    source = f"""
+        import os
+        os.sched_setaffinity(0, {cpus})
+        from spinkernels import llm, set_num_threads
+        set_num_threads(1024)
+        (model := llm.load({str(compressed)!r})).logits([1, 2, 3])
+        print(*(threads for _, threads in model._idle_layers))
+    """
+    assert int(run_python(source)) == len(cpus)
 
 
 def test_callers_that_overlap_each_keep_their_layers(compressed):

@@ -1,13 +1,21 @@
+import ctypes
 import os
 import sys
 import threading
+import time
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import spinkernels as sk
-from spinkernels.runtime.cpus import cgroup_quotas, default_thread_count, physical_cores
+from spinkernels.runtime import pool
+from spinkernels.runtime.cpus import (
+    cgroup_quotas,
+    default_thread_count,
+    most_threads_at_once,
+    physical_cores,
+)
 
 
 @pytest.mark.parametrize(("setting", "threads"), [("3", 3), (" 5,2", 5)])
@@ -41,6 +49,7 @@ def test_a_thread_that_openmp_has_pinned_does_not_lower_the_default(monkeypatch)
     monkeypatch.setattr("spinkernels.runtime.cpus.cgroup_quotas", lambda *_: [])
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(get_num_threads=lambda: 6))
     assert default_thread_count() == 6
+    assert most_threads_at_once() == os.cpu_count()
 
 
 def test_cgroup_quotas_of_both_versions(tmp_path):
@@ -62,6 +71,25 @@ def test_set_num_threads(set_threads):
         with pytest.raises(error, match="n must be"):
             sk.set_num_threads(bad)
     assert sk.get_num_threads() == 5
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+def test_the_pool_returns_only_once_every_worker_has(threads):
+    """In turn, the caller is still polling when they finish, or has gone to sleep."""
+    everyone, caller, finished = threading.Barrier(threads, timeout=60), threading.get_ident(), []
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_int64)
+    def work(microseconds):
+        everyone.wait()
+        if threading.get_ident() != caller:
+            time.sleep(microseconds / 1e6)
+        finished.append(microseconds)
+
+    run = ctypes.CFUNCTYPE(None, type(work), *[ctypes.c_int64] * 2)(pool.runner(threads))
+    for microseconds in (0, 50_000, 100, 200, 400) * 3:
+        run(work, microseconds, threads)
+        assert finished == [microseconds] * threads
+        finished.clear()
 
 
 def test_a_large_call_releases_the_gil():

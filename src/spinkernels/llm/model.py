@@ -1,6 +1,5 @@
 """A loaded model: logits, text and chat."""
 
-import os
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +14,7 @@ from ..ops import checks
 from ..ops.arrays import Array, as_array
 from ..ops.attention import sixteen_bit_element
 from ..ops.weights import QuantizedWeight
+from ..runtime.cpus import most_threads_at_once
 from ..runtime.threads import get_num_threads
 from .cache import Cache
 from .config import TABLE
@@ -31,7 +31,7 @@ from .widths import checked_bits, rounded_to_nearest
 # their own. So many are kept for each of the latest settings of their room and threads.
 _IDLE_LAYERS_KEPT, _SETTINGS_KEPT = 8, 4
 # The layers' threads wait for each other's work, so more of them than CPUs only cut it up finer.
-_MOST_THREADS = os.cpu_count() or 1
+_MOST_THREADS = most_threads_at_once()
 
 
 def load(source: Source, *, bits: int | None = 8, kv_bits: int = 16) -> "Model":

@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 _BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 
@@ -19,15 +18,26 @@ def default_thread_count() -> int:
     return min([_cores(), *cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
 
 
+def most_threads_at_once() -> int:
+    """Hyperthreads count. A quota does not, since it lets any number run until it is used up."""
+    if _is_pinned_by_torch() or not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    return len(os.sched_getaffinity(0))
+
+
 def _cores() -> int:
     """Physical ones, as torch counts, because its threads are borrowed only at the same count."""
-    torch: Any = sys.modules.get("torch")
-    if any(map(os.environ.get, _BINDING_VARIABLES)) and hasattr(torch, "get_num_threads"):
-        # Its OpenMP has pinned this thread to one place, so the mask no longer tells.
-        return int(torch.get_num_threads())
+    if _is_pinned_by_torch():
+        return int(sys.modules["torch"].get_num_threads())
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     return physical_cores(os.sched_getaffinity(0), Path("/sys/devices/system/cpu"))
+
+
+def _is_pinned_by_torch() -> bool:
+    """Whether its OpenMP has bound this thread to one place, so that the mask no longer tells."""
+    is_loaded = hasattr(sys.modules.get("torch"), "get_num_threads")
+    return is_loaded and any(map(os.environ.get, _BINDING_VARIABLES))
 
 
 def physical_cores(cpus: Iterable[int], root: Path) -> int:
