@@ -108,7 +108,10 @@ def product_loop(cpu, bits, tokens):
     forms = function.products.forms
     form = next((form for form in forms if most_tokens(form) >= tokens), forms[-1])
     alone = replace(function, products=replace(function.products, forms=(form,)))
-    (loop,) = (loop for loop in _loops_of(alone, target) if loop.matching(_DOT))
+    loops = [loop for loop in _loops_of(alone, target) if loop.matching(_DOT)]
+    # A second one takes the pairs of a last tile.
+    assert len(loops) == 1 + form.kernel.has_tails
+    loop = max(loops, key=lambda loop: len(loop.matching(_DOT)))
     return loop, form.kernel.panels * PANEL * GROUP * form.kernel.tokens
 
 

@@ -8,8 +8,8 @@ from tests.products import exact_case
 from tests.safety.test_guard_pages import guarded
 from tests.support import FLOATS, Poisoned, assert_same_bits, misaligned, wide
 
-#: Each direct tile, several of those, and staged ones. All but the first two end in a short tile.
-COUNTS = (1, 2, 3, 7, 11, 19, 35)
+#: Each direct tile, several of those, and staged ones. Most end in a short tile, or in pairs.
+COUNTS = (1, 2, 3, 5, 7, 10, 11, 19, 33, 35, 39)
 
 
 def relative_error(got, expected):

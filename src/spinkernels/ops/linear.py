@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -126,24 +126,34 @@ def plan_tokens(
     return tokens_problem([step], [x], x)
 
 
-def _tiling(
-    count: int, rows: int, bits: int, record_bytes: int, longest_block: int
-) -> tuple[int, int, bool, int]:
-    """A tile's panels and tokens, whether it is staged, and the tokens in a block."""
+class _Tiling(NamedTuple):
+    """The fields of a `Product`, and the tokens in a block."""
+
+    panels: int
+    tokens: int
+    staged: bool
+    has_tails: bool
+    block: int
+
+
+def _tiling(count: int, rows: int, bits: int, record_bytes: int, longest_block: int) -> _Tiling:
     tuning = current_target().tuning
     panels, tokens = tuning.staged_tile
     # Whole bytes need no unpacking, so staging them pays only later.
-    if count <= tuning.most_direct_tokens * (2 if bits == 8 else 1):
+    most_direct = tuning.most_direct_tokens * (2 if bits == 8 else 1)
+    if count <= most_direct:
         few = min(1 << (count - 1).bit_length(), tokens)
         least = tuning.eight_bit_streams if few == tokens and bits == 8 else 1
         streams = max(tuning.weight_streams, least)
-        return min(streams, panels * tokens // few), few, False, max(count, 1)
+        # Only a tile that some count repeats can be left half full.
+        has_tails = 2 < few == tokens < most_direct
+        return _Tiling(min(streams, panels * tokens // few), few, False, has_tails, max(count, 1))
     # A block's tokens are read again for every tile of rows, so they should stay in the cache.
     longest = min(max(tuning.token_block_bytes // record_bytes, 8 * tokens), longest_block)
     if rows < _ENOUGH_TILES * panels * PANEL:
         longest = min(longest, 8 * tokens)
     blocks = -(-count // (longest - longest % tokens))
-    return panels, tokens, True, -(-count // (blocks * tokens)) * tokens
+    return _Tiling(panels, tokens, True, tokens > 2, -(-count // (blocks * tokens)) * tokens)
 
 
 def product_problem(
@@ -165,15 +175,17 @@ def product_problem(
     records, bias = _records(batch, columns), bias_spec(bias, rows)
     out = Spec((*batch, rows), checks.float_dtype(dtype, "x"))
     weight = {name: Spec(*spec) for name, spec in packed_layout(rows, columns, bits).items()}
-    panels, tokens, staged, block = _tiling(count, rows, bits, records.shape[-1], longest_block)
+    tiling = _tiling(count, rows, bits, records.shape[-1], longest_block)
+    panels, tokens, staged, has_tails, block = tiling
     spare_bytes = 0
     if could_saturate(current_target().features, bits):
         spare_bytes = block * safe_token_bytes(records.shape[-1], columns // GROUP)
     elements = checks.element_of(out.dtype), bias and checks.element_of(bias.dtype)
     largest_cached = current_target().tuning.largest_cached_model_bytes or math.inf
     is_uncached = model_bytes > largest_cached and not staged
+    kernel = Product(bits, *elements, panels, tokens, staged, has_tails, is_uncached)
     return Problem(
-        Product(bits, *elements, panels, tokens, staged, is_uncached) if out.size else None,
+        kernel if out.size else None,
         -(-rows // (panels * PANEL)) * -(-count // block),
         {"tokens": records, **weight, "bias": bias},
         {"out": out},

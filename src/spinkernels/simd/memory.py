@@ -140,6 +140,15 @@ def opaque(value: Value) -> Value:
     return value.like(call_declared(fence, value.ir.type, [value.ir]))
 
 
+def opaque_integer(value: Value) -> Value:
+    """The same scalar, but LLVM cannot tell. It emits no instruction.
+
+    LLVM gives each multiple of a loop's counter a register of its own, even if that spills.
+    """
+    signature = ir.FunctionType(value.ir.type, [value.ir.type])
+    return value.like(builder().asm(signature, "", "=r,0", [value.ir], side_effect=False))
+
+
 def in_order(value: Value) -> Value:
     """`value`, computed before any later load or `in_order`. It emits no instruction.
 

@@ -1,6 +1,6 @@
 """The loops of the product, which every method shares."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -27,6 +27,8 @@ from .saturation import SafeTokens, could_saturate
 
 #: A staged item has at most this many tokens, whose partial sums wait in scratch.
 MOST_BLOCK_TOKENS = 256
+# The addresses of this many tokens and one panel leave x86 no registers for further counters.
+_TOKENS_THAT_CROWD_REGISTERS = 8
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Product:
     tokens: int
     #: Whether weights are unpacked once into scratch for a block's tiles, or by each in registers.
     staged: bool
+    #: Whether a last tile of tokens that is at most half full is multiplied in pairs.
+    has_tails: bool = False
     #: Whether no cache would keep the weight until it is next needed.
     is_uncached: bool = False
 
@@ -117,6 +121,8 @@ class _Writer:
         return lambda step: [register for operands in each for register in operands(step)]
 
     def _unpack_and_prefetch(self, panels: list[tuple[Value, Value]], group: Index) -> Operands:
+        if self.kernel.tokens >= _TOKENS_THAT_CROWD_REGISTERS and len(panels) == 1:
+            group = memory.opaque_integer(as_value(group))
         bits, unpacked = self.kernel.bits, self._unpack(panels, group)
         ahead = tuning().weights_ahead_bytes // len(panels)
         for _, scales in panels if bits != 8 else ():
@@ -140,7 +146,8 @@ class _Writer:
         prefetches = self.kernel.tokens > 1 or tuning().prefetches_for_one_token
         operands = partial(self._unpack_and_prefetch if prefetches else self._unpack, panels)
         for token in loop(first, stop, self.kernel.tokens):
-            self._microkernel(operands, token).add_run(self.sums, 0, self.groups)
+            for microkernel, sums in self._microkernels(operands, self.sums, token, stop):
+                microkernel.add_run(sums, 0, self.groups)
             self._add_remainders(self.sums, panels, token, stop)
             for member in loop(0, self.kernel.panels):
                 sums = self.sums.part(member * PANEL, PANEL)
@@ -177,23 +184,23 @@ class _Writer:
                 coming = scales.advance(following // (self.kernel.bits * LINE) * (PANEL // 2))
                 _prefetch_all(coming, run * (PANEL // 2))
             for token in loop(first, stop, self.kernel.tokens):
-                shares = self._shares((token - first) // self.kernel.tokens)
-                offsets = [following + share * run * LINE for share in shares]
-                wanted = [codes.advance(offset) for codes, _ in panels for offset in offsets]
+                share = self._share((token - first) // self.kernel.tokens)
+                wanted = [codes.advance(following + share * run * LINE) for codes, _ in panels]
                 operands = partial(self._staged_operands, staging, start, wanted)
                 sums = self.sums.part((token - first) * self.tile_rows, self.tile_rows)
                 if tuning().prefetches_result_rows:
                     with when(end == self.groups):
                         self._prefetch_results(tile, token + self.kernel.tokens, stop)
-                self._microkernel(operands, token).add_run(sums, start, end)
+                for microkernel, its_sums in self._microkernels(operands, sums, token, stop):
+                    microkernel.add_run(its_sums, start, end)
                 with when(end == self.groups):
                     self._add_remainders(sums, panels, token, stop)
                     self._finish(sums, tile * self.tile_rows, token, stop)
 
-    def _shares(self, tile: Value) -> list[Value]:
-        """Those that a tile of tokens prefetches. A run has one for each bit of a code."""
+    def _share(self, tile: Value) -> Value:
+        """The first that a tile of tokens prefetches. A run has one for each bit of a code."""
         count = tuning().staged_prefetches
-        return [minimum(tile * count + i, self.kernel.bits - 1) for i in range(count)]
+        return minimum(tile * count, self.kernel.bits - count)
 
     def _prefetch_results(self, tile: Value, first: Index, stop: Value) -> None:
         output, rows = self.kernel.output, self.call.integer("rows")
@@ -205,8 +212,10 @@ class _Writer:
     def _staged_operands(
         self, staging: Value, start: Index, wanted: list[Value], group: Index
     ) -> Operands:
+        each = tuning().staged_prefetches * LINE
         for lines in wanted:
-            memory.prefetch(lines.advance((group - start) * LINE), cache_level=2)
+            for offset in range(0, each, LINE):
+                memory.prefetch(lines.advance((group - start) * each + offset), cache_level=2)
         width, step_bytes = features().vector_bytes, self.kernel.panels * LINE
         slot = staging.advance((group - start) * (self.method.steps * step_bytes))
         return lambda step: [
@@ -217,16 +226,32 @@ class _Writer:
     def _token(self, index: Index) -> Value:
         return self.call.address("tokens").advance(index * self.call.integer("token_bytes"))
 
-    def _tile_tokens(self, first: Index) -> Callable[[Index], list[Value]]:
+    def _tile_tokens(self, first: Index, count: int) -> Callable[[Index], list[Value]]:
         """For a group, where each token's integers lie."""
         last, group_bytes = self.call.integer("count") - 1, token_group_bytes(features())
         address = self.safe_tokens.address if self.safe_tokens else self._token
-        tokens = [address(minimum(first + i, last)) for i in range(self.kernel.tokens)]
+        tokens = [address(minimum(first + i, last)) for i in range(count)]
         return lambda group: [t.advance(group * group_bytes).advance(TOKEN_GROUPS) for t in tokens]
 
-    def _microkernel(self, operands: Callable[[Index], Operands], token: Index) -> Microkernel:
-        places = self._tile_tokens(token)
-        return Microkernel(self.method, self.tile_rows, self.kernel.tokens, operands, places)
+    def _microkernels(
+        self, operands: Callable[[Index], Operands], sums: Row, first: Index, stop: Value
+    ) -> Iterator[tuple[Microkernel, Row]]:
+        """Those that multiply the tile of tokens from `first`, each with its part of `sums`."""
+        whole, rows = self.kernel.tokens, self.tile_rows
+
+        def starting_at(token: Index, count: int) -> tuple[Microkernel, Row]:
+            places, own = self._tile_tokens(token, count), sums.part((token - first) * rows, rows)
+            return Microkernel(self.method, rows, count, operands, places), own
+
+        if not self.kernel.has_tails:
+            yield starting_at(first, whole)
+            return
+        is_tail = stop - first <= whole // 2
+        with when(~is_tail, likely=True):
+            yield starting_at(first, whole)
+        with when(is_tail):
+            for token in loop(first, stop, 2):
+                yield starting_at(token, 2)
 
     def _add_remainders(
         self, sums: Row, panels: list[tuple[Value, Value]], first: Index, stop: Value
