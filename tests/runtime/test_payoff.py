@@ -12,6 +12,7 @@ def speedup(monkeypatch, set_threads):
     """Over a run of jobs that take these seconds alone, and in turn those on two threads.
 
     `cold` is what the job took when it last ran alone. Each job takes `growth` of the first longer.
+    A `pause` follows every 40 jobs, and is not counted.
     """
     now = 1000.0
     monkeypatch.setattr(payoff, "_MOST_DEBT_SECONDS", 0.002)
@@ -21,9 +22,10 @@ def speedup(monkeypatch, set_threads):
     monkeypatch.setattr(threads, "perf_counter", lambda: now)
     set_threads(2)
 
-    def run(alone, shared, jobs=20_000, cold=None, growth=0):
+    def run(alone, shared, jobs=20_000, cold=None, growth=0, pause=0):
+        nonlocal now
         sizes = [1 + growth * number for number in range(jobs)]
-        began, turns, each_size = now, cycle(shared), iter(sizes)
+        spent, turns, each_size = 0, cycle(shared), iter(sizes)
 
         def launch(_block, team):
             nonlocal now
@@ -34,8 +36,12 @@ def speedup(monkeypatch, set_threads):
         job = threads.LargeJob(launch, b"", 64, 8 << 20)
         if cold:
             job._alone.measured(cold)
-        assert all(job.run() for _ in range(jobs))
-        return sum(sizes) * alone / (now - began)
+        for number in range(1, jobs + 1):
+            began = now
+            assert job.run()
+            spent += now - began
+            now += pause * (number % 40 == 0)
+        return sum(sizes) * alone / spent
 
     return run
 
@@ -68,6 +74,20 @@ def test_a_job_that_always_loses_rests_whatever_others_have_saved(speedup):
     assert speedup(1e-3, [0.5e-3], jobs=10) > 1.9
 
 
+def test_a_job_that_always_loses_rests_through_its_bursts(speedup):
+    assert speedup(1e-3, [0.5e-3], jobs=100) > 1.9
+    # A first rest is over before the next burst. With no longer ones, this would be 0.85.
+    assert speedup(4e-6, [5e-6], jobs=40_000, pause=0.01) > 0.98
+
+
+def test_rests_are_short_again_once_threads_have_kept_winning(speedup):
+    stalls, wins = [5e-6] * 600, [2e-6] * 100_000
+    once = speedup(4e-6, stalls + wins * 10, jobs=500_000)
+    again = speedup(4e-6, stalls + wins + stalls[:70] + wins * 10, jobs=500_000)
+    assert once > 1.1
+    assert again == pytest.approx(once, rel=0.01)
+
+
 def test_threads_that_save_less_than_choosing_them_costs_rest(speedup):
     # The clock leaves that cost out, so without rests this would be 1.05.
     assert speedup(4e-6, [3.8e-6], jobs=15_000) == pytest.approx(1, abs=0.005)
@@ -77,9 +97,9 @@ def test_a_resting_job_is_seldom_timed_and_gets_its_threads_back(speedup, monkey
     timings = []
     measured = payoff.TimeAlone.measured
     monkeypatch.setattr(payoff.TimeAlone, "measured", lambda *job: timings.append(measured(*job)))
-    # It loses for its first 300 runs on threads.
-    assert speedup(4e-6, [5e-6] * 300 + [2e-6] * 100_000, jobs=100_000) > 1.8
-    assert 0 < len(timings) < 300
+    # These losses earn one rest, of 1,600 runs.
+    assert speedup(4e-6, [5e-6] * 150 + [2e-6] * 100_000, jobs=100_000) > 1.95
+    assert 50 < len(timings) < 100
 
 
 def test_a_job_that_grows_as_a_models_token_does_keeps_most_of_its_gain(speedup):

@@ -22,6 +22,9 @@ _LONGEST_AFFECTED_SECONDS = 0.01
 _FIRST_DOUBTS_PER_THREAD, _DOUBTS_PER_THREAD, _RUNS_TO_MEASURE = 32, 256, 4
 # One kind of job rests once it has lost this often. Each win makes up for a few losses.
 _MOST_LOSSES, _LOSSES_FOR_A_WIN = 64, 3
+# Its rests keep growing, or one that comes in bursts would rest only between them. Once no loss is
+# left to make up for, each win shrinks the next rest again.
+_REST_GROWTH, _REST_SHRINKAGE = 2, 0.9
 
 
 def _rest_after(lost_seconds: float) -> float:
@@ -38,6 +41,7 @@ class TimeAlone:
         "_doubts",
         "_is_measured",
         "_is_warm",
+        "_last_rest",
         "_losses",
         "rests_until",
         "runs_wanted",
@@ -47,7 +51,7 @@ class TimeAlone:
     def __init__(self) -> None:
         self.seconds, self._is_measured, self._is_warm = math.inf, False, False
         self._doubts = self._losses = self.runs_wanted = 0
-        self.rests_until = 0.0
+        self.rests_until = self._last_rest = 0.0
 
     def measured(self, seconds: float) -> None:
         if self.runs_wanted > 0:
@@ -63,9 +67,13 @@ class TimeAlone:
             self._losses += 1
             if self._losses >= _MOST_LOSSES:
                 lost = _MOST_LOSSES * (seconds - self.seconds)
-                self._losses, self.rests_until = 0, now + _rest_after(lost)
+                grown = min(self._last_rest * _REST_GROWTH, _LONGEST_REST_SECONDS)
+                rest = max(_rest_after(lost), grown)
+                self._losses, self._last_rest, self.rests_until = 0, rest, now + rest
         elif self._losses:
             self._losses = max(self._losses - _LOSSES_FOR_A_WIN, 0)
+        else:
+            self._last_rest *= _REST_SHRINKAGE
         is_undercut = threads * seconds < self.seconds
         if is_undercut and not self._is_measured:
             self.seconds = threads * seconds
