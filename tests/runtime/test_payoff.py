@@ -1,6 +1,6 @@
 """Resting threads that do not pay, on a simulated clock."""
 
-from itertools import cycle
+from itertools import chain, cycle, repeat
 
 import pytest
 
@@ -12,7 +12,7 @@ def speedup(monkeypatch, set_threads):
     """Over a run of jobs that take these seconds alone, and in turn those on two threads.
 
     `cold` is what the job took when it last ran alone. Each job takes `growth` of the first longer.
-    A `pause` follows every 40 jobs, and is not counted.
+    A `pause` follows every 40 jobs, and is not counted. The first runs alone take `at_first`.
     """
     now = 1000.0
     monkeypatch.setattr(payoff, "_MOST_DEBT_SECONDS", 0.002)
@@ -22,15 +22,16 @@ def speedup(monkeypatch, set_threads):
     monkeypatch.setattr(threads, "perf_counter", lambda: now)
     set_threads(2)
 
-    def run(alone, shared, jobs=20_000, cold=None, growth=0, pause=0):
+    def run(alone, shared, jobs=20_000, cold=None, growth=0, pause=0, at_first=()):
         nonlocal now
         sizes = [1 + growth * number for number in range(jobs)]
         spent, turns, each_size = 0, cycle(shared), iter(sizes)
+        turns_alone = chain(at_first, repeat(alone))
 
         def launch(_block, team):
             nonlocal now
             is_alone = team == threads._pack_team(0, 1, 64)
-            now += next(each_size) * (alone if is_alone else next(turns))
+            now += next(each_size) * next(turns_alone if is_alone else turns)
             return True
 
         job = threads.LargeJob(launch, b"", 64, 8 << 20)
@@ -74,6 +75,12 @@ def test_a_job_that_always_loses_rests_whatever_others_have_saved(speedup):
     assert speedup(1e-3, [0.5e-3], jobs=10) > 1.9
 
 
+def test_a_small_gain_over_a_time_that_no_longer_holds_is_found_out(speedup):
+    assert speedup(1e-3, [0.5e-3], jobs=100) > 1.9
+    # Alone, it becomes faster than its threads are. Unnoticed, this would be 0.9.
+    assert speedup(18e-6, [20e-6], jobs=40_000, at_first=[24e-6] * 4) > 0.98
+
+
 def test_a_job_that_always_loses_rests_through_its_bursts(speedup):
     assert speedup(1e-3, [0.5e-3], jobs=100) > 1.9
     # A first rest is over before the next burst. With no longer ones, this would be 0.85.
@@ -113,6 +120,7 @@ def test_a_job_that_loses_only_now_and_then_keeps_its_threads(speedup):
 
 def test_a_job_that_gains_from_a_second_cache_keeps_its_threads(speedup):
     assert speedup(100e-6, [40e-6], cold=100e-6) > 2.45
+    assert speedup(10e-6, [3e-6], cold=10e-6) > 3.2
 
 
 def test_a_long_job_never_runs_alone_to_be_measured(speedup):

@@ -20,6 +20,8 @@ _LONGEST_AFFECTED_SECONDS = 0.01
 # keep beating by more than their number. After this many runs for each thread against such a time,
 # the job runs alone a few times, and the fastest counts.
 _FIRST_DOUBTS_PER_THREAD, _DOUBTS_PER_THREAD, _RUNS_TO_MEASURE = 32, 256, 4
+# Where its arrays lie moves a job's time by this factor, so a smaller speed-up is in doubt too.
+_SURE_SPEEDUP = 1.3
 # One kind of job rests once it has lost this often. Each win makes up for a few losses.
 _MOST_LOSSES, _LOSSES_FOR_A_WIN = 64, 3
 # Its rests keep growing, or one that comes in bursts would rest only between them. Once no loss is
@@ -77,7 +79,8 @@ class TimeAlone:
         is_undercut = threads * seconds < self.seconds
         if is_undercut and not self._is_measured:
             self.seconds = threads * seconds
-        if (is_undercut or not self._is_warm) and threads * seconds < _LONGEST_AFFECTED_SECONDS:
+        is_doubtful = is_undercut or seconds * _SURE_SPEEDUP > self.seconds or not self._is_warm
+        if is_doubtful and threads * seconds < _LONGEST_AFFECTED_SECONDS:
             self._doubts += 1
             each = _DOUBTS_PER_THREAD if self._is_warm else _FIRST_DOUBTS_PER_THREAD
             if self._doubts >= threads * each:

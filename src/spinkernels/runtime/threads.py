@@ -22,7 +22,7 @@ _WORTH_WAKING_BYTES = 4 * 1024 * 1024
 _BURST_SECONDS = 40e-6
 # Choosing threads and judging them takes Python up to this long, which they must save as well.
 _BOOKKEEPING_SECONDS = 1e-6
-# Timing a small job on one thread costs a twentieth of it, so that is done only this often.
+# Timing costs a twentieth of a small job, so one that rests is timed only this often.
 _SECONDS_BETWEEN_TIMINGS = 100e-6
 
 _last_finished, _payoff = 0.0, Payoff()
@@ -83,7 +83,8 @@ class LargeJob:
             return done
         team, began = None, perf_counter()
         if _payoff.should_run_alone(self._alone, began):
-            self._untimed_until = began + _SECONDS_BETWEEN_TIMINGS
+            if not self._alone.runs_wanted:
+                self._untimed_until = began + _SECONDS_BETWEEN_TIMINGS
         elif runner := openmp.runner(available):
             team = _pack_team(runner, available, chunk)
         elif began - _last_finished < _BURST_SECONDS or self._work_bytes >= _WORTH_WAKING_BYTES:
