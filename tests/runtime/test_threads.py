@@ -42,14 +42,23 @@ def test_hyperthreads_count_once(tmp_path):
     assert counts == [2, 1, 2, 2]
 
 
-def test_a_thread_that_openmp_has_pinned_does_not_lower_the_default(monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "value", "pins"),
+    [
+        ("OMP_PROC_BIND", "true", True),
+        ("OMP_PROC_BIND", "FALSE", False),
+        ("KMP_AFFINITY", "granularity=fine,compact,1,0", True),
+        ("KMP_AFFINITY", "disabled", False),
+    ],
+)
+def test_the_mask_counts_unless_openmp_has_pinned_the_thread(monkeypatch, name, value, pins):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setenv("OMP_PROC_BIND", "true")
+    monkeypatch.setenv(name, value)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0}, raising=False)
     monkeypatch.setattr("spinkernels.runtime.cpus.cgroup_quotas", lambda *_: [])
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(get_num_threads=lambda: 6))
-    assert default_thread_count() == 6
-    assert most_threads_at_once() == os.cpu_count()
+    assert default_thread_count() == (6 if pins else 1)
+    assert most_threads_at_once() == (os.cpu_count() if pins else 1)
 
 
 def test_cgroup_quotas_of_both_versions(tmp_path):

@@ -5,8 +5,10 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
-_BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
+_BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+_UNBOUND = ("", "false", "none", "disabled")
 
 
 def default_thread_count() -> int:
@@ -20,24 +22,24 @@ def default_thread_count() -> int:
 
 def most_threads_at_once() -> int:
     """Hyperthreads count. A quota does not, since it lets any number run until it is used up."""
-    if _is_pinned_by_torch() or not hasattr(os, "sched_getaffinity"):
+    if _may_be_pinned() or not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     return len(os.sched_getaffinity(0))
 
 
 def _cores() -> int:
     """Physical ones, as torch counts, because its threads are borrowed only at the same count."""
-    if _is_pinned_by_torch():
-        return int(sys.modules["torch"].get_num_threads())
+    torch: Any = sys.modules.get("torch")
+    if _may_be_pinned() and hasattr(torch, "get_num_threads"):
+        return int(torch.get_num_threads())
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     return physical_cores(os.sched_getaffinity(0), Path("/sys/devices/system/cpu"))
 
 
-def _is_pinned_by_torch() -> bool:
-    """Whether its OpenMP has bound this thread to one place, so that the mask no longer tells."""
-    is_loaded = hasattr(sys.modules.get("torch"), "get_num_threads")
-    return is_loaded and any(map(os.environ.get, _BINDING_VARIABLES))
+def _may_be_pinned() -> bool:
+    """Whether OpenMP is told to bind this thread to one place, so that the mask no longer tells."""
+    return any(os.environ.get(name, "").lower() not in _UNBOUND for name in _BINDING_VARIABLES)
 
 
 def physical_cores(cpus: Iterable[int], root: Path) -> int:
