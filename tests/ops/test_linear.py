@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 import spinkernels as sk
+from spinkernels.ops.linear import TOKENS, product_problem
+from spinkernels.ops.plans import plan_for
 from tests.products import exact_case
 from tests.safety.test_guard_pages import guarded
-from tests.support import FLOATS, Poisoned, assert_same_bits, misaligned, wide
+from tests.support import FLOATS, Poisoned, assert_same_bits, misaligned, tuned, wide
 
 #: Each direct tile, several of those, and staged ones. Most end in a short tile, or in pairs.
 COUNTS = (1, 2, 3, 5, 7, 10, 11, 19, 33, 35, 39)
@@ -38,6 +40,19 @@ def test_extreme_sums_at_the_widest_row(every_target, rng, bits):
     assert np.abs(expected).max() == 131072 * 127 * 128
     for count in COUNTS:
         assert_same_bits(sk.linear(x[:count], w), expected[:count])
+
+
+@pytest.mark.parametrize("bits", [4, 5, 8])
+def test_one_token_of_a_model_that_no_cache_holds(every_target, rng, bits):
+    for columns in (64, 576, 2048, 2112, 131072):
+        x, w, expected = exact_case(rng, 1, 67, columns, bits, extreme=False)
+        out = np.full_like(expected, np.nan)
+        with tuned(largest_cached_model_bytes=1):
+            record = guarded(TOKENS.call(w.for_linear[0], None, x, None), at_end=True)
+            problem = product_problem((1,), 67, columns, bits, x.dtype, model_bytes=2)
+            assert problem.kernel.scatters_token == (bits != 8)
+            assert plan_for(problem).run(record, *w.packed, None, out)
+        assert_same_bits(out, expected)
 
 
 def test_no_pair_of_neighbours_saturates_on_the_largest_codes(every_target, rng):

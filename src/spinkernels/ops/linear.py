@@ -12,6 +12,7 @@ from ..kernels.hadamard.rows import HadamardRows
 from ..kernels.linear.layout import GROUP, PANEL, token_bytes
 from ..kernels.linear.product import MOST_BLOCK_TOKENS, Product
 from ..kernels.linear.saturation import could_saturate, safe_token_bytes
+from ..kernels.linear.scattering import scattered_token_bytes
 from ..kernels.linear.tokens import TokenRecords
 from ..kernels.pipeline import RowLoop
 from ..runtime.plan import Problem, Spec
@@ -177,13 +178,13 @@ def product_problem(
     weight = {name: Spec(*spec) for name, spec in packed_layout(rows, columns, bits).items()}
     tiling = _tiling(count, rows, bits, records.shape[-1], longest_block)
     panels, tokens, staged, has_tails, block = tiling
-    spare_bytes = 0
-    if could_saturate(current_target().features, bits):
-        spare_bytes = block * safe_token_bytes(records.shape[-1], columns // GROUP)
     elements = checks.element_of(out.dtype), bias and checks.element_of(bias.dtype)
     largest_cached = current_target().tuning.largest_cached_model_bytes or math.inf
     is_uncached = model_bytes > largest_cached and not staged
     kernel = Product(bits, *elements, panels, tokens, staged, has_tails, is_uncached)
+    spare_bytes = scattered_token_bytes(columns // GROUP) if kernel.scatters_token else 0
+    if could_saturate(current_target().features, bits):
+        spare_bytes = block * safe_token_bytes(records.shape[-1], columns // GROUP)
     return Problem(
         kernel if out.size else None,
         -(-rows // (panels * PANEL)) * -(-count // block),

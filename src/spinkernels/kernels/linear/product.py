@@ -24,6 +24,7 @@ from .layout import (
 from .methods import Operands, method_for
 from .microkernel import Microkernel
 from .saturation import SafeTokens, could_saturate
+from .scattering import ScatteredToken
 
 #: A staged item has at most this many tokens, whose partial sums wait in scratch.
 MOST_BLOCK_TOKENS = 256
@@ -54,6 +55,11 @@ class Product:
     #: Whether no cache would keep the weight until it is next needed.
     is_uncached: bool = False
 
+    @property
+    def scatters_token(self) -> bool:
+        """Only a single token gets a tile of one. At 8 bits it is too slow a stream to matter."""
+        return self.is_uncached and self.tokens == 1 and self.bits != 8
+
     def emit(self, call: Invocation) -> None:
         program().effort = Effort.LIGHT
         _Writer(self, call).emit()
@@ -82,6 +88,7 @@ class _Writer:
         waiting = (MOST_BLOCK_TOKENS if kernel.staged else 0) + kernel.tokens
         self.sums = call.scratch(I32, waiting * self.tile_rows)
         self.safe_tokens = SafeTokens(call) if could_saturate(features(), kernel.bits) else None
+        self.scattered = ScatteredToken(call) if kernel.scatters_token else None
 
     def emit(self) -> None:
         call, tiles = self.call, self.tiles
@@ -228,6 +235,8 @@ class _Writer:
 
     def _tile_tokens(self, first: Index, count: int) -> Callable[[Index], list[Value]]:
         """For a group, where each token's integers lie."""
+        if scattered := self.scattered:
+            return lambda group: [scattered.place(group)]
         last, group_bytes = self.call.integer("count") - 1, token_group_bytes(features())
         address = self.safe_tokens.address if self.safe_tokens else self._token
         tokens = [address(minimum(first + i, last)) for i in range(count)]
