@@ -18,6 +18,10 @@ from .values import (
     where,
 )
 
+# What one cache line of a page table maps: eight small pages.
+_PAGE_TABLE_LINE_BYTES = 8 * 4096
+_PAGE_TABLE_AHEAD_BYTES = 4 * _PAGE_TABLE_LINE_BYTES
+
 
 def load(
     address: Value, element: Element, lanes: int | None = None, mask: Value | None = None
@@ -86,6 +90,16 @@ def prefetch(address: Value, *, cache_level: int = 1) -> None:
 def prefetch_once(address: Value) -> None:
     """`prefetch`, for a line that the outer caches need not keep."""
     prefetch(address, cache_level=4)
+
+
+def prefetch_page_table(address: Value) -> None:
+    """For a stream from memory, have the translations of its coming pages cached by then.
+
+    A virtual machine's host may map it in small pages, whatever the guest's are. Repeating this
+    costs less than a branch would, since it asks for the same line until the stream has moved on.
+    """
+    coming = address.advance(_PAGE_TABLE_AHEAD_BYTES).to(I64) & -_PAGE_TABLE_LINE_BYTES
+    prefetch(coming.to(POINTER), cache_level=2)
 
 
 def pause() -> None:

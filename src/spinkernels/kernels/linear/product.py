@@ -135,6 +135,8 @@ class _Writer:
         for _, scales in panels if bits != 8 else ():
             memory.prefetch(scales.advance(group * (PANEL // 2) + ahead // 8))
         starts = [codes.advance(group * (bits * LINE) + ahead) for codes, _ in panels]
+        for start in starts if self.kernel.is_uncached else ():
+            memory.prefetch_page_table(start)
         lines = [start.advance(line * LINE) for line in range(bits) for start in starts]
         steps = QUADS if tuning().spreads_weight_prefetches else 1
         prefetch = memory.prefetch_once if self.kernel.is_uncached else memory.prefetch
