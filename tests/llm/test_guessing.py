@@ -5,7 +5,7 @@ import copy
 import pytest
 
 from spinkernels import llm
-from spinkernels.llm.guessing import Guesser
+from spinkernels.llm.guessing import Guesser, History
 from spinkernels.llm.sampling import Sampler
 from tests.llm.folders import CONTEXT
 from tests.support import assert_same_bits
@@ -96,9 +96,10 @@ def test_a_float32_model_never_guesses(checkpoint, monkeypatch):
     assert set(limits) == {0}
 
 
-def simulate(prompt, following, seconds, compiled):
+def simulate(prompt, following, seconds, history=None):
     """The runs that an answer takes, where a run of each size has these `seconds`."""
-    guesser, sizes, waiting = Guesser(prompt, compiled), [], list(following)
+    guesser = Guesser(prompt, history or History(compiled_counts={4, 8}))
+    sizes, waiting = [], list(following)
     while waiting:
         guesses = guesser.guesses(len(waiting) - 1)
         sizes.append(1 + len(guesses))
@@ -115,24 +116,31 @@ CHEAP, DEAR = {1: 0.01, 4: 0.012, 8: 0.016}, {1: 0.01, 4: 0.045, 8: 0.09}
 
 @pytest.mark.parametrize("repeated", [list(range(200)), [1, 2] * 100, [1] * 200])
 def test_repeated_text_takes_few_runs(repeated):
-    assert len(simulate(repeated[:200], repeated, CHEAP, {4, 8})) < 40
+    assert len(simulate(repeated[:200], repeated, CHEAP)) < 40
 
 
 def test_guessing_stops_where_it_does_not_pay(rng):
     repeated, unpredictable = list(range(200)), rng.integers(12, size=900).tolist()
-    assert len([size for size in simulate(repeated, repeated, DEAR, {4, 8}) if size > 1]) <= 4
+    assert len([size for size in simulate(repeated, repeated, DEAR) if size > 1]) <= 4
     # Finding out costs a little, and so does each run of luck.
-    assert sum(map(CHEAP.get, simulate([0], unpredictable, CHEAP, {4, 8}))) < 1.02 * 900 * CHEAP[1]
-    assert simulate([0], repeated[1:], CHEAP, {4, 8}) == [1] * 199
+    assert sum(map(CHEAP.get, simulate([0], unpredictable, CHEAP))) < 1.02 * 900 * CHEAP[1]
+    assert simulate([0], repeated[1:], CHEAP) == [1] * 199
 
 
 def test_a_frozen_clock_is_no_obstacle():
     repeated = list(range(200))
-    assert len(simulate(repeated, repeated, dict.fromkeys(CHEAP, 0.0), {4, 8})) < 40
+    assert len(simulate(repeated, repeated, dict.fromkeys(CHEAP, 0.0))) < 40
 
 
 def test_a_short_answer_compiles_nothing_and_a_later_one_need_not():
-    repeated, compiled = list(range(200)), set()
-    assert simulate(repeated, repeated[:20], CHEAP, compiled) == [1] * 20
-    assert 8 in simulate(repeated, repeated, CHEAP, compiled)
-    assert len(simulate(repeated, repeated[:20], CHEAP, compiled)) < 10
+    repeated, history = list(range(200)), History()
+    assert simulate(repeated, repeated[:20], CHEAP, history) == [1] * 20
+    assert 8 in simulate(repeated, repeated, CHEAP, history)
+    assert len(simulate(repeated, repeated[:20], CHEAP, history)) < 10
+
+
+def test_short_answers_pay_for_compiling_together():
+    repeated, history = list(range(20)), History()
+    runs = [len(simulate(repeated, repeated, CHEAP, history)) for _ in range(4)]
+    assert runs[0] == 20
+    assert runs[-1] < 10

@@ -8,6 +8,7 @@ sampler then picks it, so everything here changes the time alone.
 import math
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import cycle, islice
 
 # The text's end is looked up at these lengths, the longest first.
@@ -24,16 +25,24 @@ _ASSUMED_COST = 0.1
 _SHORTEST_SECONDS = 1e-9
 
 
-class Guesser:
-    """For one answer. `compiled` are the counts that the model has run, and it adds to them."""
+@dataclass
+class History:
+    """Of all of a model's answers, since one alone may be too short to pay for compiling."""
 
-    def __init__(self, prompt: Sequence[int], compiled: set[int]) -> None:
+    right_guesses: int = 0
+    compiled_counts: set[int] = field(default_factory=set)
+
+
+class Guesser:
+    """For one answer, which it adds to the history."""
+
+    def __init__(self, prompt: Sequence[int], history: History) -> None:
         self._ids: list[int] = []
         #: For each ending, the place of the token that last followed it.
         self._places: dict[tuple[int, ...], int] = {}
         #: For each length of ending, how often lately that token has come again.
         self._chances = dict.fromkeys(_ENDINGS, _FIRST_CHANCE)
-        self._right_so_far, self._compiled = 0, compiled
+        self._history = history
         self._times = {count: deque[float](maxlen=_MOST_TIMES) for count in (1, *_COUNTS)}
         for token in prompt:
             self._remember(token)
@@ -44,7 +53,7 @@ class Guesser:
             ending, place = found
             is_right = self._ids[place] == token
             self._chances[ending] += _LEARNING_RATE * (is_right - self._chances[ending])
-            self._right_so_far += is_right
+            self._history.right_guesses += is_right
         self._remember(token)
 
     def guesses(self, most: int) -> list[int]:
@@ -61,7 +70,7 @@ class Guesser:
         """That a run of so many tokens took so long."""
         if count in self._times:
             self._times[count].append(max(seconds, _SHORTEST_SECONDS))
-            self._compiled.add(count)
+            self._history.compiled_counts.add(count)
 
     def _remember(self, token: int) -> None:
         for ending in _ENDINGS:
@@ -76,8 +85,9 @@ class Guesser:
 
     def _affordable(self) -> list[int]:
         """A count is compiled only once right guesses could have saved as much time."""
-        paid_for = math.floor(self._right_so_far * self._seconds(1) / _COMPILING_SECONDS)
-        return [1, *(c for n, c in enumerate(_COUNTS) if n < paid_for or c in self._compiled)]
+        saved = self._history.right_guesses * self._seconds(1)
+        paid_for, compiled = math.floor(saved / _COMPILING_SECONDS), self._history.compiled_counts
+        return [1, *(c for n, c in enumerate(_COUNTS) if n < paid_for or c in compiled)]
 
     def _seconds(self, count: int) -> float:
         if len(self._times[count]) >= _FEWEST_TIMES:

@@ -19,7 +19,7 @@ from ..runtime.threads import get_num_threads
 from .cache import Cache
 from .config import TABLE
 from .decoder import Decoder
-from .guessing import Guesser
+from .guessing import Guesser, History
 from .native import NativeLayers, fused_head, most_tokens
 from .sampling import MAX_TOKENS, TEMPERATURE, TOP_K, TOP_P, Sampler
 from .source import Folder, Source, find_folder, open_checkpoint
@@ -65,7 +65,7 @@ class Model:
         unrounded = sixteen_bit_element() if is_quantized else "float32"
         self._element = "int8" if kv_bits == 8 else unrounded
         self._idle_layers: dict[tuple[int, int], deque[NativeLayers]] = {}
-        self._counts_run: set[int] = set()
+        self._history = History()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The native sequences hold addresses, so a copy builds its own."""
@@ -171,7 +171,7 @@ class Model:
         return self._tokenizer.stream(following, after=ids if continues else ())
 
     def _continue(self, ids: list[int], cache: Cache, sampler: Sampler) -> Iterator[int]:
-        guesser, stop = Guesser(ids, self._counts_run), len(ids) + sampler.max_tokens
+        guesser, stop = Guesser(ids, self._history), len(ids) + sampler.max_tokens
         # In float32, a token's bits would depend on what it is run with.
         last_guessed = min(stop - 1, self.context) if self._head else 0
         while len(ids) < stop:
