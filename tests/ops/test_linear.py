@@ -4,8 +4,12 @@ import numpy as np
 import pytest
 
 import spinkernels as sk
+from spinkernels.export.targets import export_target
 from spinkernels.ops.linear import TOKENS, product_problem
-from spinkernels.ops.plans import plan_for
+from spinkernels.ops.plans import plan_for, planning_for
+from spinkernels.runtime import compiler
+from spinkernels.simd.kernel import emit_kernel
+from spinkernels.simd.program import Program
 from tests.products import exact_case
 from tests.safety.test_guard_pages import guarded
 from tests.support import FLOATS, Poisoned, assert_same_bits, misaligned, tuned, wide
@@ -53,6 +57,16 @@ def test_one_token_of_a_model_that_no_cache_holds(every_target, rng, bits):
             assert problem.kernel.scatters_token == (bits != 8)
             assert plan_for(problem).run(record, *w.packed, None, out)
         assert_same_bits(out, expected)
+
+
+@pytest.mark.parametrize("is_uncached", [False, True])
+def test_only_a_model_that_no_cache_holds_has_its_page_table_prefetched(is_uncached):
+    target, float32 = export_target("x86_64-linux-gnu", "znver5"), np.dtype(np.float32)
+    with planning_for(target):
+        problem = product_problem((1,), 256, 2048, 4, float32, model_bytes=2**40 * is_uncached)
+    emit_kernel(program := Program(target), "product", problem.kernel, problem.signature)
+    # The weights themselves go to the first level.
+    assert ("prefetcht1" in compiler.assembly(program)) == is_uncached
 
 
 def test_no_pair_of_neighbours_saturates_on_the_largest_codes(every_target, rng):

@@ -261,7 +261,8 @@ class Tuning:
     prefetches_for_one_token: bool = True
     #: A larger model's weights would only push all else out of the caches, so they are prefetched
     #: past them. Then they stay far, so this must exceed the largest cache that such a CPU has.
-    #: One token is then a `ScatteredToken`, which from a cache would cost up to a tenth.
+    #: Their page table is prefetched too. Below 8 bits, one token is then a `ScatteredToken`,
+    #: which from a cache would cost up to a tenth.
     largest_cached_model_bytes: int | None = None
     #: The cache level into which attention prefetches its next page.
     page_cache_level: int = 1
