@@ -144,3 +144,32 @@ def test_short_answers_pay_for_compiling_together():
     runs = [len(simulate(repeated, repeated, CHEAP, history)) for _ in range(4)]
     assert runs[0] == 20
     assert runs[-1] < 10
+
+
+def test_short_answers_find_out_together_that_guessing_does_not_pay(rng):
+    prompt, history, seconds = list(range(200)), History(), 0
+    for _ in range(50):
+        phrases = [token for at in rng.integers(194, size=3) for token in prompt[at : at + 6]]
+        seconds += sum(map(DEAR.get, simulate(prompt, phrases, DEAR, history)))
+    assert seconds < 1.08 * 50 * len(phrases) * DEAR[1]
+
+
+def test_guessing_resumes_after_a_time_when_it_was_dear():
+    repeated, history = list(range(200)), History()
+    simulate(repeated, repeated, DEAR, history)
+    runs = [len(simulate(repeated, repeated, CHEAP, history)) for _ in range(3)]
+    assert runs[0] == 200
+    assert runs[-1] < 40
+
+
+def test_costs_hold_for_an_answer_whose_tokens_are_quicker():
+    repeated, history = list(range(200)), History()
+    simulate(repeated, repeated, {size: 10 * time for size, time in CHEAP.items()}, history)
+    assert len(simulate(repeated, repeated, CHEAP, history)) < 40
+
+
+def test_a_model_keeps_one_history_for_all_its_answers(model):
+    before = model._history.runs
+    for _ in range(2):
+        list(answer(model, model.new_cache(), 2))
+    assert model._history.runs == before + 4

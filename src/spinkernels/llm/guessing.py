@@ -21,16 +21,21 @@ _FIRST_CHANCE, _LEARNING_RATE = 0.4, 0.1
 _FEWEST_TIMES, _MOST_TIMES = 2, 4
 # Until a count is timed, each guess is taken to add this share of one token's time.
 _ASSUMED_COST = 0.1
+# A count that seems dear is never run, so costs are forgotten after so many runs, and found again.
+_RUNS_REMEMBERED = 500
 # A caller's tests may have frozen the clock.
 _SHORTEST_SECONDS = 1e-9
 
 
 @dataclass
 class History:
-    """Of all of a model's answers, since one alone may be too short to pay for compiling."""
+    """Of all of a model's answers, since one may be too short to pay for compiling or timing."""
 
+    runs: int = 0
     right_guesses: int = 0
     compiled_counts: set[int] = field(default_factory=set)
+    #: Each count's latest times over that of one token, which itself varies with the context.
+    costs: dict[int, tuple[float, ...]] = field(default_factory=dict)
 
 
 class Guesser:
@@ -43,7 +48,7 @@ class Guesser:
         #: For each length of ending, how often lately that token has come again.
         self._chances = dict.fromkeys(_ENDINGS, _FIRST_CHANCE)
         self._history = history
-        self._times = {count: deque[float](maxlen=_MOST_TIMES) for count in (1, *_COUNTS)}
+        self._token_seconds = deque[float](maxlen=_MOST_TIMES)
         for token in prompt:
             self._remember(token)
 
@@ -59,18 +64,26 @@ class Guesser:
     def guesses(self, most: int) -> list[int]:
         """As many as are expected to give the most tokens a second. That is often none."""
         found = self._look_up()
-        if not found or len(self._times[1]) < _FEWEST_TIMES:
+        if not found or len(self._token_seconds) < _FEWEST_TIMES:
             return []
         ending, place = found
         chance, counts = self._chances[ending], [c for c in self._affordable() if c <= most + 1]
-        count = max(counts, key=lambda c: sum(chance**n for n in range(c)) / self._seconds(c))
+        count = max(counts, key=lambda c: sum(chance**n for n in range(c)) / self._cost(c))
         return list(islice(cycle(self._ids[place : place + count]), count - 1))
 
     def record(self, count: int, seconds: float) -> None:
         """That a run of so many tokens took so long."""
-        if count in self._times:
-            self._times[count].append(max(seconds, _SHORTEST_SECONDS))
-            self._history.compiled_counts.add(count)
+        history, seconds = self._history, max(seconds, _SHORTEST_SECONDS)
+        history.runs += 1
+        if history.runs % _RUNS_REMEMBERED == 0:
+            history.costs.clear()
+        if count == 1:
+            self._token_seconds.append(seconds)
+        # A prompt may have such a count, but comes before any token is timed.
+        elif count in _COUNTS and self._token_seconds:
+            costs = *history.costs.get(count, ()), seconds / min(self._token_seconds)
+            history.costs[count] = costs[-_MOST_TIMES:]
+            history.compiled_counts.add(count)
 
     def _remember(self, token: int) -> None:
         for ending in _ENDINGS:
@@ -85,11 +98,10 @@ class Guesser:
 
     def _affordable(self) -> list[int]:
         """A count is compiled only once right guesses could have saved as much time."""
-        saved = self._history.right_guesses * self._seconds(1)
+        saved = self._history.right_guesses * min(self._token_seconds)
         paid_for, compiled = math.floor(saved / _COMPILING_SECONDS), self._history.compiled_counts
         return [1, *(c for n, c in enumerate(_COUNTS) if n < paid_for or c in compiled)]
 
-    def _seconds(self, count: int) -> float:
-        if len(self._times[count]) >= _FEWEST_TIMES:
-            return min(self._times[count])
-        return min(self._times[1]) * (1 + _ASSUMED_COST * (count - 1))
+    def _cost(self, count: int) -> float:
+        costs = self._history.costs.get(count, ())
+        return min(costs) if len(costs) >= _FEWEST_TIMES else 1 + _ASSUMED_COST * (count - 1)
