@@ -308,6 +308,7 @@ AVX2_TUNING = Tuning(
     most_direct_tokens=8,
     staged_weight_bytes=24 * _KIB,
     weight_streams=2,
+    weights_ahead_bytes=3 * _KIB,
     spreads_weight_prefetches=True,
     page_tail_bytes=1536,
 )
