@@ -21,6 +21,8 @@ from tests.support import assert_same_bits, bfloat16, tuned, wide
 
 pytestmark = pytest.mark.usefixtures("every_width")
 IN_TRIPS = {"transforms_in_trips": True, "prefers_trips": True, "tallest_panel_bytes": 0}
+NO_TRIPS = {"transforms_in_trips": False, "takes_plain_trips": False}
+PLAIN_TRIPS = NO_TRIPS | {"takes_plain_trips": True}
 
 
 def turns(shape, dtype=np.float32, axis=-1, block=None, signs=None):
@@ -28,16 +30,16 @@ def turns(shape, dtype=np.float32, axis=-1, block=None, signs=None):
     return len(HADAMARD.planner(x, signs, axis, "default", False, None, block, None).turns)
 
 
-def check(x, expected_turns, axis, only_far=False, tallest=0, **options):
+def check(x, expected_turns, axis, only_far=False, choices=IN_TRIPS, **options):
     transform = partial(sk.hadamard, axis=axis, **options)
-    in_order = {} if axis == -1 else {"spreads_shuffles": False}
-    with tuned(transforms_in_trips=False, **in_order):
+    in_order = {} if axis == -1 or choices is PLAIN_TRIPS else {"spreads_shuffles": False}
+    with tuned(**NO_TRIPS, **in_order):
         expected = transform(x)
     exact = reference.hadamard(x, axis=axis, **options)
     tolerance = 2**-7 if x.itemsize == 2 else 1e-5
     assert np.abs(wide(expected) - exact).max() <= tolerance * np.abs(exact).max()
     for streams in (True,) if only_far else (False, True):
-        with far(streams), tuned(**IN_TRIPS | {"tallest_panel_bytes": tallest}, **in_order):
+        with far(streams), tuned(**choices, **in_order):
             assert turns(x.shape, x.dtype, axis, options.get("block")) == expected_turns
             check_anywhere(transform, x, expected)
 
@@ -98,7 +100,8 @@ def test_a_later_trip_may_roll_and_stream_in_place(rng, monkeypatch):
 )
 def test_a_tall_panel_takes_one_trip(rng, set_threads, shape, dtype, threads, options):
     set_threads(threads)
-    check(random(rng, shape, dtype), 1, 1, only_far=True, tallest=4 << 20, **options)
+    tall = IN_TRIPS | {"tallest_panel_bytes": 4 << 20}
+    check(random(rng, shape, dtype), 1, 1, only_far=True, choices=tall, **options)
 
 
 def block_length(dtype):
@@ -126,6 +129,24 @@ def test_three_trips_along_a_row_that_one_thread_keeps_whole_in_place(
     monkeypatch.setattr(trips, "_FEWEST_FAR_BLOCKS", 8)
     set_threads(1)
     check(random(rng, (1, 8 * block_length(np.float32)), np.float32), 3, -1, only_far=True)
+
+
+@pytest.mark.usefixtures("threads_for_any_job")
+@pytest.mark.parametrize(
+    ("shape", "dtype", "axis", "options", "expected_turns"),
+    [
+        ((3, 2, 528), np.float32, 1, {"scale": 3.0}, 1),
+        ((1, 24, 1056), np.float16, 1, {"block": 8}, 1),
+        ((1, 16, 528), np.float32, 1, {}, 0),
+        ((2, 1 << 15), np.float32, -1, {"scale": 3.0}, 2),
+        ((1, 1 << 14), np.complex64, -1, {"inverse": True}, 2),
+        ((3, 1 << 15), np.float32, -1, {}, 0),
+    ],
+)
+def test_plain_trips(rng, set_threads, monkeypatch, shape, dtype, axis, options, expected_turns):
+    set_threads(3)
+    monkeypatch.setattr(trips, "_NEAR_BLOCK_BYTES", 16 * 1024)
+    check(random(rng, shape, dtype), expected_turns, axis, choices=PLAIN_TRIPS, **options)
 
 
 def test_strided_and_overlapping_arrays(rng):
@@ -162,7 +183,7 @@ def test_an_interrupt_never_leaves_an_array_half_done(rng):
 def test_without_a_preference_only_far_arrays_take_trips_and_long_columns_several(set_threads):
     set_threads(2)
     choices = {**IN_TRIPS, "prefers_trips": False, "widened_strip_bytes": 4 << 20}
-    with tuned(**choices, spreads_shuffles=False, streaming_bytes=24 << 20):
+    with tuned(**NO_TRIPS | choices, spreads_shuffles=False, streaming_bytes=24 << 20):
         shapes = (256, 4096), (256, 1 << 16), (512, 1 << 16), (1 << 14, 512), (1 << 15, 512)
         assert [turns(shape, axis=0) for shape in shapes] == [0, 1, 0, 0, 2]
         assert turns((1, 1 << 20)) == 0 < turns((1, 1 << 22))

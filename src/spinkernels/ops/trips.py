@@ -26,6 +26,8 @@ from .rows import Step, rows_problem
 
 # A trip of two passes combines at most this many rows.
 _MOST_ROWS, _WIDEST_RADIX = 256, 16
+# For `Tuning.takes_plain_trips`. More would overfill a cache set, and spill from 16 registers.
+_FEW_ROWS = 8
 # Up to this many rows, a rolling trip takes hardly longer than a copy.
 _MOST_FIRST_ROWS = 64
 # A row of its panel. Longer ones push the panel out of the first-level cache.
@@ -57,14 +59,39 @@ def plan_trips(step: Step, x: Spec, inner: int, element: Element) -> Sequence[Pr
     is_plain = not (transform.base or transform.signs) and transform.arithmetic == "float"
     tuning = current_target().tuning
     pays = tuning.transforms_in_trips and (tuning.prefers_trips or _is_far(x, element))
-    if not (pays and is_plain):
+    if not ((pays or tuning.takes_plain_trips) and is_plain):
         return ()
     # Between trips the sums are in the result, where a half type would round them.
     is_wide = element == compute_type(element)
     if inner == 1:
-        return _along_rows(step, x, element) if is_wide else ()
-    turns = _across_rows(x, element, transform.length, inner * step.stage.parts, scale)
+        return (_along_rows if pays else _in_parts)(step, x, element) if is_wide else ()
+    length, pitch = transform.length, inner * step.stage.parts
+    if length == 1 or not _fills_strips(pitch * element.size):
+        return ()
+    if not pays:
+        return [_plain_trip(x, element, length, pitch, scale)] if length <= _FEW_ROWS else ()
+    turns = _across_rows(x, element, length, pitch, scale)
     return turns if is_wide or len(turns) == 1 else ()
+
+
+def _in_parts(step: Step, x: Spec, element: Element) -> Sequence[Problem]:
+    """The one kernel's passes, with the last on its own so that threads can share a row."""
+    assert isinstance(step.stage, HadamardRows)
+    length = step.stage.transform.length
+    if not _is_shared(x, length, _NEAR_BLOCK_BYTES // x.dtype.itemsize):
+        return ()
+    part = length // _FEW_ROWS
+    last = _plain_trip(x, element, _FEW_ROWS, part * step.stage.parts, 1.0)
+    return [_on_blocks(step, x, element, part), last]
+
+
+def _is_shared(x: Spec, length: int, block: int) -> bool:
+    """The one kernel cannot share a row between threads."""
+    return x.size // length < get_num_threads() and length >= _FEWEST_SHARED_BLOCKS * block
+
+
+def _fills_strips(pitch_bytes: int) -> bool:
+    return pitch_bytes >= _FEWEST_STRIPS * _PANEL_ROW_BYTES and pitch_bytes % CACHE_LINE == 0
 
 
 def _along_rows(step: Step, x: Spec, element: Element) -> Sequence[Problem]:
@@ -72,31 +99,28 @@ def _along_rows(step: Step, x: Spec, element: Element) -> Sequence[Problem]:
     length, is_far = step.stage.transform.length, _is_far(x, element)
     block_bytes = rolling_block_bytes(current_target().features) if is_far else _NEAR_BLOCK_BYTES
     block = block_bytes // x.dtype.itemsize
-    # The one kernel cannot share a row between threads.
-    is_shared = x.size // length < get_num_threads() and length >= _FEWEST_SHARED_BLOCKS * block
-    stage = replace(step.stage, transform=replace(step.stage.transform, length=block))
+    is_shared, parts = _is_shared(x, length, block), step.stage.parts
     if is_far and (is_shared or length == block or length >= _FEWEST_FAR_BLOCKS * block):
-        kernel = RollingBlocks(stage.transform, stage.parts, element)
+        kernel = RollingBlocks(replace(step.stage.transform, length=block), parts, element)
         arguments = {"streams": True, scoped(0, "scale"): step.arguments["scale"]}
         first = _turn(kernel, x.size // block, x, arguments)
         # In place, the one kernel has no result to fetch, and is a tenth faster than two trips.
         first = replace(first, in_place=is_shared or length == block)
     elif is_shared:
-        first = _on_near_blocks(replace(step, stage=stage, transform_length=block), x, element)
+        # Each thread has too few blocks for `RollingBlocks` to overlap.
+        first = _on_blocks(step, x, element, block)
     else:
         return ()
-    return [first, *_later_trips(x, element, length // block, block * stage.parts)]
+    return [first, *_later_trips(x, element, length // block, block * parts)]
 
 
 def _across_rows(
     x: Spec, element: Element, length: int, pitch: int, scale: float
 ) -> Sequence[Problem]:
-    tuning, pitch_bytes = current_target().tuning, pitch * element.size
-    is_long = pitch_bytes >= _FEWEST_STRIPS * _PANEL_ROW_BYTES
-    fits = length > 1 and is_long and pitch_bytes % CACHE_LINE == 0
+    tuning = current_target().tuning
     # Trips take the stages in order, and the bits must not depend on the kernel. Along a row that
     # is no obstacle: every stage that `Transform.stages` puts off is within the first block.
-    if not fits or tuning.spreads_shuffles:
+    if tuning.spreads_shuffles:
         return ()
     if _MOST_ROWS < length <= tuning.tallest_panel_bytes // _TALL_PANEL_ROW_BYTES:
         return [_tall_trip(x, element, length, pitch, scale)]
@@ -131,10 +155,12 @@ def _turn(kernel: Kernel, items: int, x: Spec, arguments: Mapping[str, int | flo
     return Problem(kernel, items, _inputs(x), {"out": x}, arguments, batched=("x",), in_place=True)
 
 
-def _on_near_blocks(step: Step, x: Spec, element: Element) -> Problem:
-    """Each thread has too few of them for `RollingBlocks` to overlap."""
+def _on_blocks(step: Step, x: Spec, element: Element, block: int) -> Problem:
+    """The one kernel, for transforms of this shorter length."""
+    assert isinstance(step.stage, HadamardRows)
+    stage = replace(step.stage, transform=replace(step.stage.transform, length=block))
+    step, period = replace(step, stage=stage, transform_length=block), block * stage.parts
     real = Spec((x.nbytes // element.size,), checks.dtype_of(element))
-    period = _NEAR_BLOCK_BYTES // element.size
     problem = rows_problem(
         [step], [real], real, rows=1, length=real.size, batch_axes=(), period=period
     )

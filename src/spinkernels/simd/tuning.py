@@ -208,6 +208,9 @@ class Tuning:
     #: Whether they do so even where the array is near, or where several trips would replace wide
     #: strips. On Zen 5, two threads that exchange a near row between trips are slower than one.
     prefers_trips: bool = False
+    #: Whether a single pass is a trip where those two give none: across a few rows, or as the last
+    #: along a row that threads share. With 32-byte vectors, rolling trips are the slower way.
+    takes_plain_trips: bool = False
     #: Whether a rolling trip stores past the caches in place too. Rows that compete for cache sets
     #: have left them by then, and would be fetched again. It then serves a later trip as well.
     streams_trips_in_place: bool = False
@@ -302,7 +305,9 @@ AVX2_TUNING = Tuning(
     shortest_aligned_norm_bytes=8 * _KIB,
     batched_transform_bytes=2 * _KIB,
     prefetches_next_block=True,
+    takes_plain_trips=True,
     widened_strip_bytes=4 * _MIB,
+    fuses_strips=True,
     multiplies_totals=True,
     staged_tile=(1, 4),
     most_direct_tokens=8,
@@ -327,6 +332,7 @@ INTEL_AVX2_TUNING = replace(
     longest_norm_measured_early=384,
     overlaps_half_norms=True,
     shortest_overlapped_far_norm=1,
+    fuses_strips=False,
     weight_streams=4,
     weights_ahead_bytes=8 * _KIB,
 )
