@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 import spinkernels as sk
+from spinkernels.simd.target import PAGE_BYTES
 
 from .timing import ROUNDS, best_times
 
@@ -56,8 +57,13 @@ def check(name, result, expected, gain=1.0, slack=1.0):
 
 
 def plain_copy(moved_bytes):
-    """NumPy's copy of as many bytes as the case reads and writes."""
-    source, destination = (np.ones(moved_bytes // 2, np.uint8) for _ in range(2))
+    """NumPy's copy of as many bytes as the case reads and writes.
+
+    Both arrays start a page. At some other distances, Zen 3 takes ten times as long.
+    """
+    size = moved_bytes // 2
+    rooms = (np.ones(size + PAGE_BYTES, np.uint8) for _ in range(2))
+    source, destination = (room[-room.ctypes.data % PAGE_BYTES :][:size] for room in rooms)
     return lambda: np.copyto(destination, source)
 
 
