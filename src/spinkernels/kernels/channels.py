@@ -8,7 +8,7 @@ from itertools import chain
 
 from ..simd import memory
 from ..simd.control import loop, when
-from ..simd.elements import UNSIGNED
+from ..simd.elements import U32, UNSIGNED, Element
 from ..simd.program import features, tuning
 from ..simd.shuffles import transpose_squares
 from ..simd.target import CACHE_LINE
@@ -24,15 +24,31 @@ from .tiles import (
     store_to_row,
 )
 
+# For this many channels, the shuffles that LLVM chooses for AVX2 take twice as long as ours.
+_SLOWLY_SEPARATED = 4
+
 
 def separate(tile: Tile, size: int, channels: int) -> None:
     element, (_, pixels) = UNSIGNED[8 * size], block_shape(size, Method.SEPARATE, tuning())
     for pixel in tile.columns.steps(pixels):
         source = tile.source.advance(pixel * channels, element)
-        mixed = memory.load(source, element, pixels * channels)
-        for channel in range(channels):
+        for channel, row in enumerate(_separated(source, element, pixels, channels)):
             out = tile.out.advance(channel * tile.rows.out_stride).advance(pixel, element)
-            store_to_row(out, mixed.shuffle(range(channel, mixed.width, channels)))
+            store_to_row(out, row)
+
+
+def _separated(source: Value, element: Element, pixels: int, channels: int) -> list[Value]:
+    """Two squares' width of each channel."""
+    if channels != _SLOWLY_SEPARATED or features().vector_bytes != 2 * SQUARE_BYTES:
+        mixed = memory.load(source, element, pixels * channels)
+        return [mixed.shuffle(range(channel, mixed.width, channels)) for channel in range(channels)]
+    side = pixels // 2
+    places = (source.advance(i * SQUARE_BYTES) for i in range(2 * channels))
+    pieces = [memory.load(place, element, side) for place in places]
+    # Each half of a vector is sorted by channel, so that a channel's run is one wider element.
+    order = sorted(range(pixels), key=lambda lane: (lane // side, lane % channels))
+    runs = [concatenate(pieces[i::channels]).shuffle(order).view(U32) for i in range(channels)]
+    return [row.view(element) for row in transpose_squares(runs)]
 
 
 def mix(tile: Tile, size: int, channels: int) -> None:
