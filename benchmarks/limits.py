@@ -25,16 +25,10 @@ from spinkernels.simd.rows import Span, vectors_aligned_to
 from spinkernels.simd.streaming import copy_lines
 from spinkernels.simd.values import constant, fma
 
-from .timing import best_times
+from .timing import fastest
 
 _PIECE = 4096
 _RESULT = Spec((64,), np.dtype(np.int32))
-
-
-def _fastest(functions):
-    """A limit must not depend on our own tuning, so each form of it gets a trial."""
-    times = best_times({function: function for function in functions}, rounds=5)
-    return min(times, key=times.get)
 
 
 @dataclass(frozen=True)
@@ -59,7 +53,7 @@ def plain_read(array):
     items, inputs = x.size // _PIECE, {"x": Spec(x.shape, x.dtype)}
     kernels = starmap(_Read, product((1, 2, 4), (0, 1024, 2048)))
     problems = (Problem(k, items, inputs, {"out": _RESULT}, {"items": items}) for k in kernels)
-    return _fastest(partial(plan_for(p).run, x, np.empty(*_RESULT)) for p in problems)
+    return fastest(partial(plan_for(p).run, x, np.empty(*_RESULT)) for p in problems)
 
 
 @dataclass(frozen=True)
@@ -189,7 +183,7 @@ def transposed_lines(x):
         out[...] = 0
         runs[-1]()
         assert np.array_equal(np.sort(out, None), np.sort(x, None)), "a line was left out"
-    return _fastest(runs)
+    return fastest(runs)
 
 
 def two_trips(x, out):
@@ -243,4 +237,4 @@ def columns_moved(x):
         out[...] = 0
         runs[-1]()
         assert np.array_equal(out, x), "a strip was left out"
-    return _fastest(runs)
+    return fastest(runs)

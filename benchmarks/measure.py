@@ -9,7 +9,7 @@ import torch
 import spinkernels as sk
 from spinkernels.simd.target import PAGE_BYTES
 
-from .timing import ROUNDS, best_times
+from .timing import ROUNDS, best_times, fastest
 
 #: A case this close to a plain copy has met its goal, whatever its peers do.
 NEAR_A_COPY = 1.25
@@ -59,12 +59,14 @@ def check(name, result, expected, gain=1.0, slack=1.0):
 def plain_copy(moved_bytes):
     """NumPy's copy of as many bytes as the case reads and writes.
 
-    Both arrays start a page. At some other distances, Zen 3 takes ten times as long.
+    It takes the fastest of a few distances between the arrays within their pages. At some, Zen 3
+    takes nine times as long.
     """
     size = moved_bytes // 2
-    rooms = (np.ones(size + PAGE_BYTES, np.uint8) for _ in range(2))
-    source, destination = (room[-room.ctypes.data % PAGE_BYTES :][:size] for room in rooms)
-    return lambda: np.copyto(destination, source)
+    rooms = (np.ones(size + 2 * PAGE_BYTES, np.uint8) for _ in range(2))
+    source, result = (room[-room.ctypes.data % PAGE_BYTES :] for room in rooms)
+    starts = range(0, PAGE_BYTES, PAGE_BYTES // 4)
+    return fastest(partial(np.copyto, result[at:][:size], source[:size]) for at in starts)
 
 
 def measure(label, goal, contest, rounds=ROUNDS):

@@ -47,3 +47,9 @@ def format_time(seconds):
     if seconds >= 1e-3:
         return f"{seconds * 1e3:.3g} ms"
     return f"{seconds * 1e6:.3g} µs"
+
+
+def fastest(functions):
+    """A limit must not depend on our own tuning, so each form of it gets a trial."""
+    times = best_times({function: function for function in functions}, rounds=5)
+    return min(times, key=times.get)
