@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from spinkernels.export import targets
-from spinkernels.simd.tuning import ZEN5_TUNING
+from spinkernels.simd.tuning import AVX512_TUNING, ZEN5_TUNING
 from tests.export import native
 from tests.export.cases import cases, transpose
 
@@ -58,11 +58,13 @@ def test_a_crowded_matrix_takes_any_height_with_zen_5s_tuning(tmp_path, monkeypa
         case.check(*outputs)
 
 
-def test_a_matrix_so_wide_that_its_plan_streams_takes_any_height(tmp_path):
-    native.AVX512.require()
+def test_a_matrix_so_wide_that_its_plan_streams_takes_any_height(tmp_path, monkeypatch):
+    native.AVX2.require()
+    level = replace(targets._X86_LEVELS["avx2"], tuning=AVX512_TUNING)
+    monkeypatch.setitem(targets._X86_LEVELS, "avx2", level)
     matrices = [transpose(8192, np.float32, rows) for rows in (3, 35, 64)]
-    matrices[0].export("wide", tmp_path, **native.AVX512.options)
+    matrices[0].export("wide", tmp_path, **native.AVX2.options)
     calls = [native.Call("wide", case.inputs, case.results, case.rows) for case in matrices]
-    results = native.run_calls(native.AVX512, tmp_path, calls)
+    results = native.run_calls(native.AVX2, tmp_path, calls)
     for case, outputs in zip(matrices, results, strict=True):
         case.check(*outputs)
