@@ -184,10 +184,10 @@ class Tuning:
     #: Whether int16 is split into its even and odd elements, as bfloat16 is. AVX-512 can instead
     #: narrow with saturation, straight into memory.
     pairs_int16: bool = True
-    #: Whether a Hadamard's passes work in the result. That keeps scratch out of the first-level
-    #: cache, at the cost of unaligned stores.
-    transforms_in_output: bool = False
-    #: Whether those stores are aligned in a short row too. On AMD cores it costs what it saves.
+    #: From this size of row, a Hadamard's passes work in the result. That keeps scratch out of the
+    #: first-level cache, at the cost of unaligned stores.
+    output_row_bytes: int | None = None
+    #: Whether those stores are aligned in a short row too. On Zen 4 it costs what it saves.
     aligns_near_passes: bool = False
     #: Whether a Hadamard prefetches the next row within `near_bytes` too. It gains most while the
     #: third-level cache is crowded.
@@ -306,6 +306,8 @@ AVX2_TUNING = Tuning(
     shortest_overlapped_far_norm=4096,
     shortest_aligned_norm_bytes=8 * _KIB,
     batched_transform_bytes=2 * _KIB,
+    output_row_bytes=32 * _KIB,
+    aligns_near_passes=True,
     prefetches_next_block=True,
     takes_plain_trips=True,
     widened_strip_bytes=4 * _MIB,
@@ -335,6 +337,7 @@ INTEL_AVX2_TUNING = replace(
     overlaps_half_norms=True,
     shortest_paired_norm=2560,
     shortest_overlapped_far_norm=1,
+    output_row_bytes=None,
     fuses_strips=False,
     weight_streams=4,
     weights_ahead_bytes=8 * _KIB,
@@ -353,7 +356,7 @@ _SHARED_BY_AVX512 = Tuning(
     longest_norm_measured_early=1024,
     shortest_paired_norm=2560,
     first_pass_vectors=8,
-    transforms_in_output=True,
+    output_row_bytes=0,
     prefetches_next_row=True,
     prefetches_next_block=True,
     widened_strip_bytes=4 * _MIB,

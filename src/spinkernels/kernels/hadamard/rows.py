@@ -135,7 +135,9 @@ class _RowWriter:
             return False
         # Without padding it can take one more pass, which costs more than a delayed result.
         takes_more = len(unpadded_radices(blocks)) > len(radices(blocks, widest_radix()))
-        pays = tuning().transforms_in_output and not (takes_more and tuning().delays_results)
+        least_bytes = tuning().output_row_bytes
+        is_large = least_bytes is not None and self.size * self.work_type.size >= least_bytes
+        pays = is_large and not (takes_more and tuning().delays_results)
         return pays or self.scope.writes_scratch
 
     def _delay(self) -> _Delayed | None:
@@ -351,8 +353,8 @@ class _RowWriter:
         if not is_whole:
             self.next_outputs.advance(block.points // len(self.passes))
         self._advance(block.points // self.sharing)
-        # This would compete with a prefetcher that takes pages side by side.
-        if self.is_long and tuning().pages_side_by_side == 1:
+        # Beside the nearer prefetches below, these only cost time.
+        if self.is_long and not tuning().near_ahead_bytes:
             prefetch_ahead(self.x, start, block.points, _BYTES_AHEAD, cache_level=2)
             prefetch_ahead(work, 0, block.points, _BYTES_AHEAD, cache_level=2)
         if self.scope.upcoming_inputs and not self.scope.position:
