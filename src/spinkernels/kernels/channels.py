@@ -75,15 +75,17 @@ def separate_in_squares(tile: Tile, size: int, prefetches: Value | None = None) 
     side, lanes, channels = SQUARE_BYTES // size, features().vector_bytes // size, tile.rows.stop
     pixels, last = _split_off_last(tile.columns, size)
     lead = pixels.paying_lead(tile.out, size, lanes, tile.rows.out_stride)
-    for first in loop(0, channels, side):
+    # Half a square takes half the shuffles, and unlike a whole one of bytes it fits 16 registers.
+    together = min(side, features().registers // 2)
+    for first in loop(0, channels, together):
         for pixel in pixels.steps(lanes, lead):
             source, out = tile.corners(size, first, pixel)
             if prefetches is not None and tuning().pixels_ahead_bytes:
                 # Each pass over the tile fetches its share of the next one.
                 with when(prefetches):
                     coming = tile.corners(size, 0, pixel + (pixels.stop - pixels.start))[0]
-                    prefetch_pixels(coming.advance(first * CACHE_LINE), side)
-            for i, row in enumerate(tile.squares(size, source, 0, lanes, side)):
+                    prefetch_pixels(coming.advance(first * CACHE_LINE), together)
+            for i, row in enumerate(tile.squares(size, source, 0, lanes, side)[:together]):
                 with when(first + i < channels):
                     store_to_row(out.advance(i * tile.rows.out_stride), row)
     tile._replace(columns=last).copy_items(size)
