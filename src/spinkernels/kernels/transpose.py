@@ -58,9 +58,9 @@ class Copy:
     `Method.LINES` follows the result's rows, or with "follows_source" the source's. It can then
     transpose into spare scratch, with rows "buffer_pitch" apart, and afterwards write whole rows of
     the tile; with "streams", past the caches. Along the result's rows, it may have "prefetches",
-    as may `Method.STAGED` and `Method.WHOLE_LINES`, and bands or squares of pixels that adjoin in
-    the source. Unless "diagonal" is 0, whole and half lines take a tile's blocks in diagonals of
-    that length, which is a whole number of them.
+    as may `Method.STAGED`, whole and wide lines, and bands or squares of pixels that adjoin in the
+    source. Unless "diagonal" is 0, whole and half lines take a tile's blocks in diagonals of that
+    length, which is a whole number of them.
     """
 
     size: int
@@ -94,7 +94,7 @@ class Copy:
                     self._transpose_half_lines(tile, diagonal)
             if has_wide_lines(self.size, tuning()):
                 with when(method == Method.WIDE_LINES):
-                    self._transpose(tile, Method.WIDE_LINES)
+                    self._transpose(tile, Method.WIDE_LINES, call.integer("prefetches") != 0)
             for count in channel_counts(self.size):
                 with when((method == Method.MIX) & (call.integer("columns") == count)):
                     mix(tile, self.size, count)
@@ -113,11 +113,12 @@ class Copy:
         rows, columns = self._step(method)
         for row in tile.rows.at_least(rows).steps(rows):
             for column in tile.columns.at_least(columns).steps(columns):
-                if prefetches is not None and _prefetches_far():
+                if prefetches is not None and (_prefetches_far() or tuning().prefetches_strips):
                     with when(prefetches):
                         source, out = tile.corners(self.size, row + _LINES_AHEAD * rows, column)
                         _prefetch_rows(source, tile.columns.source_stride, columns)
-                        _prefetch_rows(out, tile.rows.out_stride, rows)
+                        if _prefetches_far():
+                            _prefetch_rows(out, tile.rows.out_stride, rows)
                 self._transpose_block(tile, row, column, rows, columns)
 
     def _transpose_bands(self, tile: Tile, prefetches: Value) -> None:

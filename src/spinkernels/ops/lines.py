@@ -183,15 +183,22 @@ def _in_far_bands(plane: Plane, size: int) -> Plane | None:
     return plane._replace(method=Method.BANDS, tile=tile) if pays else None
 
 
+def _in_near_strips(plane: Plane, size: int, moved_bytes: int) -> Plane:
+    height, width = (span // size for span in _NEAR_STRIP_BYTES)
+    has_left_cache = moved_bytes > current_tuning().second_cache_bytes
+    prefetches = current_tuning().prefetches_strips and has_left_cache
+    return plane._replace(tile=(height, width), prefetches=prefetches)
+
+
 def _in_wide_lines(plane: Plane, size: int, moved_bytes: int) -> Plane | None:
     """For a crowded result within `near_bytes`, unless a buffer or the usual strip is as fast."""
     out_stride = _as_caches_see(plane.rows.out_stride, size)
     source_stride = _as_caches_see(plane.columns.source_stride, size)
     is_aligned, shares_one_set = out_stride == plane.rows.out_stride, out_stride % PAGE_BYTES == 0
-    tile = plane.tile
+    wide = plane._replace(method=Method.WIDE_LINES)
     if source_stride % CONFLICTING_STRIDE == 0:
         pays = is_aligned and not shares_one_set and source_stride % _FILLING_STRIDE != 0
-        tile = _NEAR_STRIP_BYTES[0] // size, _NEAR_STRIP_BYTES[1] // size
+        wide = _in_near_strips(wide, size, moved_bytes)
     elif shares_one_set:
         pays = is_aligned and moved_bytes > current_tuning().unstaged_crowded_bytes
     else:
@@ -203,7 +210,7 @@ def _in_wide_lines(plane: Plane, size: int, moved_bytes: int) -> Plane | None:
     # Wide blocks take half as long again once other programs crowd the third-level cache.
     if moved_bytes > current_tuning().near_bytes // 2:
         return _in_far_bands(plane, size)
-    return plane._replace(method=Method.WIDE_LINES, tile=tile)
+    return wide
 
 
 def _in_crowded_strips(plane: Plane, size: int, moved_bytes: int) -> Plane | None:
@@ -338,6 +345,5 @@ def in_lines(plane: Plane, size: int, moved_bytes: int) -> Plane:
     if size < 8 and any(stride % (size * CONFLICTING_STRIDE) == 0 for stride in strides):
         return plane._replace(tile=_BUFFERED_TILE, buffered=True)
     if in_strips and not is_far:
-        height, width = (span // size for span in _NEAR_STRIP_BYTES)
-        return plane._replace(tile=(height, width))
+        return _in_near_strips(plane, size, moved_bytes)
     return plane._replace(prefetches=is_prefetched(moved_bytes))

@@ -115,6 +115,9 @@ class Tuning:
     #: Whether a transpose's tiles are long strips of the source, which its prefetcher can follow.
     #: They also serve most arrays whose rows compete for cache sets, with `Method.WIDE_LINES`.
     transposes_in_strips: bool = False
+    #: Whether a near strip prefetches its source, once that has left the second-level cache. It
+    #: gains most while the third is crowded. Prefetching its result too would lose that again.
+    prefetches_strips: bool = False
     #: Whether `Method.WHOLE_LINES` is used. It trades loads and stores for shuffles.
     transposes_whole_lines: bool = False
     #: Whether `Method.HALF_LINES` is used. It suits a CPU whose 64-byte shuffles are dear.
@@ -298,6 +301,7 @@ AVX2_TUNING = Tuning(
     uses_avx2_integers=True,
     unprefetched_staging_bytes=12 * _MIB,
     transposes_in_strips=True,
+    prefetches_strips=True,
     runs_follow_source_bytes=12 * _MIB,
     bands_short_runs=True,
     transposes_in_bands=True,
@@ -332,6 +336,7 @@ INTEL_AVX2_TUNING = replace(
     gate_results_ahead_bytes=2 * _KIB,
     converts_in_registers=False,
     prefetches_result_rows=True,
+    prefetches_strips=False,
     bands_short_runs=False,
     longest_norm_measured_early=384,
     overlaps_half_norms=True,
