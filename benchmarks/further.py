@@ -41,10 +41,6 @@ def _with_out(function, x, *arguments):
     return partial(function, x, *arguments, out=np.empty(function(x, *arguments).shape, x.dtype))
 
 
-def _copy(x):
-    return partial(np.copyto, np.empty_like(x), x)
-
-
 def other_dtypes():
     x = _random((128, 4096))
     integers = (x * 1000).astype(np.int16)
@@ -69,7 +65,7 @@ def beyond_the_caches():
     x = _random((4096, 4096))
     times = best_times(
         {
-            "copy": _copy(x),
+            "copy": limits.plain_copy(2 * x.nbytes),
             "hadamard": _with_out(sk.hadamard, x),
             "layer_norm": _with_out(sk.layer_norm, x, None, x[0].copy(), x[1].copy()),
             "transpose": _with_out(sk.t_copy, x),
@@ -94,7 +90,7 @@ def other_layouts():
     narrow = _random((8192, 4096)).astype(ml_dtypes.bfloat16)
     times = best_times(
         {
-            "copy": _copy(x),
+            "copy": limits.plain_copy(2 * x.nbytes),
             "in place": partial(sk.hadamard, x, out=x),
             "across": _with_out(sk.hadamard, x.reshape(32, -1), 0),
             "channels": _with_out(sk.hadamard, x.reshape(-1, 1024, 4), 1),

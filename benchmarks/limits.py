@@ -23,6 +23,7 @@ from spinkernels.simd.elements import I32, U16
 from spinkernels.simd.program import Effort, features, program, target, tuning
 from spinkernels.simd.rows import Span, vectors_aligned_to
 from spinkernels.simd.streaming import copy_lines
+from spinkernels.simd.target import PAGE_BYTES
 from spinkernels.simd.values import constant, fma
 
 from .timing import fastest
@@ -184,6 +185,19 @@ def transposed_lines(x):
         runs[-1]()
         assert np.array_equal(np.sort(out, None), np.sort(x, None)), "a line was left out"
     return fastest(runs)
+
+
+def plain_copy(moved_bytes):
+    """NumPy's copy of as many bytes as a case reads and writes.
+
+    It takes the fastest of a few distances between the arrays within their pages. At some, Zen 3
+    takes nine times as long.
+    """
+    size = moved_bytes // 2
+    rooms = (np.ones(size + 2 * PAGE_BYTES, np.uint8) for _ in range(2))
+    source, result = (room[-room.ctypes.data % PAGE_BYTES :] for room in rooms)
+    starts = range(0, PAGE_BYTES, PAGE_BYTES // 4)
+    return fastest(partial(np.copyto, result[at:][:size], source[:size]) for at in starts)
 
 
 def two_trips(x, out):

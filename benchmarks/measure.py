@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 import spinkernels as sk
-from spinkernels.simd.target import PAGE_BYTES
 
-from .timing import ROUNDS, best_times, fastest
+from .limits import plain_copy
+from .timing import ROUNDS, best_times
 
 #: A case this close to a plain copy has met its goal, whatever its peers do.
 NEAR_A_COPY = 1.25
@@ -54,19 +54,6 @@ def check(name, result, expected, gain=1.0, slack=1.0):
     error = np.linalg.norm(got * gain - expected) / np.linalg.norm(expected)
     if not error <= tolerance:
         raise AssertionError(f"{name} is wrong, by {error:.1e}")
-
-
-def plain_copy(moved_bytes):
-    """NumPy's copy of as many bytes as the case reads and writes.
-
-    It takes the fastest of a few distances between the arrays within their pages. At some, Zen 3
-    takes nine times as long.
-    """
-    size = moved_bytes // 2
-    rooms = (np.ones(size + 2 * PAGE_BYTES, np.uint8) for _ in range(2))
-    source, result = (room[-room.ctypes.data % PAGE_BYTES :] for room in rooms)
-    starts = range(0, PAGE_BYTES, PAGE_BYTES // 4)
-    return fastest(partial(np.copyto, result[at:][:size], source[:size]) for at in starts)
 
 
 def measure(label, goal, contest, rounds=ROUNDS):
