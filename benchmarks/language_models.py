@@ -44,7 +44,7 @@ cache = model.new_cache()
 model.logits([1] * 256, cache, last_only=True)
 for _ in model.generate([1] * 256, max_tokens=32, cache=cache):
     pass
-used = len(cache.pages) * cache.layer_bytes(len(cache))
+used = sum(cache.layer_bytes(len(cache)))
 # getrusage would give the peak of the process that started this one.
 peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())
 print(int(peak[1]) * 1024 - model.nbytes - used)

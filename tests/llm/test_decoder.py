@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 import transformers
 
@@ -73,6 +74,36 @@ def test_the_native_sequence_has_the_plain_decoders_bits(variant, set_threads, k
             cache = model.new_cache()
             lasts = [model.logits(ids, cache, last_only=True) for ids in np.split(IDS, [first])]
             assert_same_bits(np.vstack(lasts), expected[[first - 1, -1]])
+
+
+@pytest.mark.usefixtures("threads_for_any_job")
+@pytest.mark.parametrize(("family", "part"), [("Qwen2", "proj.bias"), ("Qwen3", "norm.weight")])
+def test_keys_with_large_outliers_keep_16_bits(tmp_path, set_threads, family, part):
+    save_model(tmp_path, family, num_hidden_layers=3)
+    weights = safetensors.numpy.load_file(path := tmp_path / "model.safetensors")
+    config = llm.load(tmp_path)._config
+    # In channels that the other lacks, so that the scores stay small and only their error grows.
+    for name, large, unused in (("q", -1, -2), ("k", -2, -1)):
+        prefix = f"model.layers.1.self_attn.{name}_"
+        vector = weights[prefix + part].reshape(-1, 2, config.head_size // 2)
+        vector[..., large], vector[..., unused] = 60, 0
+        rows = weights[prefix + "proj.weight"].reshape(-1, config.head_size // 2, config.width)
+        rows[:, unused] = 0
+    safetensors.numpy.save_file(weights, path, {"format": "pt"})
+    with torch.no_grad():
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        expected = theirs(torch.tensor(IDS[None])).logits[0].numpy()
+    assert error(llm.load(tmp_path, bits=None, kv_bits=8).logits(IDS), expected) <= 0.03
+
+    model = llm.load(tmp_path, kv_bits=8)
+    cache = model.new_cache()
+    assert [element == "int8" for element in cache.elements] == [True, False, True]
+    cache.reserve(len(IDS))
+    plain = model._decoder.logits(model._decoder.forward(IDS[None], cache, 0))[0]
+    set_threads(3)
+    cache = model.new_cache()
+    pieces = [model.logits(piece, cache) for piece in np.split(IDS, [1, 63, 64, 65, 129])]
+    assert_same_bits(np.vstack(pieces), plain)
 
 
 @pytest.mark.usefixtures("threads_for_any_job")

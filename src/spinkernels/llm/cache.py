@@ -1,7 +1,10 @@
 """The keys and values of the tokens so far."""
 
+import math
 import mmap
-from typing import NoReturn
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -9,7 +12,7 @@ from ..kernels.attention.pages import BLOCK
 from ..matrices.conventions import largest_block
 from ..ops.arrays import Array, in_huge_pages
 from ..ops.attention import page_of
-from .config import Config
+from .config import Config, in_layer
 
 # Spare room is modest, since a huge page takes its memory whether it is filled or not.
 _GROWTH = 1.25
@@ -17,6 +20,40 @@ _GROWTH = 1.25
 # the whole cache twice.
 _MAPPING_BYTES = 16 * 1024 * 1024
 _HUGE_PAGE_BYTES = 2 * 1024 * 1024
+# In int8, a score errs by about 1/150 of the product of its query's and its key's RMS. Each of
+# those is usually about 2, and a layer where the error would pass a tenth is not rounded so far.
+_USUAL_RMS, _LARGEST_INT8_PRODUCT = 2, 15
+
+
+def int8_where_safe(config: Config, weights: Mapping[str, Any], otherwise: str) -> list[str]:
+    """Each layer's element. Large biases or norm weights, as in Qwen, would swamp int8 keys."""
+
+    def expected_rms(layer: int, name: str) -> float:
+        def largest_rms(part: str) -> float:
+            vector = weights.get(in_layer(layer, f"self_attn.{name}_{part}"))
+            if vector is None:
+                return 0
+            heads = vector.reshape(-1, config.head_size)
+            return math.sqrt(np.square(heads, dtype=np.float64).mean(axis=1).max())
+
+        if config.norms_heads:
+            return largest_rms("norm.weight")
+        return math.hypot(_USUAL_RMS, largest_rms("proj.bias"))
+
+    products = (expected_rms(i, "q") * expected_rms(i, "k") for i in range(config.layers))
+    return ["int8" if product <= _LARGEST_INT8_PRODUCT else otherwise for product in products]
+
+
+def new_pages(sizes: Sequence[int]) -> list[Array]:
+    """Zeros for layers of these sizes, in one aligned mapping."""
+    total = sum(sizes)
+    if _HUGE_PAGE_BYTES // 2 <= total < _MAPPING_BYTES:
+        # Linux aligns only a whole number of them. Otherwise both ends are small pages, and a
+        # short prompt spends hundreds of faults on those. A large cache saves the memory.
+        total += -total % _HUGE_PAGE_BYTES
+    # Private, or a forked child would write into its parent's.
+    memory = np.frombuffer(in_huge_pages(mmap.mmap(-1, total, access=mmap.ACCESS_COPY)), np.uint8)
+    return [memory[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
 
 
 class Cache:
@@ -25,13 +62,13 @@ class Cache:
     It grows with use, and serves one thread at a time.
     """
 
-    def __init__(self, config: Config, element: str, sequences: int = 1) -> None:
-        self.config, self.element = config, element
+    def __init__(self, config: Config, elements: Sequence[str], sequences: int = 1) -> None:
+        self.config = config
+        #: What each layer's keys and values are stored as.
+        self.elements = elements
         #: The tokens that it holds. Pages beyond them are ignored, so to forget is to shorten this.
         self.ids: list[int] = []
         self._held_back: list[int] = []
-        #: Queries and keys are rotated in blocks of this length before an int8 cache.
-        self.rotation = largest_block(config.head_size, "default") if element == "int8" else None
         self._sequences = sequences
         self.pages = [np.empty(0, np.uint8)] * config.layers
         self.addresses = np.zeros(config.layers, np.int64)
@@ -42,7 +79,7 @@ class Cache:
 
     def __copy__(self) -> "Cache":
         """With pages of its own, so that the two can be continued differently."""
-        twin = Cache(self.config, self.element, self._sequences)
+        twin = Cache(self.config, self.elements, self._sequences)
         twin.ids, twin.pages = list(self.ids), list(self.pages)
         twin.reserve(len(self))
         return twin
@@ -65,33 +102,26 @@ class Cache:
             self.ids.append(guesses.pop(0))
         return is_right
 
-    def layer_bytes(self, tokens: int) -> int:
-        page = page_of(self.config.head_size, self.element)
-        return page.cache_bytes(tokens, self._sequences * self.config.kv_heads)
+    def rotation(self, layer: int) -> int | None:
+        """Queries and keys are rotated in blocks of this length before they are rounded to int8."""
+        is_rotated = self.elements[layer] == "int8"
+        return largest_block(self.config.head_size, "default") if is_rotated else None
 
-    def new_pages(self, layers: int, tokens: int) -> list[Array]:
-        """Zeros for each layer, in one aligned mapping."""
-        size = self.layer_bytes(tokens)
-        total = layers * size
-        if _HUGE_PAGE_BYTES // 2 <= total < _MAPPING_BYTES:
-            # Linux aligns only a whole number of them. Otherwise both ends are small pages, and a
-            # short prompt spends hundreds of faults on those. A large cache saves the memory.
-            total += -total % _HUGE_PAGE_BYTES
-        # Private, or a forked child would write into its parent's.
-        memory = in_huge_pages(mmap.mmap(-1, total, access=mmap.ACCESS_COPY))
-        return list(np.ndarray((layers, size), np.uint8, memory))
+    def layer_bytes(self, tokens: int) -> list[int]:
+        head_size, heads = self.config.head_size, self._sequences * self.config.kv_heads
+        sizes = {e: page_of(head_size, e).cache_bytes(tokens, heads) for e in set(self.elements)}
+        return [sizes[element] for element in self.elements]
 
     def reserve(self, tokens: int) -> None:
         if tokens <= self._room:
             return
         wanted = max(tokens, min(int(_GROWTH * tokens), self.config.context))
-        used, layers = self.layer_bytes(len(self)), self.config.layers
-        together = -(-_MAPPING_BYTES // self.layer_bytes(wanted))
+        used, sizes = self.layer_bytes(len(self)), self.layer_bytes(wanted)
+        together = -(-_MAPPING_BYTES // min(sizes))
         # Forgotten first, so that an interrupt cannot leave a stale address in use.
         self._room = 0
-        for first in range(0, layers, together):
-            mapped = self.new_pages(min(together, layers - first), wanted)
-            for layer, new in enumerate(mapped, first):
-                new[:used] = self.pages[layer][:used]
+        for first in range(0, len(sizes), together):
+            for layer, new in enumerate(new_pages(sizes[first : first + together]), first):
+                new[: used[layer]] = self.pages[layer][: used[layer]]
                 self.pages[layer], self.addresses[layer] = new, new.ctypes.data
         self._room = wanted + -wanted % BLOCK

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from ..ops.arrays import Array
-from .cache import Cache
+from ..ops.attention import sixteen_bit_element
+from .cache import Cache, int8_where_safe
 from .decoder import Decoder
 from .sampling import draw
 from .tokenizer import Tokenizer
@@ -52,7 +53,8 @@ def sample(
     advance: Callable[[], object],
 ) -> Array:
     """Continue them all to `length` tokens, at temperature 1 and as one batch."""
-    cache = Cache(decoder.config, "int8", len(starts))
+    elements = int8_where_safe(decoder.config, decoder.weights, sixteen_bit_element())
+    cache = Cache(decoder.config, elements, len(starts))
     cache.reserve(length)
     ids = np.empty((len(starts), length), np.intp)
     ids[:, 0] = [start[0] for start in starts]

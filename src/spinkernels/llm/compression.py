@@ -16,7 +16,7 @@ from ..ops.norms import rms_norm
 from ..ops.weights import rotated_feedback, round_weight
 from ..weights.basis import basis_for
 from . import calibration
-from .cache import Cache
+from .cache import Cache, new_pages
 from .config import FINAL_NORM, TABLE, Config, in_layer
 from .decoder import Decoder
 from .evaluation import divergences
@@ -138,8 +138,8 @@ def _through_layers(
 ) -> Array:
     """All the tokens go through one layer before the next, so one layer's pages are enough."""
     sequences, tokens, _ = hidden.shape
-    cache = Cache(config, element, sequences)
-    (pages,) = cache.new_pages(1, tokens)
+    cache = Cache(config, [element] * config.layers, sequences)
+    (pages,) = new_pages(cache.layer_bytes(tokens)[:1])
     for index in range(config.layers):
         hidden = decoder_for(index).layer(index, hidden, cache, pages, 0)
     return hidden

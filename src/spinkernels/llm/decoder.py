@@ -58,9 +58,9 @@ class Decoder:
         if config.norms_heads:
             q, k = norm(q, "self_attn.q_norm"), norm(k, "self_attn.k_norm")
         q, k = (rope(x, *self.angles(position, tokens)) for x in (q, k))
-        if cache.rotation:
-            q, k = (hadamard(x, block=cache.rotation) for x in (q, k))
-        attended = attention(q, k, v, pages, position, cache.element, config.windows[index])
+        if block := cache.rotation(index):
+            q, k = (hadamard(x, block=block) for x in (q, k))
+        attended = attention(q, k, v, pages, position, cache.elements[index], config.windows[index])
         hidden = hidden + project(attended.reshape(sequences, tokens, -1), OUTPUT)[0]
 
         gated = swiglu(*project(norm(hidden, "post_attention_layernorm"), GATE_UP))

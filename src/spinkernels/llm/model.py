@@ -16,7 +16,7 @@ from ..ops.attention import sixteen_bit_element
 from ..ops.weights import QuantizedWeight
 from ..runtime.cpus import most_threads_at_once
 from ..runtime.threads import get_num_threads
-from .cache import Cache
+from .cache import Cache, int8_where_safe
 from .config import TABLE
 from .decoder import Decoder
 from .guessing import Guesser, History
@@ -38,7 +38,7 @@ def load(source: Source, *, bits: int | None = 8, kv_bits: int = 16) -> "Model":
     """The model in a folder, or of this name on the Hugging Face hub.
 
     An uncompressed one is rounded to nearest at `bits` as it loads, or with None kept in float32.
-    `kv_bits=8` halves the cache.
+    `kv_bits=8` halves the cache, except in layers whose keys would not bear it.
     """
     bits = None if bits is None else checked_bits(bits)
     if checks.integer(kv_bits, "kv_bits") not in (8, 16):
@@ -63,13 +63,15 @@ class Model:
         self._head = fused_head(self._decoder) if is_quantized else None
         # A float32 model is for checking others against, so by default nothing in it is rounded.
         unrounded = sixteen_bit_element() if is_quantized else "float32"
-        self._element = "int8" if kv_bits == 8 else unrounded
+        self._kv_bits, self._elements = kv_bits, [unrounded] * folder.config.layers
+        if kv_bits == 8:
+            self._elements = int8_where_safe(folder.config, weights, unrounded)
         self._idle_layers: dict[tuple[int, int], deque[NativeLayers]] = {}
         self._history = History()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The native sequences hold addresses, so a copy builds its own."""
-        return Model, (self._folder, self._decoder.weights, 8 if self._element == "int8" else 16)
+        return Model, (self._folder, self._decoder.weights, self._kv_bits)
 
     @property
     def context(self) -> int:
@@ -96,7 +98,7 @@ class Model:
 
     def new_cache(self) -> Cache:
         """An empty cache, for `logits`, `generate` and `chat`."""
-        return Cache(self._config, self._element)
+        return Cache(self._config, self._elements)
 
     def logits(self, ids: Any, cache: Cache | None = None, *, last_only: bool = False) -> Array:
         """float32 of shape (len(ids), vocabulary), or with `last_only` (1, vocabulary).

@@ -24,7 +24,7 @@ from ..ops.weights import plan_unpack, unpacking_options
 from ..runtime.plan import Problem, Spec
 from ..runtime.sequence import NativeSequence, SizedStep
 from ..runtime.wiring import Group, Task, Wiring
-from .cache import Cache
+from .cache import Cache, new_pages
 from .config import DOWN, FINAL_NORM, GATE_UP, OUTPUT, QKV, TABLE, Config, in_layer
 from .decoder import Decoder
 
@@ -103,7 +103,7 @@ class NativeLayers:
         self._ids = np.zeros(room, np.int64)
         self._position, self._kept_position = np.zeros((2, 1), np.int64)
         # These stand in for each run's own pages.
-        pages = cache.new_pages(config.layers, 1)
+        pages = new_pages(cache.layer_bytes(1))
         table, self._head = decoder.weights[TABLE], head
         packed, options = [*table.packed, table.signs], (*unpacking_options(table), FLOAT32)
         self._add(self._task(plan_unpack, [self._ids], packed, self._hidden, *options))
@@ -172,14 +172,15 @@ class NativeLayers:
             for pair in zip(for_q, for_k, strict=True):
                 self._add(*pair)
             for_q = for_k = []
-        append = self._task(_plan_append, [k, v], [position], pages, pages.size, cache.element)
+        element = cache.elements[index]
+        append = self._task(_plan_append, [k, v], [position], pages, pages.size, element)
         self._add(append, first=for_k)
         if index == config.layers - 1 and self._room > 1:
             # New views, since the earlier steps' must not be shifted along with them.
             self._kept = self._hidden, q = self._hidden.view(), q.view()
             position = self._kept_position
         attended = self._buffer("attended", config.heads * config.head_size)
-        attend = self._attention(q, [pages, position], attended, cache, config.windows[index])
+        attend = self._attention(q, [pages, position], attended, element, config.windows[index])
         self._add(attend, first=for_q)
         project(OUTPUT, [attended])
 
@@ -199,15 +200,15 @@ class NativeLayers:
             steps.append(self._task(RMS_NORM.planner, [x], [weight], out, config.eps))
             x = out
         steps.append(self._task(plan_rope, [x, self._cos, self._sin], [], out))
-        if cache.rotation:
-            options = -1, "default", False, None, cache.rotation, None
+        if block := cache.rotation(layer):
+            options = -1, "default", False, None, block, None
             steps.append(self._task(HADAMARD.planner, [out], [None], out, *options))
         return out, steps
 
     def _attention(
-        self, q: Array, shared: Sequence[Array], out: Array, cache: Cache, window: int
+        self, q: Array, shared: Sequence[Array], out: Array, element: str, window: int
     ) -> Task:
-        options = cache.config.kv_heads, cache.element, window, self._threads
+        options = self._decoder.config.kv_heads, element, window, self._threads
         task = self._task(_plan_attend, [q], shared, out, *options)
         if self._room > 1:
             return task
