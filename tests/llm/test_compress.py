@@ -107,6 +107,8 @@ def test_nothing_is_lost(checkpoint, compressed, tmp_path, monkeypatch):
         ({"rope_scaling": {"type": "dynamic"}}, "rope type 'dynamic'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "awq"}}, r"already quantised \('awq'\)"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types.*linear_attention"),
+        ({"transformers_weights": "tuned.safetensors"}, "names 'tuned.safetensors'"),
         ({"is_causal": False}, "is_causal"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"num_hidden_layers": 3}, "incomplete.*layers.2"),

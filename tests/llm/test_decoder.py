@@ -235,6 +235,13 @@ def test_growing_keeps_every_layer_however_they_share_mappings(
     assert_same_bits(np.concatenate(pieces), expected)
 
 
+def test_a_model_and_its_cache_can_be_copied_together(model):
+    cache = model.new_cache()
+    model.logits(IDS[:70], cache)
+    twin, twins_cache = copy.deepcopy((model, cache))
+    assert_same_bits(twin.logits(IDS[70:], twins_cache), model.logits(IDS)[70:])
+
+
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
 def test_a_copy_of_a_cache_goes_its_own_way(model, duplicate):
     cache = model.new_cache()

@@ -30,6 +30,8 @@ _ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen2": ("Qwen2ForCausalLM", _QWEN),
     "qwen3": ("Qwen3ForCausalLM", _QWEN | {"head_dim": 128}),
 }
+_USUAL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+_LAYER_TYPES = ("full_attention", "sliding_attention")
 # Far beyond any real model. They keep a damaged config from asking for endless work.
 _MOST_LAYERS, _LARGEST_HEAD, _MOST_POSITIONS = 1024, 1024, 1 << 30
 
@@ -57,6 +59,10 @@ class Config:
     biased: tuple[str, ...]
     #: Whether each head of the queries and keys has an RMS norm.
     norms_heads: bool
+
+    def __deepcopy__(self, _: object) -> "Config":
+        """A model knows its caches by it, so a copy of both together must still match."""
+        return self
 
     @property
     def layers(self) -> int:
@@ -115,6 +121,8 @@ def _refuse_unsupported(settings: dict[str, Any]) -> None:
         raise ValueError(f"{classes!r:.80} is not supported; {_ARCHITECTURES[kind][0]} is")
     if settings.get("auto_map"):
         raise ValueError("the model has code of its own (auto_map), which is never run")
+    if (named := settings.get("transformers_weights")) not in (None, *_USUAL_WEIGHTS):
+        raise ValueError(f"transformers_weights names {named!r:.60}; {_USUAL_WEIGHTS[0]} is read")
     if settings.get("is_causal") not in (None, True):
         raise ValueError("attention in both directions (is_causal is off) is not supported")
     if (scheme := settings.get("quantization_config") or settings.get("quantization")) is not None:
@@ -154,25 +162,22 @@ def _frequencies(settings: dict[str, Any], head_size: int) -> NDArray[np.float32
 
 
 def _windows(settings: dict[str, Any], layers: int) -> tuple[int, ...]:
-    kind = settings["model_type"]
+    kind, types = settings["model_type"], settings.get("layer_types")
+    if types and not (isinstance(types, list) and all(t in _LAYER_TYPES for t in types)):
+        raise ValueError(f"layer_types {types!r:.80} may list only {' and '.join(_LAYER_TYPES)}")
     slides = kind == "mistral" or (kind != "llama" and _flag(settings, "use_sliding_window"))
     if not slides or settings["sliding_window"] is None:
         return (NO_WINDOW,) * layers
     window = _count(settings, "sliding_window", _MOST_POSITIONS)
-    names = {"full_attention": NO_WINDOW, "sliding_attention": window}
-    if (types := settings.get("layer_types")) is None:
+    if types is None:
         if kind == "mistral":
             return (window,) * layers
         if type(first := settings.get("max_window_layers", 28)) is not int:
             raise ValueError(f"max_window_layers is {first!r:.40}; it must be a whole number")
         return tuple(window if index >= first else NO_WINDOW for index in range(layers))
-    if (
-        not isinstance(types, list)
-        or len(types) != layers
-        or any(str(t) not in names for t in types)
-    ):
-        raise ValueError(f"layer_types must list {' or '.join(names)} for each of {layers} layers")
-    return tuple(names[name] for name in types)
+    if not types or len(types) != layers:
+        raise ValueError(f"layer_types must have an entry for each of {layers} layers")
+    return tuple(window if name == "sliding_attention" else NO_WINDOW for name in types)
 
 
 def read_config(settings: dict[str, Any]) -> Config:
