@@ -14,7 +14,7 @@ import torch
 from spinkernels import llm
 from spinkernels.cli import main
 from spinkernels.llm.calibration import windows_of
-from spinkernels.llm.evaluation import first_ids
+from spinkernels.llm.evaluation import first_ids, quality
 from spinkernels.llm.tokenizer import Tokenizer
 from tests.llm.folders import VOCABULARY, copied, fallback_tokenizer
 from tests.support import ROOT
@@ -196,6 +196,17 @@ def test_a_real_model_answers_sensibly(capsys):
     assert "Paris" in run(capsys, "chat", "HuggingFaceTB/SmolLM2-135M-Instruct", *words)[1]
 
 
+OTHER_LANGUAGES = [
+    "Der Gemeinderat hat am Dienstag entschieden, das alte Schwimmbad nicht abzureißen. "
+    "Stattdessen soll es in den kommenden drei Jahren umgebaut werden. Viele Anwohner hatten "
+    "zuvor Unterschriften gesammelt, weil ihre Kinder sonst in die nächste Stadt fahren müssten.",
+    "Поезд задержался на два часа из-за сильного снегопада. Пассажиры ждали в тёплом зале, "
+    "пили чай и звонили родным. Только к полуночи пути расчистили, и состав отправился на север.",
+    "这座小城靠近海边，夏天的游客很多。每天清晨，渔民把刚捕到的鱼送到市场，"
+    "附近的饭馆就开始准备午饭。到了冬天，街上安静下来，许多商店也提前关门。",
+]
+
+
 @pytest.mark.slow
 def test_a_real_model_keeps_its_quality(tmp_path, capsys):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -203,3 +214,8 @@ def test_a_real_model_keeps_its_quality(tmp_path, capsys):
     for text in ("docs/architecture.md", "src/spinkernels/llm/config.py"):
         words = "evaluate", tmp_path / "out", "--against", name, "--text", ROOT / text, "--json"
         assert json.loads(run(capsys, *words)[1])["kl"] <= 0.035
+    # Calibrating on English alone keeps more than two thirds of this error.
+    original, nearest = llm.load(name, bits=None), llm.load(name, bits=4)
+    runs = [original.encode(text) for text in OTHER_LANGUAGES]
+    kl = quality(llm.load(tmp_path / "out"), original, runs)["kl"]
+    assert kl <= 0.55 * quality(nearest, original, runs)["kl"]

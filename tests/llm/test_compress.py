@@ -4,17 +4,22 @@ import errno
 import json
 import os
 import shutil
+import unicodedata
 
 import huggingface_hub
 import numpy as np
 import pytest
+import tokenizers
 from safetensors.numpy import load_file, save_file
 
 from spinkernels import llm
+from spinkernels.llm.calibration import openings
 from spinkernels.llm.config import read_config
 from spinkernels.llm.evaluation import divergences
+from spinkernels.llm.source import find_folder
+from spinkernels.llm.tokenizer import Tokenizer
 from spinkernels.llm.widths import choose_widths
-from tests.llm.folders import VOCABULARY, copied, edit_json, save_model
+from tests.llm.folders import VOCABULARY, byte_tokenizer, copied, edit_json, save_model
 from tests.mutations import mutated, with_odd_value
 from tests.support import assert_same_bits
 
@@ -29,6 +34,19 @@ def kl(original, model):
 def test_calibration_beats_rounding_to_nearest(checkpoint, model):
     original = llm.load(checkpoint, bits=None)
     assert kl(original, model) < 0.8 * kl(original, llm.load(checkpoint, bits=4))
+
+
+def test_samples_begin_in_several_scripts_as_far_as_the_tokenizer_has_them(
+    checkpoint, tmp_path, rng
+):
+    starts = openings(64, VOCABULARY, Tokenizer(find_folder(checkpoint)), rng)
+    phrases = [text for text in byte_tokenizer().decode_batch(starts) if len(text) > 1]
+    scripts = {unicodedata.name(text[0]).split()[0] for text in phrases if text[0].isalpha()}
+    assert scripts >= {"LATIN", "CYRILLIC", "CJK", "ARABIC", "DEVANAGARI"}
+
+    folder = copied(checkpoint, tmp_path)
+    tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, [])).save(str(folder / "tokenizer.json"))
+    assert all(openings(64, VOCABULARY, Tokenizer(find_folder(folder)), rng))
 
 
 def test_the_folder_holds_all_that_chat_needs_and_is_mapped(compressed, model):

@@ -17,16 +17,52 @@ _CHAT_EVERY = 4
 # Tokenising takes about 150 bytes of memory for each character, so a long text is cut to excerpts.
 _EXCERPT = 16_000
 _PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
+# Left alone, a model writes nearly all English and code. GPTQ would then move its errors to where
+# they harm other languages, whose KL would be up to twice what it is with these.
+_OTHER_LANGUAGES = (
+    "Als wir am nächsten Morgen",
+    "Il y a plusieurs raisons pour lesquelles",
+    "Según los datos de la última",
+    "Dopo la fine della guerra, gli",
+    "Não é possível dizer se os",
+    "Volgens de onderzoekers is het",
+    "Efter många år i utlandet flyttade hon",
+    "În ultimii ani, tot mai mulți",
+    "W małym mieście nad rzeką mieszkał",
+    "Když jsme se večer vrátili domů,",
+    "Bu nedenle şehirde yaşayan",
+    "Menurut laporan yang diterbitkan",
+    "Trong những năm gần đây,",
+    "В последние годы всё больше",
+    "Щоб приготувати цю страву, потрібно",
+    "Την επόμενη μέρα, οι κάτοικοι",
+    "随着时间的推移，人们",
+    "這個問題可以從三個方面",
+    "私たちが毎日使っている",
+    "그 다음 날 아침에 우리는",
+    "في السنوات الأخيرة،",
+    "در این مقاله به بررسی",
+    "पिछले कुछ वर्षों में",
+    "เมื่อหลายปีก่อน มี",
+)
 
 
 def openings(
     count: int, vocabulary: int, tokenizer: Tokenizer | None, rng: np.random.Generator
 ) -> list[list[int]]:
-    """How each sample begins: with a random token, or with a chat up to the user's first word."""
+    """How each sample begins: with a random token, a chat up to the user's first word, or a phrase.
+
+    The phrases, in other languages, take the last places of a batch that is mostly not theirs.
+    """
     begin = tokenizer.encode("", special_tokens=True)[:1] if tokenizer else []
     starts = [[*begin, int(token)] for token in rng.integers(vocabulary, size=count)]
     if tokenizer and (ids := _chat_opening(tokenizer)):
         starts[::_CHAT_EVERY] = [ids] * len(starts[::_CHAT_EVERY])
+    if tokenizer and count > 2 * len(_OTHER_LANGUAGES):
+        for place, phrase in enumerate(_OTHER_LANGUAGES, count - len(_OTHER_LANGUAGES)):
+            # A tokenizer may drop every character of a script that it lacks.
+            if ids := tokenizer.encode(phrase, special_tokens=False):
+                starts[place] = [*begin, *ids]
     check_ids([token for start in starts for token in start], vocabulary)
     return starts
 
