@@ -145,6 +145,12 @@ def test_a_config_is_refused_by_name(checkpoint, tmp_path, changes, message):
     assert list(tmp_path.iterdir()) == [folder]
 
 
+def test_a_compressed_model_ignores_the_name_of_its_sources_weights(compressed, model, tmp_path):
+    folder = copied(compressed, tmp_path)
+    edit_json(folder / "config.json", transformers_weights="tuned.safetensors")
+    assert_same_bits(llm.load(folder).logits(IDS), model.logits(IDS))
+
+
 def test_bad_weights_are_refused_by_name(checkpoint, tmp_path):
     path = copied(checkpoint, tmp_path) / "model.safetensors"
     tensors, name = load_file(path), "model.layers.1.mlp.up_proj.weight"

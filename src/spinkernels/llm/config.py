@@ -30,7 +30,6 @@ _ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen2": ("Qwen2ForCausalLM", _QWEN),
     "qwen3": ("Qwen3ForCausalLM", _QWEN | {"head_dim": 128}),
 }
-_USUAL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 # Far beyond any real model. They keep a damaged config from asking for endless work.
 _MOST_LAYERS, _LARGEST_HEAD, _MOST_POSITIONS = 1024, 1024, 1 << 30
@@ -121,8 +120,6 @@ def _refuse_unsupported(settings: dict[str, Any]) -> None:
         raise ValueError(f"{classes!r:.80} is not supported; {_ARCHITECTURES[kind][0]} is")
     if settings.get("auto_map"):
         raise ValueError("the model has code of its own (auto_map), which is never run")
-    if (named := settings.get("transformers_weights")) not in (None, *_USUAL_WEIGHTS):
-        raise ValueError(f"transformers_weights names {named!r:.60}; {_USUAL_WEIGHTS[0]} is read")
     if settings.get("is_causal") not in (None, True):
         raise ValueError("attention in both directions (is_causal is off) is not supported")
     if (scheme := settings.get("quantization_config") or settings.get("quantization")) is not None:

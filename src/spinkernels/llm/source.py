@@ -22,7 +22,8 @@ Source: TypeAlias = str | os.PathLike[str]
 #: The config's key, and the file of weights, that mark a compressed model.
 RECORD_KEY, COMPRESSED_WEIGHTS = "spinkernels_compression", "spinkernels.safetensors"
 
-_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+_USUAL_INDEX = f"{USUAL_FILE}.index.json"
+_WEIGHT_FILES = [USUAL_FILE, "model-*.safetensors", _USUAL_INDEX]
 _TEXT_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
@@ -88,7 +89,12 @@ def _read_folder(path: Path) -> Folder:
     texts = {name: (path / name).read_bytes() for name in _TEXT_FILES if (path / name).is_file()}
     with blaming(path / "config.json"):
         settings = json_object((path / "config.json").read_bytes(), "it")
-        return Folder(path, settings, read_config(settings), texts)
+        folder = Folder(path, settings, read_config(settings), texts)
+        named = settings.get("transformers_weights")
+        # A compressed model keeps its source's settings, but has a file of its own.
+        if not folder.is_compressed and named not in (None, USUAL_FILE, _USUAL_INDEX):
+            raise ValueError(f"transformers_weights names {named!r:.60}; {USUAL_FILE} is read")
+        return folder
 
 
 def check_tensors(config: Config, shapes: Mapping[str, tuple[int, ...]]) -> None:
