@@ -18,7 +18,7 @@ _CHAT_EVERY = 4
 _EXCERPT = 16_000
 _PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
 # Left alone, a model writes nearly all English and code. GPTQ would then move its errors to where
-# they harm other languages, whose KL would be up to twice what it is with these.
+# they harm other languages, whose KL would be over half as large again.
 _OTHER_LANGUAGES = (
     "Als wir am nächsten Morgen",
     "Il y a plusieurs raisons pour lesquelles",
