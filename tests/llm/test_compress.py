@@ -89,8 +89,9 @@ def test_four_bits_stay_within_the_bytes_of_q4_0():
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49152}
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "num_hidden_layers": 30}
     config = read_config({"model_type": "llama", "tie_word_embeddings": True, **sizes, **heads})
-    widths = choose_widths(config, 4)
-    bits = sum(np.prod(config.shapes[name]) * (b + (b < 8) / 8) for name, b in widths.items())
+    shapes = config.shapes | {"model.embed_tokens.weight": (49152 + 3072, 576)}
+    widths = choose_widths(config, 4, refined=3072)
+    bits = sum(np.prod(shapes[name]) * (b + (b < 8) / 8) for name, b in widths.items())
     assert 87e6 < bits / 8 < 89e6
 
 
@@ -174,8 +175,8 @@ def test_a_damaged_incomplete_or_newer_compressed_model(compressed, tmp_path):
     (folder / WEIGHTS).unlink()
     with pytest.raises(FileNotFoundError, match=f"incomplete: it lacks {WEIGHTS}"):
         llm.load(folder)
-    edit_json(folder / "config.json", spinkernels_compression={"version": 2})
-    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
+    edit_json(folder / "config.json", spinkernels_compression={"version": 3})
+    with pytest.raises(ValueError, match=r"version 3.*upgrade"):
         llm.load(folder)
     (folder / "config.json").unlink()
     with pytest.raises(FileNotFoundError, match=r"no config\.json"):

@@ -1,4 +1,4 @@
-"""Weights and compressed models that version 1 of their formats stored."""
+"""Weights and compressed models that each version of their formats stored."""
 
 import pickle
 
@@ -23,3 +23,10 @@ def test_a_compressed_model():
     with np.load(DATA / "products.npz") as expected:
         # On another target a last bit can tip an activation's rounding.
         assert np.linalg.norm(logits - expected["logits"]) <= 0.02 * np.linalg.norm(logits)
+
+
+def test_a_model_with_a_refinement():
+    logits, expected = llm.load(DATA / "refined").logits(range(32)), np.load(DATA / "refined.npy")
+    # By column, since the refinement changes only two.
+    errors, sizes = (np.linalg.norm(x, axis=0) for x in (logits - expected, expected))
+    assert (errors <= 0.03 * sizes).all()

@@ -15,6 +15,7 @@ from ..ops.attention import sixteen_bit_element
 from ..ops.norms import rms_norm
 from ..ops.weights import rotated_feedback, round_weight
 from ..weights.basis import basis_for
+from ..weights.rounding import Feedback
 from . import calibration
 from .cache import Cache, new_pages
 from .config import FINAL_NORM, TABLE, Config, in_layer
@@ -22,6 +23,7 @@ from .decoder import Decoder
 from .evaluation import divergences
 from .model import Model, load
 from .progress import Progress
+from .refinement import REFINED_IDS, commonest, refine, refined_count, refinement_of
 from .sampling import generator
 from .source import (
     COMPRESSED_WEIGHTS,
@@ -73,7 +75,7 @@ def compress(
         if folder.is_compressed:
             raise ValueError(f"{source} is already compressed; start from the original")
         with open_checkpoint(folder) as checkpoint, closing(Progress(progress)) as bar:
-            ids, held_out = _tokens(folder, checkpoint, bits, text, rng, bar)
+            ids, held_out = _tokens(folder, checkpoint, text, rng, bar)
             weights = _rounded(folder.config, checkpoint, ids, bits, seed, bar)
             recipe = {"bits": bits, "seed": seed, "calibration_tokens": ids.size}
             write_compressed(new, folder, weights, recipe)
@@ -87,19 +89,18 @@ def compress(
 def _tokens(
     folder: Folder,
     checkpoint: Checkpoint,
-    bits: int,
     text: str | None,
     rng: np.random.Generator,
     bar: Progress,
 ) -> tuple[Array, Array]:
-    """Those to calibrate on, and those to measure on. At 8 bits only a text asks for GPTQ."""
+    """Those to calibrate on, and those to measure on."""
     config, length = folder.config, min(calibration.LENGTH, folder.config.context)
     has_tokenizer = text is not None or "tokenizer.json" in folder.text_files
     tokenizer = Tokenizer(folder) if has_tokenizer else None
     given = None
     if tokenizer and text is not None:
         given = calibration.windows_of(text, tokenizer, length, config.vocabulary)
-    count = _HELD_OUT + (calibration.SEQUENCES if bits == 4 and given is None else 0)
+    count = _HELD_OUT + (calibration.SEQUENCES if given is None else 0)
     starts = calibration.openings(count, config.vocabulary, tokenizer, rng)
     bar.advance("Reading", 0)
     decoder = Decoder(config, rounded_to_nearest(config, checkpoint, 8))
@@ -112,13 +113,14 @@ class _RoundingDecoder(Decoder):
     """It rounds each matrix when it first has that matrix's input."""
 
     def __init__(self, config: Config, checkpoint: Checkpoint, bits: int, seed: int) -> None:
-        self._checkpoint, self._widths, self._seed = checkpoint, choose_widths(config, bits), seed
+        self._checkpoint, self._seed = checkpoint, seed
+        self._widths = choose_widths(config, bits, refined_count(config))
         self.rounded: dict[str, Any] = {
             n: checkpoint[n] for n in checkpoint if n not in self._widths
         }
         super().__init__(config, self.rounded)
 
-    def round(self, names: Sequence[str], inputs: Array | None) -> None:
+    def round(self, names: Sequence[str], inputs: Array | None) -> Feedback | None:
         width = self.config.shapes[names[0]][1]
         basis, feedback = basis_for(width, rotate=True, seed=self._seed), None
         if inputs is not None:
@@ -127,6 +129,18 @@ class _RoundingDecoder(Decoder):
         for name in names:
             matrix = self._checkpoint[name]
             self.rounded[name] = round_weight(matrix, self._widths[name], basis, feedback)
+        return feedback
+
+    def round_tables(self, ids: Array, hidden: Array) -> None:
+        """A tied table is rounded last, for its use as the head."""
+        config, rounded = self.config, self.rounded
+        normed = rms_norm(hidden, rounded[FINAL_NORM], config.eps)
+        inputs = {TABLE: None, config.head_name: normed}
+        feedbacks = {name: self.round([name], x) for name, x in inputs.items()}
+        rounded[REFINED_IDS] = common = commonest(config, ids, normed, rounded[config.head_name])
+        for name, feedback in feedbacks.items():
+            matrix = self._checkpoint[name]
+            rounded[refinement_of(name)] = refine(matrix, rounded[name], common, feedback)
 
     def project(self, x: Array, names: Sequence[str]) -> list[Array]:
         self.round([f"{name}.weight" for name in names], x)
@@ -148,21 +162,17 @@ def _through_layers(
 def _rounded(
     config: Config, checkpoint: Checkpoint, ids: Array, bits: int, seed: int, bar: Progress
 ) -> dict[str, Any]:
-    if not ids.size:
-        return rounded_to_nearest(config, checkpoint, bits, seed)
     decoder = _RoundingDecoder(config, checkpoint, bits, seed)
 
     def decoder_for(index: int) -> Decoder:
         bar.advance("Rounding", _LAYERS_SHARE / config.layers)
         return decoder
 
-    # A tied table is rounded last, for its use as the head.
     embedded = np.asarray(checkpoint[TABLE][ids], np.float32)
     hidden = _through_layers(config, decoder_for, embedded, sixteen_bit_element())
-    decoder.round([config.head_name], rms_norm(hidden, checkpoint[FINAL_NORM], config.eps))
-    if not config.is_tied:
-        decoder.round([TABLE], None)
-    return {name: decoder.rounded[name] for name in config.shapes}
+    decoder.round_tables(ids, hidden)
+    # In the order in which a token reads them.
+    return dict.fromkeys(config.shapes) | decoder.rounded
 
 
 def _divergence(config: Config, checkpoint: Checkpoint, compressed: Model, ids: Array) -> float:

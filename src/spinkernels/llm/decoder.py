@@ -18,6 +18,7 @@ from ..ops.norms import rms_norm
 from ..ops.weights import QuantizedWeight, read_rows
 from .cache import Cache
 from .config import DOWN, FINAL_NORM, GATE_UP, OUTPUT, QKV, TABLE, Config, in_layer
+from .refinement import REFINED_IDS, refinement_of, refinement_rows
 
 
 class Decoder:
@@ -38,9 +39,13 @@ class Decoder:
 
     def embed(self, ids: Array) -> Array:
         table = self.weights[TABLE]
-        if isinstance(table, QuantizedWeight):
-            return read_rows(table, ids.reshape(-1)).reshape(*ids.shape, -1)
-        return np.asarray(table[ids], np.float32)
+        if not isinstance(table, QuantizedWeight):
+            return np.asarray(table[ids], np.float32)
+        embedded = read_rows(table, ids.reshape(-1)).reshape(*ids.shape, -1)
+        if self.is_refined:
+            rows = self.refinement_rows[ids]
+            embedded[rows >= 0] += read_rows(self.weights[refinement_of(TABLE)], rows[rows >= 0])
+        return embedded
 
     def layer(self, index: int, hidden: Array, cache: Cache, pages: Array, position: int) -> Array:
         config, (sequences, tokens, _) = self.config, hidden.shape
@@ -68,7 +73,10 @@ class Decoder:
 
     def logits(self, hidden: Array) -> Array:
         normed = rms_norm(hidden, self.weights[FINAL_NORM], self.config.eps)
-        return self.project(normed, [self.config.head_name.removesuffix(".weight")])[0]
+        logits, *finer = self.project(normed, self.head_products)
+        for refinement in finer:
+            logits[..., self.weights[REFINED_IDS]] += refinement
+        return logits
 
     def write_logits(self, hidden: Array, out: Array) -> None:
         out[...] = self.logits(hidden)
@@ -77,6 +85,21 @@ class Decoder:
         """The products that share the input `x`."""
         weights = self.weights
         return [_product(x, weights[f"{n}.weight"], weights.get(f"{n}.bias")) for n in names]
+
+    @property
+    def is_refined(self) -> bool:
+        return REFINED_IDS in self.weights
+
+    @property
+    def head_products(self) -> list[str]:
+        """The head, and its refinement if it has one."""
+        head = self.config.head_name
+        names = [head, refinement_of(head)] if self.is_refined else [head]
+        return [name.removesuffix(".weight") for name in names]
+
+    @cached_property
+    def refinement_rows(self) -> Array:
+        return refinement_rows(self.config, self.weights[REFINED_IDS])
 
     @cached_property
     def nbytes(self) -> int:

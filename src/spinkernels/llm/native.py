@@ -27,6 +27,7 @@ from ..runtime.wiring import Group, Task, Wiring
 from .cache import Cache, new_pages
 from .config import DOWN, FINAL_NORM, GATE_UP, OUTPUT, QKV, TABLE, Config, in_layer
 from .decoder import Decoder
+from .refinement import REFINED_IDS, refinement_of
 
 # A prompt goes through in blocks of this many tokens, whose buffers stay in the caches.
 _BLOCK = 128
@@ -41,11 +42,11 @@ _ANGLES_AT_ONCE = 64
 _SEQUENCES_KEPT = 8
 
 
-def fused_head(decoder: Decoder) -> Pipeline:
-    """`Decoder.logits`, for all of a model's `NativeLayers` to share."""
-    config, weights = decoder.config, decoder.weights
-    norm = RMSNorm(weight=weights[FINAL_NORM], eps=config.eps)
-    return fuse(norm, Linear(weight=weights[config.head_name]))
+def fused_head(decoder: Decoder) -> list[Pipeline]:
+    """The products of `Decoder.logits`, for all of a model's `NativeLayers` to share."""
+    weights = decoder.weights
+    norm = RMSNorm(weight=weights[FINAL_NORM], eps=decoder.config.eps)
+    return [fuse(norm, Linear(weight=weights[f"{name}.weight"])) for name in decoder.head_products]
 
 
 def most_tokens(config: Config, threads: int) -> int:
@@ -84,7 +85,7 @@ class NativeLayers:
     """
 
     def __init__(
-        self, decoder: Decoder, head: Pipeline, cache: Cache, room: int, threads: int
+        self, decoder: Decoder, head: Sequence[Pipeline], cache: Cache, room: int, threads: int
     ) -> None:
         self._decoder, self._room, self._threads, config = decoder, room, threads, decoder.config
         self._buffers: dict[object, Array] = {}
@@ -100,18 +101,19 @@ class NativeLayers:
         self._cos, self._sin = self._angles
         #: A position, and rope's cosines and sines from there on.
         self._coming_angles = 0, self._angles[:, :0]
-        self._ids = np.zeros(room, np.int64)
+        self._ids, self._refinement_rows = np.zeros((2, room), np.int64)
         self._position, self._kept_position = np.zeros((2, 1), np.int64)
         # These stand in for each run's own pages.
         pages = new_pages(cache.layer_bytes(1))
-        table, self._head = decoder.weights[TABLE], head
-        packed, options = [*table.packed, table.signs], (*unpacking_options(table), FLOAT32)
-        self._add(self._task(plan_unpack, [self._ids], packed, self._hidden, *options))
+        self._head = head
+        self._add_lookup(TABLE, self._ids, adds=False)
+        if decoder.is_refined:
+            self._add_lookup(refinement_of(TABLE), self._refinement_rows, adds=True)
         for index, stand_in in enumerate(pages):
             self._add_layer(index, cache, stand_in)
         if room == 1:
-            names = {"head": config.head_name.removesuffix(".weight")}
-            (self._logits,) = self._add_products(names, [self._hidden], head.stages[:1], adds=False)
+            names, norm = {name: name for name in decoder.head_products}, head[0].stages[:1]
+            self._logits = self._add_products(names, [self._hidden], norm, adds=False)
         self.wiring = Wiring(self._groups, threads)
         self._page_slots = np.array([self.wiring.slots_of(stand_in) for stand_in in pages])
 
@@ -121,6 +123,8 @@ class NativeLayers:
         sequence = self.sequence(tokens, skipped)
         cache.reserve(position + tokens)
         self._ids[:tokens] = ids[0]
+        if self._decoder.is_refined:
+            self._refinement_rows[:tokens] = self._decoder.refinement_rows[ids[0]]
         self._angles[:, :tokens] = self._angles_from(position, tokens)
         self._position[0], self._kept_position[0] = position, position + skipped
         sequence.run(self._page_slots, cache.addresses)
@@ -129,9 +133,14 @@ class NativeLayers:
     def write_logits(self, hidden: Array, out: Array) -> None:
         """For rows of `forward`'s result. One token's are always wanted, so it has made them."""
         if self._room == 1:
-            out[...] = self._logits
+            out[...], *finer = self._logits
         else:
-            self._head(hidden, out=out)
+            self._head[0](hidden, out=out)
+            finer = [product(hidden) for product in self._head[1:]]
+        for refinement in finer:
+            # Row by row, this is several times as fast as indexing.
+            for logits, more in zip(out, refinement, strict=True):
+                np.add.at(logits, self._decoder.weights[REFINED_IDS], more)
 
     def sequence(self, tokens: int, skipped: int) -> NativeSequence:
         sequence = self._sequences.pop((tokens, skipped), None)
@@ -152,6 +161,11 @@ class NativeLayers:
             angles = self._decoder.angles(position, max(tokens, _ANGLES_AT_ONCE))
             first, known = self._coming_angles = position, np.stack(angles)
         return known[:, position - first : position - first + tokens]
+
+    def _add_lookup(self, name: str, rows: Array, *, adds: bool) -> None:
+        table = self._decoder.weights[name]
+        packed, options = [*table.packed, table.signs], (*unpacking_options(table), FLOAT32, adds)
+        self._add(self._task(plan_unpack, [rows], packed, self._hidden, *options))
 
     def _add_layer(self, index: int, cache: Cache, pages: Array) -> None:
         config, weights, position = self._decoder.config, self._decoder.weights, self._position

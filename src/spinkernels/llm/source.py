@@ -18,6 +18,7 @@ from ..ops.checks import FLOAT_DTYPES
 from .config import HEAD, TABLE, Config, read_config
 
 Source: TypeAlias = str | os.PathLike[str]
+Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 #: The config's key, and the file of weights, that mark a compressed model.
 RECORD_KEY, COMPRESSED_WEIGHTS = "spinkernels_compression", "spinkernels.safetensors"
@@ -97,12 +98,12 @@ def _read_folder(path: Path) -> Folder:
         return folder
 
 
-def check_tensors(config: Config, shapes: Mapping[str, tuple[int, ...]]) -> None:
-    if missing := {name: None for name in config.shapes if name not in shapes}:
+def check_tensors(expected: Shapes, shapes: Shapes) -> None:
+    if missing := {name: None for name in expected if name not in shapes}:
         raise ValueError(f"the model is incomplete: it lacks {listed(missing, 3)}")
-    if extra := {name: None for name in shapes if name not in config.shapes}:
+    if extra := {name: None for name in shapes if name not in expected}:
         raise ValueError(f"the model has tensors that its architecture lacks: {listed(extra, 3)}")
-    for name, wanted in config.shapes.items():
+    for name, wanted in expected.items():
         if shapes[name] != wanted:
             raise ValueError(f"{name} has shape {shapes[name]}, but the config says {wanted}")
 
@@ -161,5 +162,6 @@ def open_checkpoint(folder: Folder) -> Iterator[Checkpoint]:
             for name, tensor in tensors.items():
                 if tensor.dtype.name not in FLOAT_DTYPES and name in folder.config.shapes:
                     raise ValueError(f"{name} is {tensor.dtype}: the model is already quantised")
-            check_tensors(folder.config, {name: tensor.shape for name, tensor in tensors.items()})
+            shapes = {name: tensor.shape for name, tensor in tensors.items()}
+            check_tensors(folder.config.shapes, shapes)
         yield Checkpoint(tensors)

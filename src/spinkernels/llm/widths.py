@@ -9,7 +9,7 @@ from ..ops.arrays import Array
 from ..ops.weights import round_weight
 from ..weights.basis import basis_for
 from ..weights.packing import packed_layout
-from .config import Config
+from .config import TABLE, Config
 
 # From 4 bits, matrices are widened in this order while the bytes last. It is the order of the KL
 # that a byte saves in SmolLM2-135M.
@@ -28,6 +28,7 @@ _WIDENINGS = [
 ]
 # What a weight takes in the file's header.
 _HEADER_BYTES = 640
+_ID_BYTES = 8
 
 
 def checked_bits(bits: int) -> int:
@@ -49,28 +50,36 @@ def _budget(config: Config, matrices: Mapping[str, tuple[int, ...]]) -> float:
     return sum(math.prod(shape) * bits[name] / 8 for name, shape in matrices.items())
 
 
-def choose_widths(config: Config, bits: int) -> dict[str, int]:
+def choose_widths(config: Config, bits: int, refined: int = 0) -> dict[str, int]:
+    """`refined` rows of the table and of the head are stored twice, at the same width."""
     matrices = {name: shape for name, shape in config.shapes.items() if len(shape) == 2}
     widths = dict.fromkeys(matrices, bits)
     if bits == 8:
         return widths
     kinds = {name: name.split(".")[-2] for name in matrices} | {config.head_name: "head"}
-    spare = _budget(config, matrices) - sum(_stored_bytes(s, bits) for s in matrices.values())
+
+    def size(name: str, width: int) -> int:
+        shape, is_refined = matrices[name], refined and name in (TABLE, config.head_name)
+        shapes = [shape, (refined, shape[1])] if is_refined else [shape]
+        return sum(_stored_bytes(part, width) for part in shapes)
+
+    spare = _budget(config, matrices) - sum(size(name, bits) for name in matrices)
+    spare -= refined * _ID_BYTES
     for kind, wider in _WIDENINGS:
         names = [name for name in matrices if kinds[name] == kind]
         # The first and the last layers are twice as sensitive as the middle ones.
         for index in sorted(range(len(names)), key=lambda i: min(i, config.layers - 1 - i)):
-            name, shape = names[index], matrices[names[index]]
-            if (cost := _stored_bytes(shape, wider) - _stored_bytes(shape, widths[name])) <= spare:
+            name = names[index]
+            if (cost := size(name, wider) - size(name, widths[name])) <= spare:
                 widths[name], spare = wider, spare - cost
     return widths
 
 
 def rounded_to_nearest(
-    config: Config, checkpoint: Mapping[str, Array], bits: int, seed: int = 0
+    config: Config, checkpoint: Mapping[str, Array], bits: int
 ) -> dict[str, Any]:
     widths, weights = choose_widths(config, bits), dict[str, Any]()
     for name, tensor in checkpoint.items():
-        basis = basis_for(tensor.shape[-1], rotate=True, seed=seed)
+        basis = basis_for(tensor.shape[-1], rotate=True, seed=0)
         weights[name] = round_weight(tensor, widths[name], basis) if name in widths else tensor
     return weights

@@ -258,7 +258,7 @@ def round_weight(
 
 def read_rows(weight: QuantizedWeight, rows: Array, dtype: Any = "float32") -> Array:
     """The floats of these rows, in the original basis. The caller has checked the indices."""
-    options = (*unpacking_options(weight), dtype)
+    options = (*unpacking_options(weight), dtype, False)
     floats: Array = _UNPACK.call(options, None, rows, *weight.packed, weight.signs)
     return floats
 
@@ -272,8 +272,8 @@ def unpacking_options(weight: QuantizedWeight) -> tuple[int | None, ...]:
 
 
 def plan_unpack(indices: Spec, *specs_and_options: Any) -> Problem:
-    """After the weight's arrays and signs come its `unpacking_options`, and the result's dtype."""
-    rows, width, bits, columns, block, dtype = specs_and_options[4:]
+    """After the weight's arrays and signs come its `unpacking_options`, a dtype and "adds"."""
+    rows, width, bits, columns, block, dtype, adds = specs_and_options[4:]
     out = Spec((*indices.shape, width), checks.requested_dtype(dtype))
     element, rotation = checks.element_of(out.dtype), None
     inputs: dict[str, Spec | None] = {"indices": Spec(indices.shape, np.dtype(np.int64))}
@@ -289,7 +289,7 @@ def plan_unpack(indices: Spec, *specs_and_options: Any) -> Problem:
         indices.size,
         inputs | {scoped(0, "signs"): signs},
         {"out": out},
-        {"width": width, scoped(0, "scale"): scale},
+        {"width": width, "adds": adds, scoped(0, "scale"): scale},
     )
 
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import reduce
 
 from ...simd import memory
-from ...simd.control import loop
+from ...simd.control import loop, when
 from ...simd.elements import F32, I32, I64, U8, Element, compute_type
 from ...simd.kernel import Invocation
 from ...simd.program import Effort, program
 from ...simd.rows import Row, Span, vectors
-from ...simd.values import Index, Value, as_value, concatenate
+from ...simd.values import Index, Value, as_value, concatenate, where
 from ..hadamard.rows import HadamardRows
 from ..pipeline import Scope
 from .layout import GROUP, LARGEST_SCALE, LINE, PANEL, PIECES, QUAD, code_offset
@@ -18,7 +18,10 @@ from .layout import GROUP, LARGEST_SCALE, LINE, PANEL, PIECES, QUAD, code_offset
 
 @dataclass(frozen=True)
 class UnpackRows:
-    """An item is one of "indices", whose row goes to "out" at "width" elements."""
+    """An item is one of "indices", whose row goes to "out" at "width" elements.
+
+    With "adds" the row is added to what is there. A negative index is passed over.
+    """
 
     bits: int
     columns: int
@@ -28,18 +31,23 @@ class UnpackRows:
 
     def emit(self, call: Invocation) -> None:
         program().effort = Effort.LIGHT
-        compute, width = compute_type(self.output), call.integer("width")
-        work = call.scratch(compute, self.columns)
+        work = call.scratch(compute_type(self.output), self.columns)
         for item in loop(call.begin, call.end):
             row = memory.load(call.address("indices").advance(item, I64), I64)
-            for group in loop(0, self.columns // GROUP):
-                work[Span(group * GROUP, GROUP)] = self._integers(call, row, group).to(compute)
-            if self.rotation:
-                self.rotation.emit(Scope(call, 0, item, compute, [], [], True), [work], work)
-            scale = Row(call.address("row_scales"), F32, 0, compute)[row]
-            out = Row(call.address("out"), self.output, 0, compute).part(item * width, width)
-            for i in vectors(out, unroll=1):
-                out[i] = work[i] * scale
+            with when(row >= 0):
+                self._unpack(call, item, row, work)
+
+    def _unpack(self, call: Invocation, item: Index, row: Value, work: Row) -> None:
+        compute, width = compute_type(self.output), call.integer("width")
+        for group in loop(0, self.columns // GROUP):
+            work[Span(group * GROUP, GROUP)] = self._integers(call, row, group).to(compute)
+        if self.rotation:
+            self.rotation.emit(Scope(call, 0, item, compute, [], [], True), [work], work)
+        scale = Row(call.address("row_scales"), F32, 0, compute)[row]
+        out = Row(call.address("out"), self.output, 0, compute).part(item * width, width)
+        for i in vectors(out, unroll=1):
+            value = work[i] * scale
+            out[i] = where(call.integer("adds") != 0, out[i] + value, value)
 
     def _integers(self, call: Invocation, row: Value, group: Index) -> Value:
         """Code times group scale."""

@@ -1,0 +1,71 @@
+"""The second rounding of the commonest tokens' rows."""
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import spinkernels as sk
+from spinkernels import llm, reference
+from tests.llm.folders import VOCABULARY, copied, save_model
+from tests.support import assert_same_bits
+
+TEXT, WEIGHTS = "abracadabra " * 60, "spinkernels.safetensors"
+TABLE = "model.embed_tokens.weight"
+
+
+@pytest.fixture(scope="module", params=[True, False], ids=["tied", "untied"])
+def refined(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("refined")
+    save_model(folder / "original", tie_word_embeddings=request.param)
+    llm.compress(folder / "original", folder / "small", text=TEXT)
+    return llm.load(folder / "small"), load_file(folder / "original" / "model.safetensors")
+
+
+def test_common_tokens_are_read_and_predicted_more_exactly(refined, rng):
+    model, original = refined
+    decoder, common = model._decoder, model._decoder.weights["refined_ids"]
+    assert set(model.encode(TEXT, special_tokens=False)) <= set(common)
+    assert len(common) == 17
+
+    hidden = rng.standard_normal((1, 50, model._config.width), np.float32)
+    normed = reference.rms_norm(hidden[0], original["model.norm.weight"], model._config.eps)
+    head = original.get("lm_head.weight", original[TABLE])
+    for errors in (
+        decoder.embed(np.arange(VOCABULARY)[None])[0] - original[TABLE],
+        decoder.logits(hidden)[0].T - head @ normed.T,
+    ):
+        sizes = np.linalg.norm(errors, axis=1)
+        assert sizes[common].max() < np.delete(sizes, common).mean() / 4
+
+
+@pytest.mark.usefixtures("threads_for_any_job")
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_native_sequence_has_the_plain_decoders_bits(refined, rng, set_threads, threads):
+    model, _ = refined
+    ids, cache = rng.integers(VOCABULARY, size=150), model.new_cache()
+    ids[::2] = rng.choice(model._decoder.weights["refined_ids"], 75)
+    cache.reserve(len(ids))
+    expected = model._decoder.logits(model._decoder.forward(ids[None], cache, 0))[0]
+    set_threads(threads)
+    cache = model.new_cache()
+    pieces = [model.logits(piece, cache) for piece in np.split(ids, [1, 2, 3, 6])]
+    assert_same_bits(np.vstack(pieces), expected)
+    assert_same_bits(model.logits(ids, last_only=True), expected[-1:])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda ids: ids[::-1], "not a rising list"),
+        (lambda ids: ids - VOCABULARY, "not a rising list"),
+        (lambda ids: ids + VOCABULARY, "not a rising list"),
+        (lambda ids: ids.astype(np.float64), "not a rising list"),
+        (lambda ids: ids[1:], r"refinement\.weight has shape"),
+        (lambda ids: np.arange(len(ids)), "checksum"),
+    ],
+)
+def test_damaged_ids_are_refused(compressed, tmp_path, change, message):
+    weights = sk.load(path := copied(compressed, tmp_path) / WEIGHTS)
+    sk.save(path, weights | {"refined_ids": change(weights["refined_ids"])})
+    with pytest.raises(ValueError, match=message):
+        llm.load(path.parent)
