@@ -131,7 +131,7 @@ def test_a_long_text_is_not_tokenised_whole(checkpoint, model, tmp_path, capsys,
     windows = windows_of(text, model._tokenizer, 100, VOCABULARY)
     assert max(lengths) < len(text) / 2
     ends = [model.encode(end, special_tokens=False) for end in (text[:100], text[-100:])]
-    assert (windows.shape, windows[[0, -1]].tolist()) == ((64, 100), ends)
+    assert (windows.shape, windows[[0, -1]].tolist()) == ((128, 100), ends)
 
 
 def test_a_conversation_survives_ctrl_c_and_a_full_context(compressed, model, capsys, monkeypatch):
@@ -214,8 +214,6 @@ def test_a_real_model_keeps_its_quality(tmp_path, capsys):
     for text in ("docs/architecture.md", "src/spinkernels/llm/config.py"):
         words = "evaluate", tmp_path / "out", "--against", name, "--text", ROOT / text, "--json"
         assert json.loads(run(capsys, *words)[1])["kl"] <= 0.035
-    # Calibrating on English alone keeps more than two thirds of this error.
-    original, nearest = llm.load(name, bits=None), llm.load(name, bits=4)
+    original = llm.load(name, bits=None)
     runs = [original.encode(text) for text in OTHER_LANGUAGES]
-    kl = quality(llm.load(tmp_path / "out"), original, runs)["kl"]
-    assert kl <= 0.55 * quality(nearest, original, runs)["kl"]
+    assert quality(llm.load(tmp_path / "out"), original, runs)["kl"] <= 0.06

@@ -36,17 +36,25 @@ def test_calibration_beats_rounding_to_nearest(checkpoint, model):
     assert kl(original, model) < 0.8 * kl(original, llm.load(checkpoint, bits=4))
 
 
+def test_a_short_text_is_not_trusted_too_far(checkpoint, tmp_path):
+    """With its own Hessians alone, GPTQ would be worse than rounding to nearest."""
+    original = llm.load(checkpoint, bits=None)
+    llm.compress(checkpoint, tmp_path / "out", text="The quick brown fox jumps over a dog. " * 4)
+    nearest = llm.load(checkpoint, bits=4)
+    assert kl(original, llm.load(tmp_path / "out")) < 0.8 * kl(original, nearest)
+
+
 def test_samples_begin_in_several_scripts_as_far_as_the_tokenizer_has_them(
     checkpoint, tmp_path, rng
 ):
-    starts = openings(64, VOCABULARY, Tokenizer(find_folder(checkpoint)), rng)
+    starts = openings(128, VOCABULARY, Tokenizer(find_folder(checkpoint)), rng)
     phrases = [text for text in byte_tokenizer().decode_batch(starts) if len(text) > 1]
     scripts = {unicodedata.name(text[0]).split()[0] for text in phrases if text[0].isalpha()}
     assert scripts >= {"LATIN", "CYRILLIC", "CJK", "ARABIC", "DEVANAGARI"}
 
     folder = copied(checkpoint, tmp_path)
     tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, [])).save(str(folder / "tokenizer.json"))
-    assert all(openings(64, VOCABULARY, Tokenizer(find_folder(folder)), rng))
+    assert all(openings(128, VOCABULARY, Tokenizer(find_folder(folder)), rng))
 
 
 def test_the_folder_holds_all_that_chat_needs_and_is_mapped(compressed, model):
@@ -93,6 +101,18 @@ def test_four_bits_stay_within_the_bytes_of_q4_0():
     widths = choose_widths(config, 4, refined=3072)
     bits = sum(np.prod(shapes[name]) * (b + (b < 8) / 8) for name, b in widths.items())
     assert 87e6 < bits / 8 < 89e6
+
+
+def test_spare_bytes_go_to_the_outer_layers_and_to_small_sensitive_matrices():
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 49152}
+    settings = {"model_type": "llama", "num_hidden_layers": 24, "num_attention_heads": 32, **sizes}
+
+    def widths(kind, kv_heads):
+        chosen = choose_widths(read_config(settings | {"num_key_value_heads": kv_heads}), 4)
+        return [bits for name, bits in chosen.items() if kind in name]
+
+    assert widths("up_proj", 32)[::11] == [5, 4, 5]
+    assert (set(widths("k_proj", 32)), set(widths("k_proj", 2))) == ({4}, {5})
 
 
 def test_nothing_is_lost(checkpoint, compressed, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""The tokens that a model is calibrated on: its own samples, or a text."""
+"""What a model is calibrated on: its own samples or a text, and the Hessians that those give."""
 
 from collections.abc import Callable
 
@@ -11,11 +11,12 @@ from .decoder import Decoder
 from .sampling import draw
 from .tokenizer import Tokenizer
 
-SEQUENCES, LENGTH = 64, 256
+# Many short samples are more varied than a few long ones, and drift less into English.
+SEQUENCES, LENGTH = 128, 128
 # One sample in this many begins as a conversation does.
 _CHAT_EVERY = 4
 # Tokenising takes about 150 bytes of memory for each character, so a long text is cut to excerpts.
-_EXCERPT = 16_000
+_EXCERPT = 8_000
 _PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
 # Left alone, a model writes nearly all English and code. GPTQ would then move its errors to where
 # they harm other languages, whose KL would be over half as large again.
@@ -45,6 +46,7 @@ _OTHER_LANGUAGES = (
     "पिछले कुछ वर्षों में",
     "เมื่อหลายปีก่อน มี",
 )
+_PHRASES = _OTHER_LANGUAGES * 3
 
 
 def openings(
@@ -52,14 +54,14 @@ def openings(
 ) -> list[list[int]]:
     """How each sample begins: with a random token, a chat up to the user's first word, or a phrase.
 
-    The phrases, in other languages, take the last places of a batch that is mostly not theirs.
+    The phrases, in other languages, take the last places of a batch that has room for them all.
     """
     begin = tokenizer.encode("", special_tokens=True)[:1] if tokenizer else []
     starts = [[*begin, int(token)] for token in rng.integers(vocabulary, size=count)]
     if tokenizer and (ids := _chat_opening(tokenizer)):
         starts[::_CHAT_EVERY] = [ids] * len(starts[::_CHAT_EVERY])
-    if tokenizer and count > 2 * len(_OTHER_LANGUAGES):
-        for place, phrase in enumerate(_OTHER_LANGUAGES, count - len(_OTHER_LANGUAGES)):
+    if tokenizer and count > len(_PHRASES):
+        for place, phrase in enumerate(_PHRASES, count - len(_PHRASES)):
             # A tokenizer may drop every character of a script that it lacks.
             if ids := tokenizer.encode(phrase, special_tokens=False):
                 starts[place] = [*begin, *ids]
@@ -118,3 +120,17 @@ def windows_of(text: str, tokenizer: Tokenizer, length: int, vocabulary: int) ->
     check_ids(ids, vocabulary)
     starts = np.linspace(0, len(ids) - length, min(SEQUENCES, len(ids) // length), dtype=np.intp)
     return np.array([ids[start : start + length] for start in starts])
+
+
+def hessian_of(inputs: Array) -> Array:
+    """`inputs.T @ inputs`, as if there had been more tokens, whose channels were unrelated.
+
+    Few tokens for their width leave directions that seem unused, and GPTQ would move its errors
+    there. So for each channel, this adds one token with the channels' own sizes, and one with the
+    median size in all. At two tokens to a channel, that cuts the error by a sixth.
+    """
+    tokens, width = inputs.shape
+    hessian: Array = inputs.T @ inputs
+    energies = hessian.diagonal()
+    hessian[np.diag_indices(width)] += width / tokens * (energies + np.median(energies))
+    return hessian

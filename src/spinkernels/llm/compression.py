@@ -39,7 +39,7 @@ from .tokenizer import Tokenizer
 from .widths import checked_bits, choose_widths, rounded_to_nearest
 
 # Samples that only measure the result.
-_HELD_OUT = 4
+_HELD_OUT = 8
 # About the share of the time that each phase takes, for the estimate of what is left.
 _SAMPLING_SHARE, _LAYERS_SHARE = 0.3, 0.62
 
@@ -124,8 +124,7 @@ class _RoundingDecoder(Decoder):
         width = self.config.shapes[names[0]][1]
         basis, feedback = basis_for(width, rotate=True, seed=self._seed), None
         if inputs is not None:
-            rows = inputs.reshape(-1, width)
-            feedback = rotated_feedback(rows.T @ rows, basis)
+            feedback = rotated_feedback(calibration.hessian_of(inputs.reshape(-1, width)), basis)
         for name in names:
             matrix = self._checkpoint[name]
             self.rounded[name] = round_weight(matrix, self._widths[name], basis, feedback)

@@ -9,23 +9,23 @@ from ..ops.arrays import Array
 from ..ops.weights import round_weight
 from ..weights.basis import basis_for
 from ..weights.packing import packed_layout
-from .config import TABLE, Config
+from .config import DOWN, GATE_UP, OUTPUT, QKV, TABLE, Config, in_layer
 
-# From 4 bits, matrices are widened in this order while the bytes last. It is the order of the KL
-# that a byte saves in SmolLM2-135M.
-_WIDENINGS = [
-    ("v_proj", 5),
-    ("k_proj", 5),
-    ("head", 5),
-    ("down_proj", 5),
-    ("up_proj", 5),
-    ("o_proj", 5),
-    ("gate_proj", 5),
-    ("v_proj", 8),
-    ("q_proj", 5),
-    ("k_proj", 8),
-    ("embed_tokens", 5),
-]
+# The KL that all the matrices of a kind cause at one width, in SmolLM2-135M, over English and other
+# languages. SmolLM2-1.7B has nearly the same shares, though its kinds have quite other sizes.
+_SHARES = {
+    "down_proj": 1,
+    "up_proj": 0.85,
+    "gate_proj": 0.7,
+    "v_proj": 0.3,
+    "o_proj": 0.15,
+    "k_proj": 0.1,
+    "q_proj": 0.1,
+}
+# Likewise, once they are refined.
+_TABLE_SHARE = _HEAD_SHARE = 0.17
+# The outermost layers cause this much more than the mean, and the middle ones this much less.
+_DEPTH_SPREAD = 0.65
 # What a weight takes in the file's header.
 _HEADER_BYTES = 640
 _ID_BYTES = 8
@@ -50,13 +50,27 @@ def _budget(config: Config, matrices: Mapping[str, tuple[int, ...]]) -> float:
     return sum(math.prod(shape) * bits[name] / 8 for name, shape in matrices.items())
 
 
+def _harm(config: Config) -> dict[str, float]:
+    """Each matrix's part of the KL, if all had one width."""
+    harm = {TABLE: _TABLE_SHARE}
+    harm[config.head_name] = _HEAD_SHARE + config.is_tied * _TABLE_SHARE
+    for index in range(config.layers):
+        from_middle = abs((2 * index + 1) / config.layers - 1)
+        part = (1 + _DEPTH_SPREAD * (2 * from_middle - 1)) / config.layers
+        for product in QKV + OUTPUT + GATE_UP + DOWN:
+            harm[in_layer(index, f"{product}.weight")] = part * _SHARES[product.split(".")[1]]
+    return harm
+
+
 def choose_widths(config: Config, bits: int, refined: int = 0) -> dict[str, int]:
-    """`refined` rows of the table and of the head are stored twice, at the same width."""
+    """From 4 bits, matrices are widened while the bytes last, by what they gain for a byte.
+
+    `refined` rows of the table and of the head are stored twice, at the same width.
+    """
     matrices = {name: shape for name, shape in config.shapes.items() if len(shape) == 2}
     widths = dict.fromkeys(matrices, bits)
     if bits == 8:
         return widths
-    kinds = {name: name.split(".")[-2] for name in matrices} | {config.head_name: "head"}
 
     def size(name: str, width: int) -> int:
         shape, is_refined = matrices[name], refined and name in (TABLE, config.head_name)
@@ -65,11 +79,9 @@ def choose_widths(config: Config, bits: int, refined: int = 0) -> dict[str, int]
 
     spare = _budget(config, matrices) - sum(size(name, bits) for name in matrices)
     spare -= refined * _ID_BYTES
-    for kind, wider in _WIDENINGS:
-        names = [name for name in matrices if kinds[name] == kind]
-        # The first and the last layers are twice as sensitive as the middle ones.
-        for index in sorted(range(len(names)), key=lambda i: min(i, config.layers - 1 - i)):
-            name = names[index]
+    harm = _harm(config)
+    for wider in (5, 8):
+        for name in sorted(matrices, key=lambda name: size(name, bits) / harm[name]):
             if (cost := size(name, wider) - size(name, widths[name])) <= spare:
                 widths[name], spare = wider, spare - cost
     return widths
