@@ -1,13 +1,19 @@
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from spinkernels import llm
-from tests.llm.folders import save_model
+from tests.llm.folders import SPECIAL, save_model
 
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """A tiny Llama with a byte-level tokenizer. Copy it before changing it."""
-    return save_model(tmp_path_factory.mktemp("checkpoint"))
+    path = save_model(tmp_path_factory.mktemp("checkpoint")) / "model.safetensors"
+    weights = load_file(path)
+    # The compressed model differs between CPUs, and on none may it end an answer by chance.
+    weights["lm_head.weight"][SPECIAL.index("</s>")] = 0
+    save_file(weights, path, {"format": "pt"})
+    return path.parent
 
 
 @pytest.fixture(scope="session")

@@ -82,6 +82,12 @@ def test_a_template_that_insists_on_a_system_message(checkpoint, tmp_path):
     assert llm.compress(folder, tmp_path / "out", bits=8).kl < 0.01
 
 
+def test_eight_bits_are_calibrated_too(checkpoint, tmp_path):
+    original = llm.load(checkpoint, bits=None)
+    llm.compress(checkpoint, tmp_path / "out", bits=8)
+    assert kl(original, llm.load(tmp_path / "out")) < 0.9 * kl(original, llm.load(checkpoint))
+
+
 def test_a_folder_that_was_saved_twice(checkpoint, tmp_path):
     folder, expected = tmp_path / "twice", llm.load(checkpoint).logits([1, 2])
     save_model(folder, shard_size="100KB")
@@ -113,6 +119,13 @@ def test_spare_bytes_go_to_the_outer_layers_and_to_small_sensitive_matrices():
 
     assert widths("up_proj", 32)[::11] == [5, 4, 5]
     assert (set(widths("k_proj", 32)), set(widths("k_proj", 2))) == ({4}, {5})
+
+
+def test_a_large_head_is_widened_sooner_if_it_has_no_refinement():
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 128256}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "num_hidden_layers": 16}
+    config = read_config({"model_type": "llama", "tie_word_embeddings": True, **sizes, **heads})
+    assert [choose_widths(config, 4, rows)[config.head_name] for rows in (0, 8016)] == [5, 4]
 
 
 def test_nothing_is_lost(checkpoint, compressed, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ from safetensors.numpy import load_file
 
 import spinkernels as sk
 from spinkernels import llm, reference
+from spinkernels.llm.refinement import commonest
 from tests.llm.folders import VOCABULARY, copied, save_model
 from tests.support import assert_same_bits
 
@@ -24,7 +25,7 @@ def refined(request, tmp_path_factory):
 def test_common_tokens_are_read_and_predicted_more_exactly(refined, rng):
     model, original = refined
     decoder, common = model._decoder, model._decoder.weights["refined_ids"]
-    assert set(model.encode(TEXT, special_tokens=False)) <= set(common)
+    assert set(model.encode(TEXT + "[user]")) <= set(common)
     assert len(common) == 17
 
     hidden = rng.standard_normal((1, 50, model._config.width), np.float32)
@@ -36,6 +37,38 @@ def test_common_tokens_are_read_and_predicted_more_exactly(refined, rng):
     ):
         sizes = np.linalg.norm(errors, axis=1)
         assert sizes[common].max() < np.delete(sizes, common).mean() / 4
+
+
+def test_the_heads_refinement_is_calibrated_too(refined):
+    model, original = refined
+    decoder, weights = model._decoder, model._decoder.weights
+    cache, ids = model.new_cache(), model.encode(TEXT, special_tokens=False)[:128]
+    cache.reserve(len(ids))
+    hidden = decoder.forward(np.array([ids]), cache, 0)[0]
+    normed = reference.rms_norm(hidden, original["model.norm.weight"], model._config.eps)
+    head, finer = (np.asarray(weights[f"{name}.weight"]) for name in decoder.head_products)
+    errors = (head - original[model._config.head_name])[weights["refined_ids"]] + finer
+    # Errors that ignore the inputs would give 1.
+    ratio = np.linalg.norm(normed @ errors.T) / np.linalg.norm(errors) / np.linalg.norm(normed)
+    assert ratio * np.sqrt(model._config.width) < 0.8
+
+
+def test_a_token_that_is_only_predicted_is_common_too(model, rng):
+    head = rng.standard_normal((VOCABULARY, model._config.width), np.float32)
+    read, predicted = np.arange(10), np.arange(200, 207)
+    normed = np.repeat(head[predicted], 20, axis=0)
+    common = commonest(model._config, read, [], normed, sk.quantize_weight(head))
+    assert common.tolist() == [*read, *predicted]
+
+
+def test_the_refinement_is_paid_for_within_the_bytes_of_q4_0(tmp_path):
+    sizes = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
+    original = load_file(save_model(tmp_path / "original", **sizes) / "model.safetensors")
+    bits = {name: 4.5 if tensor.ndim == 2 else 32 for name, tensor in original.items()}
+    bits["lm_head.weight"] = 6.5625
+    q4_0 = sum(original[name].size * bits[name] / 8 for name in original)
+    size = llm.compress(tmp_path / "original", tmp_path / "small", text=TEXT).bytes_after
+    assert 0.95 * q4_0 < size <= q4_0
 
 
 @pytest.mark.usefixtures("threads_for_any_job")

@@ -56,7 +56,7 @@ def openings(
 
     The phrases, in other languages, take the last places of a batch that has room for them all.
     """
-    begin = tokenizer.encode("", special_tokens=True)[:1] if tokenizer else []
+    begin = _begin(tokenizer) if tokenizer else []
     starts = [[*begin, int(token)] for token in rng.integers(vocabulary, size=count)]
     if tokenizer and (ids := _chat_opening(tokenizer)):
         starts[::_CHAT_EVERY] = [ids] * len(starts[::_CHAT_EVERY])
@@ -67,6 +67,15 @@ def openings(
                 starts[place] = [*begin, *ids]
     check_ids([token for start in starts for token in start], vocabulary)
     return starts
+
+
+def usual_opening(tokenizer: Tokenizer) -> list[int]:
+    """Tokens that most prompts begin with, and that a text does not hold."""
+    return _begin(tokenizer) + _chat_opening(tokenizer)
+
+
+def _begin(tokenizer: Tokenizer) -> list[int]:
+    return tokenizer.encode("", special_tokens=True)[:1]
 
 
 def _chat_opening(tokenizer: Tokenizer) -> list[int]:

@@ -28,7 +28,6 @@ from .sampling import generator
 from .source import (
     COMPRESSED_WEIGHTS,
     Checkpoint,
-    Folder,
     Source,
     find_folder,
     local_path,
@@ -75,8 +74,11 @@ def compress(
         if folder.is_compressed:
             raise ValueError(f"{source} is already compressed; start from the original")
         with open_checkpoint(folder) as checkpoint, closing(Progress(progress)) as bar:
-            ids, held_out = _tokens(folder, checkpoint, text, rng, bar)
-            weights = _rounded(folder.config, checkpoint, ids, bits, seed, bar)
+            has_tokenizer = text is not None or "tokenizer.json" in folder.text_files
+            tokenizer = Tokenizer(folder) if has_tokenizer else None
+            ids, held_out = _tokens(folder.config, checkpoint, tokenizer, text, rng, bar)
+            opening = calibration.usual_opening(tokenizer) if tokenizer else []
+            weights = _rounded(folder.config, checkpoint, ids, opening, bits, seed, bar)
             recipe = {"bits": bits, "seed": seed, "calibration_tokens": ids.size}
             write_compressed(new, folder, weights, recipe)
             del weights
@@ -87,17 +89,15 @@ def compress(
 
 
 def _tokens(
-    folder: Folder,
+    config: Config,
     checkpoint: Checkpoint,
+    tokenizer: Tokenizer | None,
     text: str | None,
     rng: np.random.Generator,
     bar: Progress,
 ) -> tuple[Array, Array]:
     """Those to calibrate on, and those to measure on."""
-    config, length = folder.config, min(calibration.LENGTH, folder.config.context)
-    has_tokenizer = text is not None or "tokenizer.json" in folder.text_files
-    tokenizer = Tokenizer(folder) if has_tokenizer else None
-    given = None
+    length, given = min(calibration.LENGTH, config.context), None
     if tokenizer and text is not None:
         given = calibration.windows_of(text, tokenizer, length, config.vocabulary)
     count = _HELD_OUT + (calibration.SEQUENCES if given is None else 0)
@@ -130,13 +130,14 @@ class _RoundingDecoder(Decoder):
             self.rounded[name] = round_weight(matrix, self._widths[name], basis, feedback)
         return feedback
 
-    def round_tables(self, ids: Array, hidden: Array) -> None:
+    def round_tables(self, ids: Array, opening: list[int], hidden: Array) -> None:
         """A tied table is rounded last, for its use as the head."""
         config, rounded = self.config, self.rounded
         normed = rms_norm(hidden, rounded[FINAL_NORM], config.eps)
         inputs = {TABLE: None, config.head_name: normed}
         feedbacks = {name: self.round([name], x) for name, x in inputs.items()}
-        rounded[REFINED_IDS] = common = commonest(config, ids, normed, rounded[config.head_name])
+        head = rounded[config.head_name]
+        rounded[REFINED_IDS] = common = commonest(config, ids, opening, normed, head)
         for name, feedback in feedbacks.items():
             matrix = self._checkpoint[name]
             rounded[refinement_of(name)] = refine(matrix, rounded[name], common, feedback)
@@ -159,7 +160,13 @@ def _through_layers(
 
 
 def _rounded(
-    config: Config, checkpoint: Checkpoint, ids: Array, bits: int, seed: int, bar: Progress
+    config: Config,
+    checkpoint: Checkpoint,
+    ids: Array,
+    opening: list[int],
+    bits: int,
+    seed: int,
+    bar: Progress,
 ) -> dict[str, Any]:
     decoder = _RoundingDecoder(config, checkpoint, bits, seed)
 
@@ -169,7 +176,7 @@ def _rounded(
 
     embedded = np.asarray(checkpoint[TABLE][ids], np.float32)
     hidden = _through_layers(config, decoder_for, embedded, sixteen_bit_element())
-    decoder.round_tables(ids, hidden)
+    decoder.round_tables(ids, opening, hidden)
     # In the order in which a token reads them.
     return dict.fromkeys(config.shapes) | decoder.rounded
 

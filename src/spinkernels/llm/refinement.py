@@ -34,9 +34,12 @@ def refinement_shapes(config: Config, count: int) -> dict[str, tuple[int, ...]]:
     return dict.fromkeys(names, (count, config.width))
 
 
-def commonest(config: Config, ids: Array, normed: Array, head: QuantizedWeight) -> Array:
-    """The tokens that are read or predicted most, where `normed` is the head's input for `ids`."""
+def commonest(
+    config: Config, ids: Array, opening: list[int], normed: Array, head: QuantizedWeight
+) -> Array:
+    """Those of `opening`, and those most often in `ids` or predicted from the head's input."""
     uses = np.bincount(ids.reshape(-1), minlength=config.vocabulary).astype(np.float64)
+    uses[opening] = np.inf
     rows = normed.reshape(-1, config.width)[::_STRIDE]
     for at in range(0, len(rows), _PIECE):
         logits = linear(rows[at : at + _PIECE], head)

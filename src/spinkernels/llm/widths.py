@@ -22,8 +22,8 @@ _SHARES = {
     "k_proj": 0.1,
     "q_proj": 0.1,
 }
-# Likewise, once they are refined.
-_TABLE_SHARE = _HEAD_SHARE = 0.17
+# Likewise for each of the table and the head, with a refinement and without.
+_REFINED_SHARE, _UNREFINED_SHARE = 0.17, 0.5
 # The outermost layers cause this much more than the mean, and the middle ones this much less.
 _DEPTH_SPREAD = 0.65
 # What a weight takes in the file's header.
@@ -50,10 +50,9 @@ def _budget(config: Config, matrices: Mapping[str, tuple[int, ...]]) -> float:
     return sum(math.prod(shape) * bits[name] / 8 for name, shape in matrices.items())
 
 
-def _harm(config: Config) -> dict[str, float]:
+def _harm(config: Config, table_share: float) -> dict[str, float]:
     """Each matrix's part of the KL, if all had one width."""
-    harm = {TABLE: _TABLE_SHARE}
-    harm[config.head_name] = _HEAD_SHARE + config.is_tied * _TABLE_SHARE
+    harm = dict.fromkeys([TABLE, config.head_name], table_share * (1 + config.is_tied))
     for index in range(config.layers):
         from_middle = abs((2 * index + 1) / config.layers - 1)
         part = (1 + _DEPTH_SPREAD * (2 * from_middle - 1)) / config.layers
@@ -79,7 +78,7 @@ def choose_widths(config: Config, bits: int, refined: int = 0) -> dict[str, int]
 
     spare = _budget(config, matrices) - sum(size(name, bits) for name in matrices)
     spare -= refined * _ID_BYTES
-    harm = _harm(config)
+    harm = _harm(config, _REFINED_SHARE if refined else _UNREFINED_SHARE)
     for wider in (5, 8):
         for name in sorted(matrices, key=lambda name: size(name, bits) / harm[name]):
             if (cost := size(name, wider) - size(name, widths[name])) <= spare:
