@@ -177,7 +177,7 @@ def _rounded(
     embedded = np.asarray(checkpoint[TABLE][ids], np.float32)
     hidden = _through_layers(config, decoder_for, embedded, sixteen_bit_element())
     decoder.round_tables(ids, opening, hidden)
-    # In the order in which a token reads them.
+    # In the order of the layers, with the refinement last.
     return dict.fromkeys(config.shapes) | decoder.rounded
 
 

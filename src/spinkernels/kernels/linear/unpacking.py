@@ -10,7 +10,7 @@ from ...simd.elements import F32, I32, I64, U8, Element, compute_type
 from ...simd.kernel import Invocation
 from ...simd.program import Effort, program
 from ...simd.rows import Row, Span, vectors
-from ...simd.values import Index, Value, as_value, concatenate, where
+from ...simd.values import Index, Value, as_value, concatenate
 from ..hadamard.rows import HadamardRows
 from ..pipeline import Scope
 from .layout import GROUP, LARGEST_SCALE, LINE, PANEL, PIECES, QUAD, code_offset
@@ -45,9 +45,12 @@ class UnpackRows:
             self.rotation.emit(Scope(call, 0, item, compute, [], [], True), [work], work)
         scale = Row(call.address("row_scales"), F32, 0, compute)[row]
         out = Row(call.address("out"), self.output, 0, compute).part(item * width, width)
-        for i in vectors(out, unroll=1):
-            value = work[i] * scale
-            out[i] = where(call.integer("adds") != 0, out[i] + value, value)
+        with when(call.integer("adds") == 0):
+            for i in vectors(out, unroll=1):
+                out[i] = work[i] * scale
+        with when(call.integer("adds") != 0):
+            for i in vectors(out, unroll=1):
+                out[i] = out[i] + work[i] * scale
 
     def _integers(self, call: Invocation, row: Value, group: Index) -> Value:
         """Code times group scale."""
