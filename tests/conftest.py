@@ -24,6 +24,8 @@ settings.register_profile("quick", max_examples=60, **_SEEDED)
 settings.register_profile("long", max_examples=5000, **_SEEDED)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
+# The tests compile for themselves, and leave the user's cache alone.
+os.environ["SPINKERNELS_CACHE"] = ""
 # Beside other tests threads seldom pay, but a test that asks for them must get them.
 payoff._MOST_DEBT_SECONDS = payoff._MOST_LOSSES = math.inf
 

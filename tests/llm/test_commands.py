@@ -63,6 +63,21 @@ def test_a_prompt_given_or_piped(compressed, model, capsys, monkeypatch):
     assert run(capsys, "chat", compressed, *GREEDY)[:2] == (0, out)
 
 
+@pytest.mark.parametrize(("tokens", "rate"), [(8, "4.0"), (2, "0.1")])
+def test_the_rate_leaves_out_loading_kernels(compressed, capsys, monkeypatch, tokens, rate):
+    now = [0.0]
+
+    def chat(self, messages, cache, **_):
+        for seconds in [10, 10, *[0.25] * 6][:tokens]:
+            cache.ids.append(0)
+            now[0] += seconds
+            yield "a"
+
+    monkeypatch.setattr(llm.Model, "chat", chat)
+    monkeypatch.setattr("time.perf_counter", lambda: now[0])
+    assert run(capsys, "chat", compressed, "--prompt", "a")[2] == f"[{rate} tokens a second]\n"
+
+
 def test_a_pipe_is_read_as_a_file_is(compressed, model, capsys, monkeypatch):
     def piping(data):
         pipe = data and io.TextIOWrapper(io.BytesIO(data), "latin-1", newline="\n")

@@ -97,17 +97,20 @@ def _tell(text: str, end: str = "\n") -> None:
 
 def _answer(model: Any, messages: list[Any], options: dict[str, Any], pieces: list[str]) -> None:
     """`pieces` collects the answer, so that the caller has it even after an interrupt."""
-    first = None
+    # The rate is from the second piece if more follow, since that one waits for its kernels.
+    cache, starts = options["cache"], list[tuple[float, int]]()
     try:
         for piece in model.chat(messages, **options):
-            first = first or (time.perf_counter(), len(options["cache"]))
+            if len(starts) < 2:
+                starts.append((time.perf_counter(), len(cache)))
             pieces.append(piece)
             print(piece, end="", flush=True)
     finally:
-        if first:
+        if starts:
             print(flush=True)
-    if first and (tokens := len(options["cache"]) - first[1]):
-        _tell(f"[{tokens / (time.perf_counter() - first[0]):.1f} tokens a second]")
+    if usable := [start for start in starts if start[1] < len(cache)]:
+        began, before = usable[-1]
+        _tell(f"[{(len(cache) - before) / (time.perf_counter() - began):.1f} tokens a second]")
 
 
 def _converse(model: Any, opening: list[dict[str, str]], options: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-for _library in ("tokenizers", "huggingface_hub", "jinja2"):
+for _library in ("tokenizers", "huggingface_hub", "jinja2", "platformdirs"):
     if find_spec(_library) is None:
         raise ImportError(
             f"spinkernels.llm needs {_library}: run pip install '.[llm]' in the folder of "

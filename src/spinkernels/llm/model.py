@@ -9,12 +9,14 @@ from itertools import takewhile
 from typing import Any
 
 import numpy as np
+import platformdirs
 
 from ..ops import checks
 from ..ops.arrays import Array, as_array
 from ..ops.attention import sixteen_bit_element
 from ..ops.weights import QuantizedWeight
 from ..runtime.cpus import most_threads_at_once
+from ..runtime.kept_code import keep_by_default_in
 from ..runtime.threads import get_num_threads
 from .cache import Cache, int8_where_safe
 from .config import TABLE
@@ -44,6 +46,8 @@ def load(source: Source, *, bits: int | None = 8, kv_bits: int = 16) -> "Model":
     if checks.integer(kv_bits, "kv_bits") not in (8, 16):
         raise ValueError(f"kv_bits must be 16 or 8, not {kv_bits}")
     folder = find_folder(source)
+    # Compiling takes longer than all the rest of a start, and than a small model's short answer.
+    keep_by_default_in(platformdirs.user_cache_dir("spinkernels", appauthor=False))
     if folder.is_compressed:
         return Model(folder, map_compressed(folder), kv_bits)
     with open_checkpoint(folder) as checkpoint:

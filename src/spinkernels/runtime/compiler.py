@@ -5,14 +5,17 @@ import os
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from itertools import count
 from typing import Any, NamedTuple, TypeVar
+
+import llvmlite
 
 from ..simd.kernel import Kernel, ScratchSize, Signature, emit_kernel
 from ..simd.program import Effort, Program
 from ..simd.target import Target
 from .cpython import keep_forever
+from .kept_code import kept_or_compiled
 from .symbols import undefined_symbols
 
 T = TypeVar("T")
@@ -161,23 +164,38 @@ _serial_numbers = count()
 
 
 def unique_name(stem: str) -> str:
-    return f"spinkernels_{stem}_{next(_serial_numbers)}"
+    return f"spinkernels_{stem}_{next(_serial_numbers):012}"
 
 
-def load(program: Program, name: str, imports: Mapping[str, int] | None = None) -> int:
-    """Compile a program into this process and return the address of its function `name`."""
+def _supply(imports: Mapping[str, int]) -> list[str]:
+    """Make these symbols known, and list all those that loaded code may use."""
     known = {"memcpy": function_address(ctypes.memmove), "memset": function_address(ctypes.memset)}
+    llvm = binding()
+    for symbol, address in {**known, **imports}.items():
+        if not llvm.address_of_symbol(symbol):
+            llvm.add_symbol(symbol, address)
+    # On Windows, LLVM probes a frame of 4 KiB or more by calling this, and supplies it itself.
+    probes = [symbol for symbol in ["__chkstk"] if llvm.address_of_symbol(symbol)]
+    return [*known, *imports, *probes]
+
+
+def _link(engine: Any, code: bytes, name: str) -> int:
+    engine.add_object_file(binding().ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return int(engine.get_function_address(name))
+
+
+def load(program: Program, name: str, imports: Mapping[str, int]) -> int:
+    """Compile a program into this process and return the address of its function `name`."""
     with _lock:
-        llvm, engine = binding(), _engine(program.target)
-        for symbol, address in {**known, **(imports or {})}.items():
-            if not llvm.address_of_symbol(symbol):
-                llvm.add_symbol(symbol, address)
-        # On Windows, LLVM probes a frame of 4 KiB or more by calling this, and supplies it itself.
-        probes = [symbol for symbol in ["__chkstk"] if llvm.address_of_symbol(symbol)]
-        code = object_code(program, [*known, *(imports or ()), *probes], jit=True)
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        return int(engine.get_function_address(name))
+        engine = _engine(program.target)
+        return _link(engine, object_code(program, _supply(imports), jit=True), name)
+
+
+def _all_that_is_compiled(program: Program) -> str:
+    """This file's options are left out, since any of them gives code that does the same."""
+    target, versions = program.target, (llvmlite.__version__, binding().llvm_version_info)
+    return f"{versions} {target.cpu} {target.extensions} {program.effort}\n{program.module}"
 
 
 class LoadedKernel(NamedTuple):
@@ -191,11 +209,17 @@ _loaded: list[LoadedKernel] = []
 @compiled_once
 def load_kernel(kernel: Kernel, signature: Signature, target: Target) -> LoadedKernel:
     program, name = Program(target), unique_name("kernel")
-    _, scratch = emit_kernel(program, name, kernel, signature)
-    _loaded.append(LoadedKernel(load(program, name), scratch))
+    # Kept code must not depend on the order of loading, so it has a stand-in of the name's length.
+    stand_in = "spinkernels_kernel_".ljust(len(name), "x")
+    _, scratch = emit_kernel(program, stand_in, kernel, signature)
+    engine = _engine(target)
+    compile = partial(object_code, program, _supply({}), jit=True)
+    code = kept_or_compiled(partial(_all_that_is_compiled, program), compile)
+    address = _link(engine, code.replace(stand_in.encode(), name.encode()), name)
+    _loaded.append(LoadedKernel(address, scratch))
     return _loaded[-1]
 
 
 def compilation_count() -> int:
-    """How many kernels this process has compiled."""
+    """How many kernels this process has loaded, whether or not their code was kept."""
     return len(_loaded)

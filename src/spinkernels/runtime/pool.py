@@ -51,7 +51,7 @@ def _count_poll(polls: Variable) -> Value:
     """Give way now and then, and say whether it is time to sleep."""
     polls.value += 1
     with when(polls.value % (_POLLS // _TIMES_TO_GIVE_WAY) == 0):
-        scheduler.give_way()
+        scheduler.give_way(as_value(scheduler.in_libc("sched_yield")))
     return polls.value > _POLLS
 
 

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from ..simd.target import Target
 from .compiler import load_kernel
 from .plan import Plan, Problem, Spec
-from .walk import COUNTER_WORDS, STREAM_FIELDS, Walk
+from .walk import COUNTER_WORDS, STREAM_FIELDS, Walk, system_addresses
 from .wiring import Task, Wiring
 
 _Array: TypeAlias = NDArray[Any]
@@ -96,6 +96,7 @@ class NativeSequence:
             "threads": wiring.threads,
             "cost_between_breaks": _COST_BETWEEN_BREAKS,
             "spare_bytes": max(each.scratch_bytes for each in loaded),
+            **system_addresses(),
         }
         runner = Problem(
             Walk(),

@@ -9,6 +9,7 @@ threads take breaks between pieces. A break lasts only if the thread's time slic
 import ctypes
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from ..simd import memory
 from ..simd.control import Repeat, Variable, loop, when
@@ -38,6 +39,16 @@ _WARMED_BYTES = 64 * 1024
 # A wait longer than some tens of microseconds means that a thread has lost its core, perhaps to
 # this one. If giving way does not end it, a nap frees this core for that thread to move to.
 _SPINS, _SPINS_GIVING_WAY, _NAP_MICROSECONDS = 3000, 200, 50
+
+
+@cache
+def system_addresses() -> dict[str, int]:
+    """They differ from process to process, so they are arguments, and the code can be kept."""
+    return {
+        **{name: scheduler.in_libc(name) for name in ("sched_yield", "clock_gettime")},
+        "timed_wait": function_address(ctypes.pythonapi.PyThread_acquire_lock_timed),
+        "held_lock": held_lock(),
+    }
 
 
 @dataclass(frozen=True)
@@ -82,7 +93,7 @@ def _take_part(
                     # Counted first, so that the others can go on without this thread.
                     _counter(invocation, 0).atomic("add", "count", finished.value)
                     finished.value = since_break.value = as_value(0)
-                    scheduler.end_time_slice_if_due()
+                    scheduler.end_time_slice_if_due(invocation.integer("clock_gettime"))
         with when(finished.value > 0):
             # The last to finish is the one that all wait for, so it looks at no other cursor.
             before = _counter(invocation, 0).atomic("add", "count", finished.value)
@@ -116,15 +127,15 @@ def _wait(invocation: Invocation, after: Value, stream: Words, warmed: Variable)
             memory.pause()
         spins.value += 1
         with when(spins.value > _SPINS):
-            scheduler.give_way()
+            scheduler.give_way(invocation.integer("sched_yield"))
         with when(spins.value > _SPINS + _SPINS_GIVING_WAY):
-            _nap()
+            _nap(invocation)
 
 
-def _nap() -> None:
+def _nap(invocation: Invocation) -> None:
     """Python's portable way to sleep without the GIL: a timed wait for a lock never freed."""
-    wait, uninterrupted = ctypes.pythonapi.PyThread_acquire_lock_timed, constant(0, I32)
-    call(as_value(function_address(wait)), I32, held_lock(), _NAP_MICROSECONDS, uninterrupted)
+    lock, uninterrupted = invocation.integer("held_lock"), constant(0, I32)
+    call(invocation.integer("timed_wait"), I32, lock, _NAP_MICROSECONDS, uninterrupted)
 
 
 def _prepare(invocation: Invocation, group: Words, tasks: Value, me: Index) -> None:

@@ -1,0 +1,34 @@
+"""A model's kernels are kept from one process to the next."""
+
+import os
+import sys
+
+import pytest
+
+from tests.support import run_python
+
+LOGITS = """
+    import spinkernels as sk
+    from spinkernels import llm
+    sk.set_num_threads(2)
+    model = llm.load({source!r}, kv_bits={kv_bits})
+    cache = model.new_cache()
+    for ids in range(50), range(4), [7]:
+        print(model.logits(ids, cache).tobytes().hex())
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="its cache folder does not follow HOME")
+@pytest.mark.parametrize(("source", "kv_bits"), [("compressed", 16), ("checkpoint", 8)])
+def test_a_second_process_compiles_no_kernel(source, kv_bits, request, tmp_path):
+    script = LOGITS.format(source=str(request.getfixturevalue(source)), kv_bits=kv_bits)
+    env = {**os.environ, "HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    del env["SPINKERNELS_CACHE"]
+
+    def run(hash_seed):
+        logits = run_python(script, env | {"PYTHONHASHSEED": hash_seed})
+        return logits, {path: path.stat().st_ino for path in tmp_path.rglob("spinkernels/*")}
+
+    first = run("1")
+    assert len(first[1]) > 8
+    assert run("2") == first
