@@ -81,6 +81,30 @@ def test_rotation_tames_outliers_and_rows_keep_their_own_scale(rng):
     assert all(error(restored[i], weight[i]) <= 0.11 for i in range(32) if i != 3)
 
 
+@pytest.mark.parametrize("dtype", [*FLOATS, ">f4"])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_weight_of_many_pieces(rng, dtype, bits):
+    weight = (rng.standard_normal((2100, 256)) * 10 ** rng.uniform(-3, 3, (2100, 1))).astype(dtype)
+    back = sk.dequantize(sk.quantize_weight(weight, bits))
+    apart = [sk.dequantize(sk.quantize_weight(rows, bits)) for rows in np.split(weight, 21)]
+    assert_same_bits(back, np.vstack(apart))
+    assert error(back, weight) < {4: 0.11, 8: 0.01}[bits]
+    for value in np.nan, -np.nan, np.inf, -np.inf:
+        weight[2099, 7] = value
+        with pytest.raises(ValueError, match=rf"weight\[2099, 7\] is {value}"):
+            sk.quantize_weight(weight, bits)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("power", [-149, -127, 123])
+def test_rows_at_the_ends_of_float32s_range(dtype, power):
+    row = np.resize([-8.0, 7, 0, 1], 64)
+    weight = np.stack([row, row * 2.0**power]).astype(dtype)
+    back = sk.dequantize(sk.quantize_weight(weight, 8, rotate=False), "float64")
+    # A row's scale is a float32, which is 0 for the smallest.
+    np.testing.assert_allclose(back[1], back[0] * 2.0**power, rtol=1e-5, atol=2.0**-146)
+
+
 def test_gptq_lowers_the_error_of_the_outputs(rng):
     weight = rng.standard_normal((40, 300), np.float32)
     x = (

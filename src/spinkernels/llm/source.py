@@ -15,6 +15,7 @@ from ..files.sharded import USUAL_FILE
 from ..files.stored import Stored
 from ..ops.arrays import Array
 from ..ops.checks import FLOAT_DTYPES
+from ..ops.weights import row_peaks
 from .config import HEAD, TABLE, Config, read_config
 
 Source: TypeAlias = str | os.PathLike[str]
@@ -117,8 +118,7 @@ class Checkpoint(Mapping[str, Array]):
     def __getitem__(self, name: str) -> Array:
         """A vector as float32, and a matrix in its stored type, which is often half the size."""
         tensor = self._tensors[name].read()
-        rows = tensor.reshape(-1, tensor.shape[-1])
-        if not all(np.isfinite(rows[at : at + 256]).all() for at in range(0, len(rows), 256)):
+        if not np.isfinite(row_peaks(tensor.reshape(-1, tensor.shape[-1]))).all():
             raise ValueError(f"the model is damaged: {name} holds a NaN or an infinity")
         return tensor if tensor.ndim == 2 else tensor.astype(np.float32)
 

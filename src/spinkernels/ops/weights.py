@@ -26,7 +26,7 @@ VERSION = 1
 
 # Rows are rounded in pieces: of this many elements, which stay in the cache, or for GPTQ, whose
 # every column costs a dozen NumPy calls, of this many rows.
-_NEAREST_ELEMENTS, _GPTQ_ROWS = 1 << 16, 4096
+_NEAREST_ELEMENTS, _GPTQ_ROWS = 1 << 18, 4096
 # A float32 scale holds any step of a weight whose largest magnitude is in this range.
 _SMALLEST_PEAK, _LARGEST_PEAK = 1e-38, float(np.finfo(np.float32).max)
 # That of bfloat16, the coarser of the two half types.
@@ -184,26 +184,41 @@ def _float_matrix(value: Any, name: str) -> Array:
     return matrix
 
 
-def _widened(piece: Array) -> Array:
-    is_wide = piece.dtype.itemsize > 4
-    return piece.astype(np.float64 if is_wide else np.float32, copy=False)
+def row_peaks(matrix: Array) -> Array:
+    """Each row's largest magnitude, or a NaN if it holds one.
 
-
-def _row_peaks(matrix: Array, name: str) -> Array:
-    peaks, step = np.empty(len(matrix)), max(1, _NEAREST_ELEMENTS // matrix.shape[1])
+    Magnitudes are in the order of their bits, and NumPy compares those far faster than half types.
+    """
+    peaks = np.empty(len(matrix), checks.float_dtype(matrix.dtype, "matrix"))
+    bits, step = peaks.view(f"u{peaks.itemsize}"), max(1, _NEAREST_ELEMENTS // matrix.shape[1])
+    without_sign = np.iinfo(bits.dtype).max >> 1
     for start in range(0, len(matrix), step):
-        peaks[start : start + step] = np.abs(_widened(matrix[start : start + step])).max(axis=1)
-    if not np.isfinite(peaks).all():
-        row = int(np.argmin(np.isfinite(peaks)))
-        column = int(np.argmin(np.isfinite(_widened(matrix[row]))))
-        raise ValueError(f"{name}[{row}, {column}] is {matrix[row, column]}; it must be finite")
+        piece = matrix[start : start + step].astype(peaks.dtype, copy=False).view(bits.dtype)
+        bits[start : start + step] = (piece & without_sign).max(axis=1)
     return peaks
 
 
-def _in_basis(piece: Array, exponents: Any, basis: Basis) -> Array:
-    """The rows over 2^exponents, so that nothing overflows, padded and rotated."""
+def _finite_peaks(matrix: Array, name: str) -> Array:
+    """In the type that the matrix is scaled in."""
+    peaks = row_peaks(matrix)
+    if not np.isfinite(peaks).all():
+        row = int(np.argmin(np.isfinite(peaks)))
+        column = int(np.argmin(np.isfinite(matrix[row].astype(peaks.dtype))))
+        raise ValueError(f"{name}[{row}, {column}] is {matrix[row, column]}; it must be finite")
+    return peaks.astype(np.float64 if matrix.itemsize > 4 else np.float32)
+
+
+def _normalising_factors(peaks: Array) -> Array:
+    """Powers of two that bring the peaks near 1, so that nothing overflows."""
+    most = -np.finfo(peaks.dtype).minexp
+    factors: Array = np.ldexp(np.ones_like(peaks), -np.frexp(peaks)[1].clip(-most, most))
+    return factors
+
+
+def _in_basis(piece: Array, factors: Any, basis: Basis) -> Array:
+    """The rows times the factors, padded and rotated."""
     rows = np.zeros((len(piece), basis.columns), np.float32)
-    np.ldexp(_widened(piece), -exponents, out=rows[:, : piece.shape[1]], casting="same_kind")
+    np.multiply(piece, factors, out=rows[:, : piece.shape[1]], dtype=factors.dtype)
     if basis.block is not None:
         hadamard(rows, signs=basis.signs, block=basis.block, out=rows)
     return rows
@@ -211,9 +226,9 @@ def _in_basis(piece: Array, exponents: Any, basis: Basis) -> Array:
 
 def rotated_feedback(hessian: Array, basis: Basis) -> Feedback:
     """What GPTQ needs for every weight that takes these inputs."""
-    exponent = np.frexp(_row_peaks(hessian, "hessian").max())[1]
-    half = _in_basis(hessian, exponent, basis)
-    rotated = _in_basis(half.T, 0, basis)
+    factor = _normalising_factors(_finite_peaks(hessian, "hessian").max(keepdims=True))
+    half = _in_basis(hessian, factor, basis)
+    rotated = _in_basis(half.T, np.float32(1), basis)
     np.subtract(rotated[: len(half)], rotated.T[: len(half)], out=half)
     norm = float(np.linalg.norm(rotated))
     if np.linalg.norm(half) > 0.02 * norm:
@@ -235,21 +250,21 @@ def round_weight(
     weight: Array, bits: int, basis: Basis, feedback: Feedback | None = None
 ) -> QuantizedWeight:
     """`quantize_weight`, once its options are checked. It takes 5 bits too."""
-    peaks = _row_peaks(weight, "weight")
-    peak = peaks.max(initial=0)
+    peaks = _finite_peaks(weight, "weight")
+    peak = float(peaks.max(initial=0))
     if peak and not _SMALLEST_PEAK <= peak <= _LARGEST_PEAK:
         raise ValueError(f"weight's largest magnitude, {peak:.3g}, is outside float32's range")
-    exponents = np.frexp(peaks)[1]
+    factors = _normalising_factors(peaks)
     packed = _empty_packed(len(weight), basis.columns, bits)
     step = _GPTQ_ROWS if feedback else PANEL * max(1, _NEAREST_ELEMENTS // PANEL // basis.columns)
     for start in range(0, len(weight), step):
         piece = slice(start, start + step)
-        rows = _in_basis(weight[piece], exponents[piece, None], basis)
+        rows = _in_basis(weight[piece], factors[piece, None], basis)
         codes, group_scales, row_scales = (
             round_with_feedback(rows, bits, feedback) if feedback else round_to_nearest(rows, bits)
         )
         with np.errstate(over="ignore"):
-            row_scales = np.ldexp(row_scales, exponents[piece])
+            row_scales = (row_scales / factors[piece]).astype(np.float32)
         if not np.isfinite(row_scales).all():
             raise ValueError("weight is too large: once rotated, it is outside float32's range")
         pack_into(packed, start, Rounded(codes, group_scales, row_scales), bits)

@@ -51,8 +51,9 @@ def packed_layout(rows: int, columns: int, bits: int) -> dict[str, tuple[tuple[i
 
 def _in_panels(array: NDArray[Any]) -> NDArray[Any]:
     """(rows, ...) as (panels, ..., PANEL), with zeros for the missing rows."""
-    padded = np.pad(array, [(0, -len(array) % PANEL)] + [(0, 0)] * (array.ndim - 1))
-    return np.moveaxis(padded.reshape(len(padded) // PANEL, PANEL, *array.shape[1:]), 1, -1)
+    if missing := -len(array) % PANEL:
+        array = np.pad(array, [(0, missing)] + [(0, 0)] * (array.ndim - 1))
+    return np.moveaxis(array.reshape(len(array) // PANEL, PANEL, *array.shape[1:]), 1, -1)
 
 
 def pack_into(packed: Packed, first_row: int, rounded: Rounded, bits: int) -> None:
@@ -63,12 +64,13 @@ def pack_into(packed: Packed, first_row: int, rounded: Rounded, bits: int) -> No
     panels = slice(first_row // PANEL, first_row // PANEL + len(quads))
     lines = packed.codes[panels].view(_WORD)
     packed.row_scales[first_row : first_row + rows] = rounded.row_scales
+    if bits == 8:
+        lines[...] = quads
+        return
     lines[...] = 0
     for quad, pieces in enumerate(PIECES[bits]):
         for line, shift, mask in pieces:
             lines[:, :, line] |= (quads[:, :, quad] & mask * _EACH_BYTE) << shift
-    if bits == 8:
-        return
     scales = _in_panels(rounded.group_scales - 1)
     packed.group_scales[panels] = scales[:, ::2] | scales[:, 1::2] << 4
 

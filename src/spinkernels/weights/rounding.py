@@ -68,10 +68,10 @@ def _candidates(group: Floats, bits: int) -> Floats:
     return scales.clip(1, LARGEST_SCALE[bits])
 
 
-def _nearest_codes(values: Floats, scales: Floats | float, bits: int) -> Floats:
-    codes: Floats = values / scales
-    limit = code_offset(bits)
-    return np.minimum(np.maximum(np.rint(codes, codes), -limit, out=codes), limit - 1, out=codes)
+def _nearest_codes(steps: Floats, bits: int) -> Floats:
+    """In place, from values over their scales."""
+    limit = np.float32(code_offset(bits))
+    return np.rint(steps, steps).clip(-limit, limit - 1, out=steps)
 
 
 def round_to_nearest(weight: Floats, bits: int) -> Rounded:
@@ -79,16 +79,16 @@ def round_to_nearest(weight: Floats, bits: int) -> Rounded:
     values, row_scales = _in_row_units(weight, bits)
     groups = np.ones((len(weight), weight.shape[1] // GROUP), np.uint8)
     if bits == 8:
-        return Rounded(_nearest_codes(values, 1, bits).astype(np.int8), groups, row_scales)
+        return Rounded(_nearest_codes(values, bits).astype(np.int8), groups, row_scales)
     side_by_side = np.ascontiguousarray(values.reshape(-1, GROUP).T)
     candidates, losses = _candidates(side_by_side, bits), []
     for scales in candidates:
-        errors = _nearest_codes(side_by_side, scales, bits)
+        errors = _nearest_codes(side_by_side / scales, bits)
         errors *= scales
         errors -= side_by_side
         losses.append(np.einsum("kn,kn->n", errors, errors))
     best = np.choose(np.argmin(losses, axis=0), candidates)
-    codes = _nearest_codes(side_by_side, best, bits).astype(np.int8).T.reshape(weight.shape)
+    codes = _nearest_codes(side_by_side / best, bits).astype(np.int8).T.reshape(weight.shape)
     return Rounded(codes, best.astype(np.uint8).reshape(groups.shape), row_scales)
 
 
@@ -123,7 +123,7 @@ def _round_group(
     for column in range(GROUP):
         target = (within.lower[column, :column] @ flat_errors[:column]).reshape(scales.shape)
         target += targets[column]
-        codes[column] = _nearest_codes(target, scales, bits)
+        codes[column] = _nearest_codes(target / scales, bits)
         rounded = codes[column] * scales
         np.subtract(values[column], rounded, out=errors[column])
         target -= rounded
