@@ -145,7 +145,7 @@ def test_a_long_text_is_not_tokenised_whole(checkpoint, model, tmp_path, capsys,
     assert max(lengths) < 2000
     windows = windows_of(text, model._tokenizer, 100, VOCABULARY)
     assert max(lengths) < len(text) / 2
-    ends = [model.encode(end, special_tokens=False) for end in (text[:100], text[-100:])]
+    ends = [model.encode(end) for end in (text[:99], text[-99:])]
     assert (windows.shape, windows[[0, -1]].tolist()) == ((128, 100), ends)
 
 

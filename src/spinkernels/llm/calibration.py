@@ -119,16 +119,18 @@ def sample(
 
 
 def windows_of(text: str, tokenizer: Tokenizer, length: int, vocabulary: int) -> Array:
-    """Up to `SEQUENCES` runs of tokens, spread evenly over the text."""
+    """Up to `SEQUENCES` runs of tokens, spread evenly over the text.."""
     if len(text) > SEQUENCES * _EXCERPT:
         firsts = np.linspace(0, len(text) - _EXCERPT, SEQUENCES, dtype=np.intp)
         text = "".join(text[first : first + _EXCERPT] for first in firsts)
     ids = tokenizer.encode(text, special_tokens=False)
     if len(ids) < length:
         raise ValueError(f"the text has {len(ids)} tokens; calibration needs at least {length}")
-    check_ids(ids, vocabulary)
-    starts = np.linspace(0, len(ids) - length, min(SEQUENCES, len(ids) // length), dtype=np.intp)
-    return np.array([ids[start : start + length] for start in starts])
+    begin, count = _begin(tokenizer), min(SEQUENCES, len(ids) // length)
+    check_ids(begin + ids, vocabulary)
+    taken = length - len(begin)
+    starts = np.linspace(0, len(ids) - taken, count, dtype=np.intp)
+    return np.array([begin + ids[start : start + taken] for start in starts])
 
 
 def hessian_of(inputs: Array) -> Array:
