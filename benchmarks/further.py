@@ -169,8 +169,8 @@ def speedup_beside_a_busy_core():
 
 
 def _in_fresh_process(source):
-    # With bytecode cached, as it is in an installed package.
-    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
+    # With bytecode cached, as it is in an installed package, but with no kernels kept.
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "SPINKERNELS_CACHE": ""}
     command = [sys.executable, "-c", f"import json\n{source}"]
     return json.loads(subprocess.check_output(command, env=environment))
 

@@ -5,6 +5,7 @@ python3 tools/dev.py benchmark-llm --text FILE --work FOLDER
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from timeit import timeit
 
 import numpy as np
@@ -23,6 +25,7 @@ from spinkernels.llm import evaluation
 from spinkernels.llm.native import NativeLayers
 from spinkernels.llm.source import COMPRESSED_WEIGHTS, find_folder
 from spinkernels.ops.plans import plan_for
+from spinkernels.runtime.kept_code import FOLDER_VARIABLE
 
 from . import answers, language_report, limits
 from . import llama_cpp_peer as peer
@@ -219,20 +222,33 @@ def beside_a_busy_core(files, rounds):
     return np.concatenate([*own, np.maximum(plain, flash)]).tolist()
 
 
+def _seconds_to_answer(command, env):
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    began = time.perf_counter()
+    with subprocess.Popen(command, env=env, **streams) as program:
+        assert program.stdout.read(1)
+        seconds = time.perf_counter() - began
+        program.kill()
+    return seconds
+
+
 def start(files):
-    """Seconds from the command to the first piece of an answer, and bytes beyond the model's."""
-    command = [sys.executable, "-m", "spinkernels", "chat", files.ours(), "--prompt", "Hello"]
-    times = []
+    """Seconds from the command to the first piece of an answer, and bytes beyond the model's.
+
+    The times are the first, a later one, a later one uncompressed, and llama.cpp's or None.
+    """
+    chat = [sys.executable, "-m", "spinkernels", "chat", "--prompt", "Hello"]
+    ours, uncompressed = [*chat, files.ours()], [*chat, find_folder(files.name).path]
+    theirs, rounds = peer.completion_command(files.gguf("Q4_0"), "Hello"), []
     for _ in range(5):
-        began = time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as chat:
-            assert chat.stdout.read(1)
-            times.append(time.perf_counter() - began)
-            chat.kill()
-    return [
-        min(times),
-        int(subprocess.check_output([sys.executable, "-c", _PEAK_MEMORY, files.ours()])),
-    ]
+        with TemporaryDirectory() as kernels:
+            run = partial(_seconds_to_answer, env={**os.environ, FOLDER_VARIABLE: kernels})
+            first, later, _, rounding = map(run, [ours, ours, uncompressed, uncompressed])
+            rounds.append([first, later, rounding, theirs and run(theirs)])
+    # Compiling takes memory too.
+    command, env = [sys.executable, "-c", _PEAK_MEMORY, files.ours()], {FOLDER_VARIABLE: ""}
+    peak = int(subprocess.check_output(command, env=os.environ | env))
+    return [*(times[0] and min(times) for times in zip(*rounds, strict=True)), peak]
 
 
 def profile(files, length):

@@ -36,6 +36,11 @@ def _busy_row(model, *rates):
     return [model, *(f"{a[0] / b[0]:.2f}, {a[1] / b[1]:.2f}" for a, b in pairs)]
 
 
+def _start_row(model, *figures):
+    *times, size = figures
+    return [model, *(f"{t:.1f} s" if t else "" for t in times), f"{size / 1e6:.0f} MB"]
+
+
 def write(results):
     """`results` holds, for each model and each part of the benchmark, its rows."""
 
@@ -43,12 +48,13 @@ def write(results):
         return [(m, *row) for p in parts for m, kept in results.items() for row in kept.get(p, [])]
 
     facts, version = machine_facts(), metadata.version("llama-cpp-python")
-    machine = (
-        f"CPU: {facts['CPU']}, target {facts['target'].split()[0]}. llama-cpp-python {version}."
-    )
+    cpu = f"CPU: {facts['CPU']}, target {facts['target'].split()[0]}."
+    machine = f"{cpu} llama-cpp-python {version}."
     speeds = ["Model", "Prompt", "Threads", "Prompt, tokens a second", "Ratio"]
     speeds += ["Tokens a second after it", "Ratio", "Of a plain read", "Over ik_llama.cpp"]
     steps = ["Model", "After", "Products", "Attention", "Norms, gate and rounding", "Other"]
+    starts = ["Model", "First start", "Later starts", "Uncompressed, later", "llama.cpp"]
+    starts += ["Peak memory beyond weights and cache"]
     fill_in(
         speed=f"{machine}\n\n{table(speeds, (_speed_row(*row) for row in rows('speed', 'long')))}",
         short=table(
@@ -67,14 +73,7 @@ def write(results):
             ["Model", "Method", "MB", "KL"],
             ([m, how, f"{size / 1e6:.1f}", f"{kl:.4f}"] for m, how, size, kl in rows("quality")),
         ),
-        start=table(
-            [
-                "Model",
-                "From the command to the first token",
-                "Peak memory beyond weights and cache",
-            ],
-            ([m, f"{seconds:.1f} s", f"{size / 1e6:.0f} MB"] for m, seconds, size in rows("start")),
-        ),
+        start=f"{cpu}\n\n{table(starts, (_start_row(*row) for row in rows('start')))}",
         profile=table(
             steps,
             ([m, f"{n:,}", *(f"{t:.2f} ms" for t in times)] for m, n, *times in rows("profile")),

@@ -75,6 +75,13 @@ def quantize_by_importance(source, importance, path, kind):
     subprocess.run(command, check=True, capture_output=True)
 
 
+def completion_command(path, prompt):
+    """Its quickest start, or None without the program. Python's start would count against it."""
+    options = ["-no-cnv", "--no-display-prompt", "--no-warmup", "--ctx-size", str(_BATCH)]
+    program = shutil.which("llama-completion")
+    return program and [program, "-m", path, "-p", prompt, *options]
+
+
 def weight_bytes(path):
     return sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors)
 
