@@ -36,8 +36,8 @@ def _busy_row(model, *rates):
     return [model, *(f"{a[0] / b[0]:.2f}, {a[1] / b[1]:.2f}" for a, b in pairs)]
 
 
-def _start_row(model, *figures):
-    *times, size = figures
+def _start_row(model, first, later, uncompressed, theirs, size):
+    times = first, later, uncompressed, theirs
     return [model, *(f"{t:.1f} s" if t else "" for t in times), f"{size / 1e6:.0f} MB"]
 
 

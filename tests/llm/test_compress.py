@@ -13,7 +13,7 @@ import tokenizers
 from safetensors.numpy import load_file, save_file
 
 from spinkernels import llm
-from spinkernels.llm.calibration import openings
+from spinkernels.llm.calibration import openings, windows_of
 from spinkernels.llm.config import read_config
 from spinkernels.llm.evaluation import divergences
 from spinkernels.llm.source import find_folder
@@ -55,6 +55,16 @@ def test_samples_begin_in_several_scripts_as_far_as_the_tokenizer_has_them(
     folder = copied(checkpoint, tmp_path)
     tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, [])).save(str(folder / "tokenizer.json"))
     assert all(openings(128, VOCABULARY, Tokenizer(find_folder(folder)), rng))
+
+
+@pytest.mark.parametrize(("form", "begin"), [("<s> $A </s>", [0]), ("$A </s>", []), ("$A", [])])
+def test_a_texts_windows_begin_as_prompts_do(checkpoint, tmp_path, form, begin):
+    folder, tokenizer = copied(checkpoint, tmp_path), byte_tokenizer()
+    special = [("<s>", 0), ("</s>", 1)]
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(form, None, special)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    windows = windows_of("b" * 20, Tokenizer(find_folder(folder)), 8, VOCABULARY)
+    assert windows.tolist() == [(begin + [tokenizer.token_to_id("b")] * 8)[:8]] * 2
 
 
 def test_the_folder_holds_all_that_chat_needs_and_is_mapped(compressed, model):

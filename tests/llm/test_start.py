@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from spinkernels import llm
+from spinkernels.runtime import kept_code
 from tests.support import run_python
 
 LOGITS = """
@@ -32,3 +34,13 @@ def test_a_second_process_compiles_no_kernel(source, kv_bits, request, tmp_path)
     first = run("1")
     assert len(first[1]) > 8
     assert run("2") == first
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="its cache folder does not follow HOME")
+def test_a_user_without_a_home_keeps_nothing(compressed, monkeypatch):
+    for name in "HOME", "XDG_CACHE_HOME":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.setattr(kept_code, "_default_folder", "")
+    assert llm.load(compressed).nbytes
+    assert not kept_code._default_folder

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import scipy.linalg
+import torch
 
 import spinkernels as sk
 from spinkernels.ops.weights import round_weight
@@ -103,6 +104,16 @@ def test_rows_at_the_ends_of_float32s_range(dtype, power):
     back = sk.dequantize(sk.quantize_weight(weight, 8, rotate=False), "float64")
     # A row's scale is a float32, which is 0 for the smallest.
     np.testing.assert_allclose(back[1], back[0] * 2.0**power, rtol=1e-5, atol=2.0**-146)
+
+
+def test_the_largest_rows_where_subnormals_are_flushed():
+    weight = np.full((1, 64), 1e38, np.float32)
+    torch.set_flush_denormal(True)
+    try:
+        rounded = sk.quantize_weight(weight, 8, rotate=False)
+    finally:
+        torch.set_flush_denormal(False)
+    assert error(sk.dequantize(rounded), weight) < 0.005
 
 
 def test_gptq_lowers_the_error_of_the_outputs(rng):

@@ -112,10 +112,26 @@ def test_another_users_file_is_not_run(folder, is_compiled, monkeypatch):
 
 def test_a_folder_that_cannot_be_made_costs_one_warning(folder, is_compiled):
     folder.parent.touch()
-    with pytest.warns(UserWarning, match="kernels .*set SPINKERNELS_CACHE") as caught:
+    with pytest.warns(UserWarning, match="set SPINKERNELS_CACHE") as caught:
         compiled = [is_compiled(Store(1)), is_compiled(Store(1))]
     assert (compiled, len(caught)) == ([True, True], 1)
     assert str(folder) in str(caught[0].message)
+
+
+@pytest.mark.filterwarnings("error")
+def test_as_an_error_the_warning_comes_once_too(folder, is_compiled):
+    folder.parent.touch()
+    with pytest.raises(UserWarning):
+        is_compiled(Store(1))
+    assert is_compiled(Store(1))
+
+
+@posix
+def test_a_folder_may_be_named_from_home(tmp_path, is_compiled, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("SPINKERNELS_CACHE", "~/kernels")
+    is_compiled(Store(1))
+    assert len(list(tmp_path.glob("kernels/*"))) == 1
 
 
 def test_an_empty_name_keeps_nothing(tmp_path, is_compiled, monkeypatch):

@@ -75,7 +75,9 @@ def usual_opening(tokenizer: Tokenizer) -> list[int]:
 
 
 def _begin(tokenizer: Tokenizer) -> list[int]:
-    return tokenizer.encode("", special_tokens=True)[:1]
+    """The token that comes before any text. Some tokenizers add one only after it, or none."""
+    added = tokenizer.encode("", special_tokens=True)[:1]
+    return added if tokenizer.encode("a", special_tokens=True)[:1] == added else []
 
 
 def _chat_opening(tokenizer: Tokenizer) -> list[int]:
@@ -119,7 +121,7 @@ def sample(
 
 
 def windows_of(text: str, tokenizer: Tokenizer, length: int, vocabulary: int) -> Array:
-    """Up to `SEQUENCES` runs of tokens, spread evenly over the text.."""
+    """Up to `SEQUENCES` runs of tokens, spread evenly over the text, and begun as prompts are."""
     if len(text) > SEQUENCES * _EXCERPT:
         firsts = np.linspace(0, len(text) - _EXCERPT, SEQUENCES, dtype=np.intp)
         text = "".join(text[first : first + _EXCERPT] for first in firsts)

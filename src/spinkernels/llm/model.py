@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
@@ -46,8 +46,7 @@ def load(source: Source, *, bits: int | None = 8, kv_bits: int = 16) -> "Model":
     if checks.integer(kv_bits, "kv_bits") not in (8, 16):
         raise ValueError(f"kv_bits must be 16 or 8, not {kv_bits}")
     folder = find_folder(source)
-    # Compiling takes longer than all the rest of a start, and than a small model's short answer.
-    keep_by_default_in(platformdirs.user_cache_dir("spinkernels", appauthor=False))
+    _keep_kernels()
     if folder.is_compressed:
         return Model(folder, map_compressed(folder), kv_bits)
     with open_checkpoint(folder) as checkpoint:
@@ -55,6 +54,14 @@ def load(source: Source, *, bits: int | None = 8, kv_bits: int = 16) -> "Model":
             floats = {name: np.asarray(tensor, np.float32) for name, tensor in checkpoint.items()}
             return Model(folder, floats, kv_bits)
         return Model(folder, rounded_to_nearest(folder.config, checkpoint, bits), kv_bits)
+
+
+def _keep_kernels() -> None:
+    """Compiling takes longer than the rest of a start, and than a small model's short answer."""
+    # Without a home folder, platformdirs raises. Its older versions give a relative path.
+    with suppress(RuntimeError):
+        if (folder := platformdirs.user_cache_path("spinkernels", appauthor=False)).is_absolute():
+            keep_by_default_in(str(folder))
 
 
 class Model:

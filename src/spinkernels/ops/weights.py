@@ -210,6 +210,7 @@ def _finite_peaks(matrix: Array, name: str) -> Array:
 
 def _normalising_factors(peaks: Array) -> Array:
     """Powers of two that bring the peaks near 1, so that nothing overflows."""
+    # The factors stay normal numbers, since a process may flush the others to zero.
     most = -np.finfo(peaks.dtype).minexp
     factors: Array = np.ldexp(np.ones_like(peaks), -np.frexp(peaks)[1].clip(-most, most))
     return factors

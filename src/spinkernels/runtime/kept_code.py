@@ -9,7 +9,6 @@ import stat
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,6 +17,7 @@ FOLDER_VARIABLE = "SPINKERNELS_CACHE"
 
 _CHECKSUM_BYTES = sha256().digest_size
 _default_folder = ""
+_unwritable: set[Path] = set()
 
 
 def keep_by_default_in(folder: str) -> None:
@@ -28,7 +28,7 @@ def keep_by_default_in(folder: str) -> None:
 
 def kept_or_compiled(source: Callable[[], str], compile: Callable[[], bytes]) -> bytes:
     """`source` spells out all that the result of `compile` depends on."""
-    if not (folder := os.environ.get(FOLDER_VARIABLE, _default_folder).strip()):
+    if not (folder := os.environ.get(FOLDER_VARIABLE, _default_folder)):
         return compile()
     path = Path(os.path.expanduser(folder), f"{sha256(source().encode()).hexdigest()}.kernel")
     with suppress(OSError):
@@ -70,10 +70,11 @@ def _write(path: Path, code: bytes) -> None:
         draft.replace(path)
 
 
-@cache
 def _warn_once(folder: Path, cause: str | None) -> None:
-    warnings.warn(
-        f"compiled kernels cannot be kept in {folder} ({cause}), so every start compiles them; "
-        f"set {FOLDER_VARIABLE} to another folder, or to an empty string",
-        stacklevel=1,
-    )
+    if folder not in _unwritable:
+        _unwritable.add(folder)
+        warnings.warn(
+            f"a compiled kernel could not be kept in {folder} ({cause}), which slows the next "
+            f"start; set {FOLDER_VARIABLE} to another folder, or to an empty string",
+            stacklevel=1,
+        )
