@@ -55,6 +55,7 @@ def write(results):
     steps = ["Model", "After", "Products", "Attention", "Norms, gate and rounding", "Other"]
     starts = ["Model", "First start", "Later starts", "Uncompressed, later", "llama.cpp"]
     starts += ["Peak memory beyond weights and cache"]
+    answers = ([m, *(f"{ratio:.2f}" for ratio in ratios)] for m, *ratios in rows("answers"))
     fill_in(
         speed=f"{machine}\n\n{table(speeds, (_speed_row(*row) for row in rows('speed', 'long')))}",
         short=table(
@@ -65,10 +66,7 @@ def write(results):
             ["Model", "Two threads over one", "16 threads over one", "Two over llama.cpp's two"],
             (_busy_row(*row) for row in rows("busy")),
         ),
-        answers=table(
-            ["Model", *prompts("")],
-            ([m, *(f"{ratio:.2f}" for ratio in ratios)] for m, *ratios in rows("answers")),
-        ),
+        answers=f"{cpu}\n\n{table(['Model', *prompts('')], answers)}",
         quality=table(
             ["Model", "Method", "MB", "KL"],
             ([m, how, f"{size / 1e6:.1f}", f"{kl:.4f}"] for m, how, size, kl in rows("quality")),
