@@ -8,13 +8,16 @@ import os
 import stat
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from hashlib import sha256
 from pathlib import Path
-from tempfile import TemporaryDirectory
+
+from ..atomic import temporary_name
 
 FOLDER_VARIABLE = "SPINKERNELS_CACHE"
 
+# Of a file's layout. It is in the name, so releases that share a folder each find their own files.
+_VERSION = 1
 _CHECKSUM_BYTES = sha256().digest_size
 _default_folder = ""
 _unwritable: set[Path] = set()
@@ -30,7 +33,8 @@ def kept_or_compiled(source: Callable[[], str], compile: Callable[[], bytes]) ->
     """`source` spells out all that the result of `compile` depends on."""
     if not (folder := os.environ.get(FOLDER_VARIABLE, _default_folder)):
         return compile()
-    path = Path(os.path.expanduser(folder), f"{sha256(source().encode()).hexdigest()}.kernel")
+    digest = sha256(source().encode()).hexdigest()
+    path = Path(os.path.expanduser(folder), f"{digest}.v{_VERSION}.kernel")
     with suppress(OSError):
         if code := _read(path):
             return code
@@ -63,10 +67,12 @@ def _is_private(status: os.stat_result) -> bool:
 
 
 def _write(path: Path, code: bytes) -> None:
+    """`atomic.new_file` would wait for the disk, and keep a distrusted file's owner and mode."""
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=path.parent) as drafts:
-        (draft := Path(drafts, path.name)).touch(0o600)
-        draft.write_bytes(_checksum(path, code) + code)
+    with ExitStack() as cleanup:
+        draft = temporary_name(path, cleanup)
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(_checksum(path, code) + code)
         draft.replace(path)
 
 
