@@ -21,6 +21,6 @@ def exact_case(rng, count, rows, columns, bits, *, extreme):
         x[:, 5] = 127
     packed = Packed(*(np.empty(*spec) for spec in packed_layout(rows, columns, bits).values()))
     rounded = Rounded(codes.astype(np.int8), scales.astype(np.uint8), np.ones(rows, np.float32))
-    pack_into(packed, 0, rounded, bits)
+    pack_into(packed, rounded, bits)
     w = sk.QuantizedWeight((rows, columns), bits, Basis(columns, None, 0), packed)
     return x.astype(np.float64), w, (x @ (codes * scales.repeat(32, 1)).T).astype(np.float64)

@@ -9,9 +9,10 @@ from .ops.hadamard import hadamard, hadamard_int16, hadamard_matrix
 from .ops.linear import linear
 from .ops.norms import layer_norm, native_layer_norm, rms_norm
 from .ops.quantize import Quantized, dequantize, fake_quantize, quantize
+from .ops.rounding import quantize_weight
 from .ops.stages import GLU, GeGLU, Hadamard, LayerNorm, Linear, Quantize, RMSNorm, SwiGLU
 from .ops.transpose import permute_copy, t_copy, transpose_copy
-from .ops.weights import QuantizedWeight, quantize_weight
+from .ops.weights import QuantizedWeight
 from .runtime.threads import get_num_threads, set_num_threads
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from safetensors.numpy import load_file
 
 import spinkernels as sk
 from spinkernels import llm, reference
-from spinkernels.llm.refinement import commonest
+from spinkernels.llm.refinement import commonest, refine
 from tests.llm.folders import VOCABULARY, copied, save_model
 from tests.support import assert_same_bits
 
@@ -102,3 +102,9 @@ def test_damaged_ids_are_refused(compressed, tmp_path, change, message):
     sk.save(path, weights | {"refined_ids": change(weights["refined_ids"])})
     with pytest.raises(ValueError, match=message):
         llm.load(path.parent)
+
+
+def test_a_table_whose_rounding_leaves_only_subnormals(rng):
+    table = rng.standard_normal((20, 64), np.float32) * np.float32(1e-37)
+    finer = refine(table, sk.quantize_weight(table, 8), np.arange(3), None)
+    assert_same_bits(abs(np.asarray(finer)), np.zeros((3, 64), np.float32))

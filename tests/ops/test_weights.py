@@ -10,7 +10,7 @@ import scipy.linalg
 import torch
 
 import spinkernels as sk
-from spinkernels.ops.weights import round_weight
+from spinkernels.ops.rounding import round_weight
 from spinkernels.weights.basis import basis_for
 from tests.products import exact_case
 from tests.support import FLOATS, assert_same_bits, wide

@@ -11,7 +11,7 @@ import numpy as np
 
 import spinkernels as sk
 from spinkernels import llm
-from spinkernels.ops.weights import round_weight
+from spinkernels.ops.rounding import round_weight
 from tests.models.tiny import tiny_model
 from tests.released.samples import DATA
 

@@ -15,8 +15,8 @@ from ..ops.hadamard import hadamard, hadamard_int16
 from ..ops.linear import linear
 from ..ops.norms import layer_norm
 from ..ops.quantize import dequantize, quantize
+from ..ops.rounding import quantize_weight
 from ..ops.transpose import t_copy
-from ..ops.weights import quantize_weight
 from .info import machine_facts
 
 _TOKENS, _WIDTH = 128, 4096

@@ -13,15 +13,16 @@ from ..ops import checks
 from ..ops.arrays import Array
 from ..ops.attention import sixteen_bit_element
 from ..ops.norms import rms_norm
-from ..ops.weights import rotated_feedback, round_weight
+from ..ops.rounding import rotated_feedback, round_weight
 from ..weights.basis import basis_for
-from ..weights.rounding import Feedback
+from ..weights.gptq import Feedback
 from . import calibration
 from .cache import Cache, new_pages
 from .config import FINAL_NORM, TABLE, Config, in_layer
 from .decoder import Decoder
 from .evaluation import divergences
 from .model import Model, load
+from .nearest import rounded_to_nearest
 from .progress import Progress
 from .refinement import REFINED_IDS, commonest, refine, refined_count, refinement_of
 from .sampling import generator
@@ -35,7 +36,7 @@ from .source import (
 )
 from .storage import write_compressed
 from .tokenizer import Tokenizer
-from .widths import checked_bits, choose_widths, rounded_to_nearest
+from .widths import checked_bits, choose_widths
 
 # Samples that only measure the result.
 _HELD_OUT = 8

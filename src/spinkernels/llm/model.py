@@ -23,11 +23,12 @@ from .config import TABLE
 from .decoder import Decoder
 from .guessing import Guesser, History
 from .native import NativeLayers, fused_head, most_tokens
+from .nearest import rounded_to_nearest
 from .sampling import MAX_TOKENS, TEMPERATURE, TOP_K, TOP_P, Sampler
 from .source import Folder, Source, find_folder, open_checkpoint
 from .storage import map_compressed
 from .tokenizer import Messages, Tokenizer, checked_messages
-from .widths import checked_bits, rounded_to_nearest
+from .widths import checked_bits
 
 # Native layers take as long to build as several tokens do to run, and callers that overlap need
 # their own. So many are kept for each of the latest settings of their room and threads.

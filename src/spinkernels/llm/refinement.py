@@ -10,8 +10,9 @@ import numpy as np
 
 from ..ops.arrays import Array
 from ..ops.linear import linear
-from ..ops.weights import QuantizedWeight, read_rows, round_weight
-from ..weights.rounding import Feedback
+from ..ops.rounding import round_weight
+from ..ops.weights import QuantizedWeight, read_rows
+from ..weights.gptq import Feedback
 from .config import TABLE, Config
 
 #: The ids of the refined tokens, in ascending order. The table and the head share them.
@@ -53,6 +54,8 @@ def refine(
 ) -> QuantizedWeight:
     """It has the bits and the basis of `rounded`, so that the two share their kernels."""
     left_over = np.asarray(matrix[ids], np.float32) - read_rows(rounded, ids)
+    # Subnormals alone would be refused, and no scale could hold their step.
+    left_over[abs(left_over) < np.finfo(np.float32).tiny] = 0
     return round_weight(left_over, rounded.bits, rounded.basis, feedback)
 
 

@@ -15,7 +15,7 @@ from ..files.sharded import USUAL_FILE
 from ..files.stored import Stored
 from ..ops.arrays import Array
 from ..ops.checks import FLOAT_DTYPES
-from ..ops.weights import row_peaks
+from ..ops.magnitudes import row_peaks
 from .config import HEAD, TABLE, Config, read_config
 
 Source: TypeAlias = str | os.PathLike[str]

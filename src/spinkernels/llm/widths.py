@@ -2,11 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 from ..ops import checks
-from ..ops.arrays import Array
-from ..ops.weights import round_weight
 from ..weights.basis import basis_for
 from ..weights.packing import packed_layout
 from .config import DOWN, GATE_UP, OUTPUT, QKV, TABLE, Config, in_layer
@@ -37,6 +34,10 @@ def checked_bits(bits: int) -> int:
     return bits
 
 
+def share_of(product: str) -> float:
+    return _SHARES[product.split(".")[1]]
+
+
 def _stored_bytes(shape: tuple[int, ...], bits: int) -> int:
     columns = basis_for(shape[1], rotate=True, seed=0).columns
     layout = packed_layout(shape[0], columns, bits).values()
@@ -57,7 +58,7 @@ def _harm(config: Config, table_share: float) -> dict[str, float]:
         from_middle = abs((2 * index + 1) / config.layers - 1)
         part = (1 + _DEPTH_SPREAD * (2 * from_middle - 1)) / config.layers
         for product in QKV + OUTPUT + GATE_UP + DOWN:
-            harm[in_layer(index, f"{product}.weight")] = part * _SHARES[product.split(".")[1]]
+            harm[in_layer(index, f"{product}.weight")] = part * share_of(product)
     return harm
 
 
@@ -84,13 +85,3 @@ def choose_widths(config: Config, bits: int, refined: int = 0) -> dict[str, int]
             if (cost := size(name, wider) - size(name, widths[name])) <= spare:
                 widths[name], spare = wider, spare - cost
     return widths
-
-
-def rounded_to_nearest(
-    config: Config, checkpoint: Mapping[str, Array], bits: int
-) -> dict[str, Any]:
-    widths, weights = choose_widths(config, bits), dict[str, Any]()
-    for name, tensor in checkpoint.items():
-        basis = basis_for(tensor.shape[-1], rotate=True, seed=0)
-        weights[name] = round_weight(tensor, widths[name], basis) if name in widths else tensor
-    return weights

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..ops.weights import QuantizedWeight, quantize_weight
+from ..ops.rounding import quantize_weight
+from ..ops.weights import QuantizedWeight
 from ..torch.linear import Linear, convert
 from .modules import has_own_forward
 

@@ -11,7 +11,8 @@ from torch.compiler import is_compiling
 from ..ops import weights
 from ..ops.arrays import as_array
 from ..ops.linear import bias_spec, check_weight
-from ..ops.weights import QuantizedWeight, quantize_weight
+from ..ops.rounding import quantize_weight
+from ..ops.weights import QuantizedWeight
 from ..runtime.plan import Spec
 from ..weights.packing import Packed
 from . import product

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from ..kernels.linear.layout import (
     COLUMN_MULTIPLE,
+    EACH_BYTE,
     GROUP,
     LARGEST_SCALE,
     LINE,
@@ -21,7 +22,6 @@ Bytes = NDArray[np.uint8]
 
 # A quad's four bytes are handled together, as one of these.
 _WORD = np.dtype("<u4")
-_EACH_BYTE = 0x01010101
 
 
 class Rounded(NamedTuple):
@@ -56,23 +56,21 @@ def _in_panels(array: NDArray[Any]) -> NDArray[Any]:
     return np.moveaxis(array.reshape(len(array) // PANEL, PANEL, *array.shape[1:]), 1, -1)
 
 
-def pack_into(packed: Packed, first_row: int, rounded: Rounded, bits: int) -> None:
-    """`first_row` begins a panel."""
+def pack_into(packed: Packed, rounded: Rounded, bits: int) -> None:
     rows, groups = rounded.group_scales.shape
     unsigned = np.ascontiguousarray(rounded.codes).view(np.uint8) + np.uint8(code_offset(bits))
     quads = _in_panels(unsigned.view(_WORD).reshape(rows, groups, QUADS))
-    panels = slice(first_row // PANEL, first_row // PANEL + len(quads))
-    lines = packed.codes[panels].view(_WORD)
-    packed.row_scales[first_row : first_row + rows] = rounded.row_scales
+    lines = packed.codes.view(_WORD)
+    packed.row_scales[...] = rounded.row_scales
     if bits == 8:
         lines[...] = quads
         return
     lines[...] = 0
     for quad, pieces in enumerate(PIECES[bits]):
         for line, shift, mask in pieces:
-            lines[:, :, line] |= (quads[:, :, quad] & mask * _EACH_BYTE) << shift
+            lines[:, :, line] |= (quads[:, :, quad] & mask * EACH_BYTE) << shift
     scales = _in_panels(rounded.group_scales - 1)
-    packed.group_scales[panels] = scales[:, ::2] | scales[:, 1::2] << 4
+    packed.group_scales[...] = scales[:, ::2] | scales[:, 1::2] << 4
 
 
 def unpack(packed: Packed, rows: NDArray[np.intp], bits: int) -> Rounded:
@@ -85,7 +83,7 @@ def unpack(packed: Packed, rows: NDArray[np.intp], bits: int) -> Rounded:
         quads = np.zeros((count, groups, QUADS), _WORD)
         for quad, pieces in enumerate(PIECES[bits]):
             for line, shift, mask in pieces:
-                quads[..., quad] |= lines[..., line] >> shift & mask * _EACH_BYTE
+                quads[..., quad] |= lines[..., line] >> shift & mask * EACH_BYTE
         pairs = packed.group_scales[panel, :, lane]
         scales[:, ::2] += pairs & LARGEST_SCALE[bits] - 1
         scales[:, 1::2] += pairs >> 4 & LARGEST_SCALE[bits] - 1

@@ -28,7 +28,7 @@ LARGEST_SCALE = {4: 16, 5: 8, 8: 1}
 #: Up to here a sum of products of int8 fits int32.
 MOST_COLUMNS = 1 << 17
 
-BOTH_BYTES = 0x0101
+BOTH_BYTES, EACH_BYTE = 0x0101, 0x01010101
 
 
 class Piece(NamedTuple):

@@ -1,6 +1,6 @@
-"""Choosing codes and scales: to nearest, or by GPTQ (Frantar et al., 2022).
+"""Choosing codes and scales by GPTQ (Frantar et al., 2022).
 
-GPTQ is written in the form that QuIP (Chee et al., 2023) calls LDLQ, which needs one Cholesky
+It is written in the form that QuIP (Chee et al., 2023) calls LDLQ, which needs one Cholesky
 factor and no inverse. Arrays here are transposed, so that a column of the weight is contiguous.
 """
 
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..kernels.linear.layout import GROUP, LARGEST_SCALE, code_offset
+from ..kernels.linear.packing import SCALE_CANDIDATES
 from .packing import Rounded
 
 Floats = NDArray[np.float32]
@@ -17,8 +18,6 @@ Floats = NDArray[np.float32]
 _DAMPING = 0.01
 # Errors reach the columns of a later batch through one large product.
 _BATCH = 8 * GROUP
-# The scales that a group tries, around the one that just covers it. More gain under 0.3%.
-_CANDIDATES = {4: (-1, 0, 1), 5: (0, 1), 8: (0,)}
 
 
 class Feedback(NamedTuple):
@@ -63,7 +62,7 @@ def _in_row_units(weight: Floats, bits: int) -> tuple[Floats, Floats]:
 
 def _candidates(group: Floats, bits: int) -> Floats:
     """From (GROUP, n) values, (candidates, n) scales."""
-    offsets = np.array(_CANDIDATES[bits], np.float32)[:, None]
+    offsets = np.array(SCALE_CANDIDATES[bits], np.float32)[:, None]
     scales: Floats = np.rint(_covering_steps(group, bits, 0)) + offsets
     return scales.clip(1, LARGEST_SCALE[bits])
 
@@ -72,24 +71,6 @@ def _nearest_codes(steps: Floats, bits: int) -> Floats:
     """In place, from values over their scales."""
     limit = np.float32(code_offset(bits))
     return np.rint(steps, steps).clip(-limit, limit - 1, out=steps)
-
-
-def round_to_nearest(weight: Floats, bits: int) -> Rounded:
-    """Each group takes the candidate scale with the least squared error."""
-    values, row_scales = _in_row_units(weight, bits)
-    groups = np.ones((len(weight), weight.shape[1] // GROUP), np.uint8)
-    if bits == 8:
-        return Rounded(_nearest_codes(values, bits).astype(np.int8), groups, row_scales)
-    side_by_side = np.ascontiguousarray(values.reshape(-1, GROUP).T)
-    candidates, losses = _candidates(side_by_side, bits), []
-    for scales in candidates:
-        errors = _nearest_codes(side_by_side / scales, bits)
-        errors *= scales
-        errors -= side_by_side
-        losses.append(np.einsum("kn,kn->n", errors, errors))
-    best = np.choose(np.argmin(losses, axis=0), candidates)
-    codes = _nearest_codes(side_by_side / best, bits).astype(np.int8).T.reshape(weight.shape)
-    return Rounded(codes, best.astype(np.uint8).reshape(groups.shape), row_scales)
 
 
 def round_with_feedback(weight: Floats, bits: int, feedback: Feedback) -> Rounded:

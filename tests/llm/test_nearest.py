@@ -1,0 +1,43 @@
+"""Rounding an uncompressed model as it loads."""
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from spinkernels import llm
+from tests.llm.folders import VOCABULARY, copied
+
+IDS = np.random.default_rng(0).integers(VOCABULARY, size=60)
+READERS = {"input_layernorm": ("q", "k", "v"), "post_attention_layernorm": ("gate", "up")}
+
+
+def error_of_rounding(checkpoint, tmp_path, change):
+    path = copied(checkpoint, tmp_path) / "model.safetensors"
+    weights = load_file(path)
+    for name, tensor in weights.items():
+        change(name, tensor)
+    save_file(weights, path)
+    got, expected = (llm.load(path.parent, bits=bits).logits(IDS) for bits in (8, None))
+    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("norm", READERS)
+def test_large_channels_that_meet_weak_columns_cost_little(checkpoint, tmp_path, norm):
+    def with_outliers(name, tensor):
+        """In floats, the model stays the same."""
+        if norm in name:
+            tensor[:4] *= 16
+        elif name.endswith(tuple(f".{kind}_proj.weight" for kind in READERS[norm])):
+            tensor[:, :4] /= 16
+
+    plain = error_of_rounding(checkpoint, tmp_path / "plain", lambda name, tensor: None)
+    assert error_of_rounding(checkpoint, tmp_path / "outliers", with_outliers) < 1.25 * plain
+
+
+@pytest.mark.parametrize("columns", [slice(1), slice(-1), slice(None)])
+def test_columns_of_zeros(checkpoint, tmp_path, columns):
+    def pruned(name, tensor):
+        if name.endswith(("gate_proj.weight", "up_proj.weight", "v_proj.weight")):
+            tensor[:, columns] = 0
+
+    assert error_of_rounding(checkpoint, tmp_path, pruned) < 0.1
