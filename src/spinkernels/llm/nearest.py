@@ -14,6 +14,7 @@ from .config import GATE_UP, QKV, Config, in_layer
 from .widths import choose_widths, share_of
 
 _PRODUCTS_AFTER = {"input_layernorm": QKV, "post_attention_layernorm": GATE_UP}
+# A column of zeros would ask for an infinite gain. At this one, its input has all but vanished.
 _LARGEST_GAIN = 10
 
 
@@ -43,8 +44,9 @@ def rounded_to_nearest(
 def _column_gains(products: Sequence[str], matrices: Sequence[Array]) -> Array:
     """For matrices that share an input, the factors that raise weak columns to the median.
 
-    A weak column mostly meets an outlier of the input, which sets the step of the input's rounding
-    and multiplies the weights' errors. The norm before them shrinks that channel by as much.
+    A weak column mostly meets an outlier of the input, which coarsens the input's rounding and
+    multiplies the weights' errors. So the norm before them shrinks that channel by the same factor,
+    as in SmoothQuant (Xiao et al., 2022), but with no data. GPTQ gains nothing from it.
     """
     with np.errstate(all="ignore"):
         pairs = zip(map(share_of, products), map(column_energies, matrices), strict=True)

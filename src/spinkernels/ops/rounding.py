@@ -123,10 +123,8 @@ def round_weight(
     gains = np.ones(weight.shape[1], np.float32) if gains is None else gains
     packed = empty_packed(len(weight), basis.columns, bits)
     for start in range(0, len(weight), _PIECE):
-        piece, panels = (
-            slice(start, start + _PIECE),
-            slice(start // PANEL, (start + _PIECE) // PANEL),
-        )
+        piece = slice(start, start + _PIECE)
+        panels = slice(piece.start // PANEL, piece.stop // PANEL)
         part = Packed(packed.codes[panels], packed.group_scales[panels], packed.row_scales[piece])
         if feedback:
             rows = _in_basis(weight[piece], factors[piece, None], basis)
