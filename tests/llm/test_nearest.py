@@ -5,6 +5,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from spinkernels import llm
+from spinkernels.llm.config import GATE_UP
+from spinkernels.llm.nearest import _column_gains
 from tests.llm.folders import VOCABULARY, copied
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=60)
@@ -41,3 +43,14 @@ def test_columns_of_zeros(checkpoint, tmp_path, columns):
             tensor[:, columns] = 0
 
     assert error_of_rounding(checkpoint, tmp_path, pruned) < 0.1
+
+
+def test_weak_columns_are_raised_to_the_median_and_no_others_change():
+    matrix = np.array([[0, 0.01, 0.5, 1, 1, 1, 1, 30]], np.float32)
+    np.testing.assert_allclose(_column_gains(GATE_UP, [matrix] * 2), [10, 10, 2, 1, 1, 1, 1, 1])
+
+
+def test_a_matrix_counts_by_its_share_of_the_error_and_not_by_its_size():
+    gate, up = np.array([[[0, 1e3, 1e3, 1e3, 1e3]], [[1, 0, 1, 1, 1]]])
+    expected = np.sqrt([(0.7 + 0.85) / 0.85, (0.7 + 0.85) / 0.7, 1, 1, 1])
+    np.testing.assert_allclose(_column_gains(GATE_UP, [gate, up]), expected, rtol=1e-6)

@@ -1,5 +1,7 @@
 """The kernels that round a weight to nearest, against float64."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -50,15 +52,29 @@ def test_every_target_picks_the_nearest_codes_and_the_best_scales(every_target, 
 
 @pytest.mark.usefixtures("threads_for_any_job")
 @pytest.mark.parametrize("bits", [4, 8])
-def test_the_bytes_depend_on_the_weight_alone(rng, set_threads, bits):
+def test_the_bytes_depend_on_the_weight_alone(rng, set_threads, monkeypatch, bits):
     """Even those of the rows that only fill the last panel, since a file's checksum covers them."""
-    weight = rng.standard_normal((4096 + 37, 64), np.float32)
-    for threads in (1, 3):
-        set_threads(threads)
-        w = sk.quantize_weight(weight, bits)
-        assert_rounded_to_nearest(w, weight)
-        for got, repacked in zip(w.packed, w[:].packed, strict=True):
-            assert_same_bits(got, repacked)
+    weight = rng.standard_normal((229, 64), np.float32)
+    set_threads(1)
+    whole = sk.quantize_weight(weight, bits)
+    assert_rounded_to_nearest(whole, weight)
+    set_threads(3)
+    monkeypatch.setattr(rounding, "_NEAREST_ELEMENTS", 100 * 64)
+    for other in sk.quantize_weight(weight, bits), whole[:]:
+        for got, expected in zip(other.packed, whole.packed, strict=True):
+            assert_same_bits(got, expected)
+
+
+def test_a_strided_weight_is_never_copied_whole():
+    weight = np.broadcast_to(np.float32(1), (2048, 8192))
+    sk.quantize_weight(weight[:1])
+    tracemalloc.start()
+    try:
+        w = sk.quantize_weight(weight)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak - w.nbytes < weight.nbytes / 4
 
 
 @pytest.mark.parametrize("at_end", [False, True])

@@ -32,7 +32,8 @@ def rounded_to_nearest(
             norm_name, *names = (in_layer(index, f"{name}.weight") for name in (norm, *products))
             matrices = [checkpoint[name] for name in names]
             gains = _column_gains(products, matrices)
-            weights[norm_name] = checkpoint[norm_name] / gains
+            with np.errstate(under="ignore"):
+                weights[norm_name] = checkpoint[norm_name] / gains
             for name, matrix in zip(names, matrices, strict=True):
                 weights[name] = rounded(name, matrix, gains)
     for name in checkpoint:

@@ -11,7 +11,7 @@ from .operation import Operation
 
 
 def row_peaks(matrix: Array) -> Array:
-    """Each row's largest magnitude, or a NaN if it holds one, in float32 or else float64."""
+    """Each row's largest magnitude, or a NaN if it holds one. Half types give float32."""
     peaks: Array = _PEAKS.call((), None, matrix)
     return peaks
 

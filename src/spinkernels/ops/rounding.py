@@ -18,9 +18,9 @@ from .magnitudes import row_peaks
 from .operation import Operation
 from .weights import QuantizedWeight, empty_packed, plan_rotation
 
-# Rows are rounded so many at a time. That bounds the copies, and repays GPTQ's dozen NumPy calls
-# for each column.
-_PIECE = 4096
+# Rows are rounded in pieces: of this many elements, since a strided weight's are copied, or for
+# GPTQ, whose every column costs a dozen NumPy calls, of this many rows.
+_NEAREST_ELEMENTS, _GPTQ_ROWS = 1 << 21, 4096
 # A float32 scale holds any step of a weight whose largest magnitude is in this range.
 _SMALLEST_PEAK, _LARGEST_PEAK = 1e-38, float(np.finfo(np.float32).max)
 # That of bfloat16, the coarser of the two half types.
@@ -122,8 +122,9 @@ def round_weight(
     factors = _normalising_factors(peaks)
     gains = np.ones(weight.shape[1], np.float32) if gains is None else gains
     packed = empty_packed(len(weight), basis.columns, bits)
-    for start in range(0, len(weight), _PIECE):
-        piece = slice(start, start + _PIECE)
+    step = _GPTQ_ROWS if feedback else PANEL * max(1, _NEAREST_ELEMENTS // PANEL // basis.columns)
+    for start in range(0, len(weight), step):
+        piece = slice(start, start + step)
         panels = slice(piece.start // PANEL, piece.stop // PANEL)
         part = Packed(packed.codes[panels], packed.group_scales[panels], packed.row_scales[piece])
         if feedback:

@@ -38,6 +38,7 @@ class PackPanels:
     """An item is a panel of "weight", which has so many "rows" of "width" finite elements.
 
     Each element is first multiplied by its row's one of "factors" and its column's of "gains".
+    The caller takes the factors out of "row_scales" again.
     """
 
     bits: int
@@ -84,7 +85,7 @@ class PackPanels:
             self.rotation.emit(Scope(call, 0, row, F32, [], [], True), [work], work)
 
     def _row_scale(self, call: Invocation, row: Index, work: Row) -> Value:
-        """It is stored as it is, and returned as a divisor."""
+        """Store it, and return it. For a row of zeros, return 1."""
         highest, lowest = Accumulator(F32, maximum), Accumulator(F32, minimum)
         for i in vectors(work):
             highest.add(i, work[i])
