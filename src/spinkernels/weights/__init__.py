@@ -1,1 +1,1 @@
-"""Quantised weights in NumPy: their rotation, their rounding and their packed form."""
+"""Quantised weights in NumPy: their rotation, GPTQ, and their packed form."""
