@@ -8,7 +8,7 @@ from ..simd.elements import F64, Element
 from ..simd.functions import normal_cdf, normal_density, sigmoid_and_slope
 from ..simd.kernel import Invocation
 from ..simd.program import tuning
-from ..simd.rows import Accumulator, Row, Span, vectors
+from ..simd.rows import Accumulator, Row, Span, clear, vectors
 from ..simd.streaming import Prefetcher, prefetch_near
 from ..simd.values import Index, Value, as_value, constant, fma, minimum
 from .gates import TANH_CUBE, TANH_SLOPE, Gate
@@ -91,8 +91,7 @@ class NormBackward:
                 if is_wanted
             }
             for total in sums.values():
-                for i in vectors(total, unroll=1):
-                    total[i] = constant(0, compute, i.width)
+                clear(total)
             for row in loop(item * block, minimum(call.integer("rows"), (item + 1) * block)):
                 self._emit_row(call, row, sums)
 

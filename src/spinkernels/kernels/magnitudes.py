@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from ..simd.control import loop
 from ..simd.elements import F64, Element, compute_type
 from ..simd.kernel import Invocation
-from ..simd.rows import Row, vectors
-from ..simd.values import Index, constant, fma, minimum
+from ..simd.rows import Row, clear, vectors
+from ..simd.values import Index, fma, minimum
 from .quantize import largest_magnitude
 
 #: The rows whose squares one item adds up.
@@ -40,8 +40,7 @@ class ColumnEnergies:
     def emit(self, call: Invocation) -> None:
         for band in loop(call.begin, call.end):
             sums = _row(call, "out", band, F64, F64)
-            for i in vectors(sums, unroll=1):
-                sums[i] = constant(0, F64, i.width)
+            clear(sums)
             for row in loop(band * BAND, minimum(call.integer("rows"), (band + 1) * BAND)):
                 x = _row(call, "matrix", row, self.input, F64)
                 for i in vectors(x):

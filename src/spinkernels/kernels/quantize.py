@@ -7,7 +7,7 @@ from ..simd import avx2
 from ..simd.control import loop, when
 from ..simd.convert import convert
 from ..simd.elements import F32, I8, I16, I32, SIGNED, U8, U16, Element
-from ..simd.functions import rounding_constant
+from ..simd.functions import rint, rounding_constant
 from ..simd.kernel import Invocation
 from ..simd.program import features, target, tuning
 from ..simd.rows import Accumulator, Row, Span, vectors
@@ -75,8 +75,7 @@ class FakeQuantizeRows(QuantizeRows):
         return replace(scope.call.scratch(F32, groups), compute=scope.compute)
 
     def _store(self, out: Row, span: Span, ratio: Value, scale: Value) -> None:
-        shift = rounding_constant(ratio.element)
-        out[span] = (ratio + shift - shift) * scale
+        out[span] = rint(ratio) * scale
 
 
 def _extreme_scale(scale: Value, largest: Value, limit: int) -> Value:

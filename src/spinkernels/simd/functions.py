@@ -96,6 +96,11 @@ def rounding_constant(element: Element) -> float:
     return 1.5 * 2.0 ** _MANTISSA_BITS[element]
 
 
+def rint(x: Value) -> Value:
+    """The nearest integer, ties to even, for magnitudes below 2^22."""
+    return x + rounding_constant(x.element) - rounding_constant(x.element)
+
+
 def _exp_in_parts(x: Value, precision: Element) -> tuple[Value, Value]:
     """exp(-x) as a factor near 1 and a power of two, which is 0 or infinity out of range."""
     bias = _EXPONENT_BIAS[x.element]

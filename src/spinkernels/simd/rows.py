@@ -125,6 +125,11 @@ def vectors(*rows: Row | None, unroll: int = UNROLL, in_order: bool = False) -> 
             yield Span(done, lanes, first_lanes(left, lanes))
 
 
+def clear(row: Row) -> None:
+    for i in vectors(row, unroll=1):
+        row[i] = constant(0, row.compute, i.width)
+
+
 def single_vectors(span: Span, lanes: int) -> Iterator[Span]:
     """An unrolled span, for a loop that has registers left for only one vector at a time."""
     for at in range(0, span.width, lanes):

@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from ...simd import memory
 from ...simd.control import loop, when
 from ...simd.elements import F32, U8, U32, Element, compute_type
-from ...simd.functions import rounding_constant
+from ...simd.functions import rint, rounding_constant
 from ...simd.kernel import Invocation
 from ...simd.program import Effort, program
-from ...simd.rows import Accumulator, Row, Span, vectors
+from ...simd.rows import Accumulator, Row, Span, clear, vectors
 from ...simd.shuffles import transpose_squares
 from ...simd.values import (
     Index,
     Value,
-    as_value,
     clamp,
     concatenate,
     constant,
@@ -55,8 +54,8 @@ class PackPanels:
         for panel in loop(call.begin, call.end):
             count = minimum(call.integer("rows") - panel * PANEL, PANEL)
             with when(count < PANEL):
-                _clear(codes, 0)
-                _clear(scales, 0)
+                clear(codes)
+                clear(scales)
             for lane in loop(0, count):
                 row = panel * PANEL + lane
                 self._read(call, row, work)
@@ -78,7 +77,7 @@ class PackPanels:
         x = Row(call.address("weight"), self.input, 0, compute).part(row * width, width)
         factor = Row(call.address("factors"), compute, 0, compute)[row]
         gains = Row(call.address("gains"), F32, width, compute)
-        _clear(work, width)
+        clear(work.part(width, self.columns - width))
         for i in vectors(x, unroll=1):
             work[i] = x[i] * factor * gains[i]
         if self.rotation:
@@ -106,10 +105,10 @@ class PackPanels:
 
         best, least = constant(1, F32), constant(float("inf"), F32)
         if LARGEST_SCALE[self.bits] > 1:
-            covering = _rint(self._covering_step(reduce(values, maximum), reduce(values, minimum)))
+            covering = rint(self._covering_step(reduce(values, maximum), reduce(values, minimum)))
             for offset in SCALE_CANDIDATES[self.bits]:
                 scale = clamp(covering + offset, 1, LARGEST_SCALE[self.bits])
-                errors = _rint(codes_at(scale)) * scale - values
+                errors = rint(codes_at(scale)) * scale - values
                 loss = reduce(errors * errors, operator.add)
                 best, least = where(loss < least, scale, best), minimum(least, loss)
         return codes_at(best), best
@@ -132,15 +131,6 @@ class PackPanels:
             even, odd = scales[Span(pair * (2 * PANEL), 2 * PANEL)].split(PANEL)
             place = call.address("group_scales").advance((panel * pairs + pair) * PANEL)
             memory.store(place, even | odd << 4)
-
-
-def _clear(row: Row, start: Index) -> None:
-    for index in loop(as_value(start), row.length):
-        row[index] = constant(0, row.element)
-
-
-def _rint(x: Value) -> Value:
-    return x + rounding_constant(F32) - rounding_constant(F32)
 
 
 def _as_bytes(x: Value, offset: int) -> Value:

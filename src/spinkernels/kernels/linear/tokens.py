@@ -9,7 +9,7 @@ from ...simd.control import Variable, loop
 from ...simd.elements import I8, I16, I32, U8
 from ...simd.functions import rounding_constant
 from ...simd.program import Effort, features, program
-from ...simd.rows import Row, Span, vectors
+from ...simd.rows import Row, Span, clear, vectors
 from ...simd.values import Value, constant, fma, fold, reduce, where
 from ..hadamard.rows import HadamardRows
 from ..pipeline import Scope
@@ -45,8 +45,7 @@ class TokenRecords:
         (x,) = inputs
         work = scope.call.scratch(scope.compute, self.columns)
         if self.pads:
-            for i in vectors(work, unroll=1):
-                work[i] = constant(0, scope.compute, i.width)
+            clear(work)
             for i in vectors(x, unroll=1):
                 work[i] = x[i]
         x = work if self.pads else replace(x, length=self.columns)
