@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 from spinkernels import llm
-from spinkernels.llm.sampling import Sampler, _likeliest, _nucleus
+from spinkernels.llm.sampling import Sampler, _nucleus
 from spinkernels.llm.source import find_folder
 from spinkernels.llm.tokenizer import Tokenizer
 from tests.llm import folders
@@ -215,13 +215,13 @@ def test_sampling_follows_the_distribution(options, expected):
     assert ((shares == 0) == (np.array(expected) == 0)).all()
 
 
-@pytest.mark.parametrize("top_k", [1, 5, 40, 200, 4998, 4999, 6000])
-def test_top_k_keeps_what_a_full_sort_would(rng, top_k):
-    normal = rng.standard_normal(4999, np.float32)
-    masked = np.where(normal > 2.5, normal, -np.inf)
-    for logits in (normal, np.sort(normal), normal.round(), masked):
-        expected = sorted(range(len(logits)), key=lambda i, logits=logits: -logits[i])[:top_k]
-        assert _likeliest(logits, top_k).tolist() == expected
+@pytest.mark.parametrize("options", [{}, {"temperature": 0}, {"top_k": 0}])
+@pytest.mark.parametrize(("place", "value"), [(77, np.nan), (77, np.inf), (slice(None), -np.inf)])
+def test_logits_that_are_not_finite_are_refused(rng, options, place, value):
+    logits = rng.standard_normal(100, np.float32)
+    logits[place] = value
+    with pytest.raises(ValueError, match="logits are not finite"):
+        Sampler(**options)(logits)
 
 
 @pytest.mark.parametrize("top_p", [1e-20, 0.3, 0.9, 0.9999])

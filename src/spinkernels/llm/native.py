@@ -17,6 +17,7 @@ from ..ops.checks import FLOAT32, DType
 from ..ops.fuse import Pipeline, fuse, plan_stages
 from ..ops.hadamard import HADAMARD
 from ..ops.linear import product_problem
+from ..ops.logits import add_to_columns
 from ..ops.norms import RMS_NORM
 from ..ops.plans import current_target
 from ..ops.stages import Linear, RMSNorm, Stage, SwiGLU, parameters_of
@@ -133,14 +134,14 @@ class NativeLayers:
     def write_logits(self, hidden: Array, out: Array) -> None:
         """For rows of `forward`'s result. One token's are always wanted, so it has made them."""
         if self._room == 1:
-            out[...], *finer = self._logits
+            logits, *finer = self._logits
         else:
-            self._head[0](hidden, out=out)
+            logits = self._head[0](hidden, out=out)
             finer = [product(hidden) for product in self._head[1:]]
-        for refinement in finer:
-            # Row by row, this is several times as fast as indexing.
-            for logits, more in zip(out, refinement, strict=True):
-                np.add.at(logits, self._decoder.weights[REFINED_IDS], more)
+        if finer:
+            add_to_columns(logits, self._decoder.weights[REFINED_IDS], finer[0], out)
+        elif logits is not out:
+            out[...] = logits
 
     def sequence(self, tokens: int, skipped: int) -> NativeSequence:
         sequence = self._sequences.pop((tokens, skipped), None)

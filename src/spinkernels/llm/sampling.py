@@ -1,14 +1,16 @@
 """Choosing the next token from its logits."""
 
 import math
+from bisect import bisect_left, bisect_right
+from itertools import accumulate
 
 import numpy as np
 
 from ..ops import checks
 from ..ops.arrays import Array
+from ..ops.logits import likeliest
 
 MAX_TOKENS, TEMPERATURE, TOP_K, TOP_P = 512, 0.3, 40, 0.9
-_GROUPS_FOR_A_CANDIDATE = 32
 
 
 def draw(logits: Array, rng: np.random.Generator) -> int:
@@ -21,31 +23,12 @@ def _draw(totals: Array, rng: np.random.Generator) -> int:
     return int(totals.searchsorted(rng.random() * totals.item(-1), "right"))
 
 
-def _floor_of_largest(logits: Array, count: int) -> float:
-    """A value that the `count` largest logits reach, and few others."""
-    if count >= len(logits):
-        return -math.inf
-    # Ranking the largest of each group is several times quicker than ranking them all.
-    groups = min(_GROUPS_FOR_A_CANDIDATE * count, len(logits))
-    largest = np.maximum.reduce(logits[: len(logits) // groups * groups].reshape(-1, groups))
-    largest.partition(-count)
-    return float(largest.item(-count))
-
-
-def _ranked(logits: Array, is_candidate: Array) -> Array:
-    (ids,) = is_candidate.nonzero()
-    return ids[(-logits[ids]).argsort(stable=True)]
-
-
-def _likeliest(logits: Array, count: int) -> Array:
-    return _ranked(logits, logits >= _floor_of_largest(logits, count))[:count]
-
-
 def _nucleus(logits: Array, weights: Array, share: float) -> Array:
     """The fewest indices that hold this share of the weight."""
     total = weights.sum()
     # Together, those below this hold less than 1 - share. Ranking them would outlast a token.
-    ids = _ranked(logits, weights >= (1 - share) * total / len(weights))
+    ids: Array = np.flatnonzero(weights >= (1 - share) * total / len(weights))
+    ids = ids[(-logits[ids]).argsort(stable=True)]
     return ids[: weights[ids].cumsum().searchsorted(share * total) + 1]
 
 
@@ -75,26 +58,21 @@ class Sampler:
         self._rng = generator(seed)
 
     def __call__(self, logits: Array) -> int:
-        # The model pushes NumPy's code out of the caches, so each of its calls costs microseconds.
-        best = int(logits.argmax())
-        if not math.isfinite(largest := logits.item(best)):
+        ids, values = likeliest(logits, self._top_k if self._top_k and self._temperature else 1)
+        if not math.isfinite(largest := values[0]):
             raise ValueError("the model's logits are not finite; its weights may be damaged")
         if self._temperature == 0:
-            return best
-        if self._top_k:
-            ids = _likeliest(logits, self._top_k)
-            totals = self._weights(logits[ids], largest).cumsum()
-            totals = totals[: totals.searchsorted(self._top_p * totals.item(-1)) + 1]
-            return int(ids.item(_draw(totals, self._rng)))
-        weights = self._weights(logits, largest)
-        ids = _nucleus(logits, weights, self._top_p) if self._top_p < 1 else np.arange(len(logits))
-        return int(ids.item(_draw(weights[ids].cumsum(), self._rng)))
-
-    def _weights(self, logits: Array, largest: float) -> Array:
+            return ids[0]
         # Any lower would change no choice, and could overflow.
         temperature = max(self._temperature, 1e-200)
-        weights: Array = np.exp((logits.astype(np.float64) - largest) / temperature)
-        return weights
+        if self._top_k:
+            # On so few values, and from cold caches, Python is quicker than NumPy.
+            totals = list(accumulate([math.exp((x - largest) / temperature) for x in values]))
+            nucleus = totals[bisect_left(totals, self._top_p * totals[-1])]
+            return ids[bisect_right(totals, self._rng.random() * nucleus)]
+        weights = np.exp((logits.astype(np.float64) - largest) / temperature)
+        kept = _nucleus(logits, weights, self._top_p) if self._top_p < 1 else np.arange(len(logits))
+        return int(kept.item(_draw(weights[kept].cumsum(), self._rng)))
 
 
 def generator(seed: int | None) -> np.random.Generator:
