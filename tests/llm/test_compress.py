@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import unicodedata
+from itertools import pairwise
 
 import huggingface_hub
 import numpy as np
@@ -14,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 from spinkernels import llm
 from spinkernels.llm.calibration import openings, windows_of
-from spinkernels.llm.config import read_config
+from spinkernels.llm.config import DOWN, GATE_UP, OUTPUT, QKV, in_layer, read_config
 from spinkernels.llm.evaluation import divergences
 from spinkernels.llm.source import find_folder
 from spinkernels.llm.tokenizer import Tokenizer
@@ -73,6 +74,13 @@ def test_the_folder_holds_all_that_chat_needs_and_is_mapped(compressed, model):
     assert "model.safetensors" not in names
     codes = model._decoder.weights["lm_head.weight"].packed.codes
     assert (codes.flags.writeable, codes.ctypes.data % 64) == (False, 0)
+
+
+def test_a_layers_codes_lie_end_to_end_in_the_order_of_their_use(compressed, checkpoint):
+    for weights in (llm.load(source)._decoder.weights for source in (compressed, checkpoint)):
+        names = [in_layer(i, f"{n}.weight") for i in (0, 1) for n in QKV + OUTPUT + GATE_UP + DOWN]
+        for first, second in pairwise(weights[name].packed.codes for name in names):
+            assert first.ctypes.data + first.nbytes == second.ctypes.data
 
 
 def test_the_summary_a_text_and_a_seed(checkpoint, tmp_path):

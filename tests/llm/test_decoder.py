@@ -228,7 +228,7 @@ def test_growing_keeps_every_layer_however_they_share_mappings(
     model = llm.load(save_model(tmp_path, num_hidden_layers=3))
     expected = model.logits(IDS, whole := model.new_cache())
     limit = layers_together * whole.pages[0].nbytes
-    monkeypatch.setattr("spinkernels.llm.cache._MAPPING_BYTES", limit)
+    monkeypatch.setattr("spinkernels.llm.cache.LARGE_MAPPING_BYTES", limit)
     cache = model.new_cache()
     pieces = [model.logits(ids, cache) for ids in np.split(IDS, [40, 64, 65, 130])]
     assert len({id(pages.base) for pages in cache.pages}) == -(-3 // layers_together)

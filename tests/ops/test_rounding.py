@@ -79,15 +79,15 @@ def test_a_strided_weight_is_never_copied_whole():
 
 @pytest.mark.parametrize("at_end", [False, True])
 @pytest.mark.parametrize("shape", [(1, 1), (17, 67)])
-def test_rounding_between_guard_pages(every_width, rng, monkeypatch, shape, at_end):
-    def between_guards(*sizes):
-        layout = packed_layout(*sizes).values()
-        return Packed(*(guarded(np.zeros(*spec), at_end) for spec in layout))
-
-    monkeypatch.setattr(rounding, "empty_packed", between_guards)
+def test_rounding_between_guard_pages(every_width, rng, shape, at_end):
     weight, gains = rng.standard_normal(shape).astype(np.float16), np.ones(shape[1], np.float32)
     basis = basis_for(shape[1], rotate=False, seed=0)
-    w = rounding.round_weight(guarded(weight, at_end), 4, basis, gains=guarded(gains, at_end))
+    layout = packed_layout(shape[0], basis.columns, 4).values()
+    out = Packed(*(guarded(np.zeros(*spec), at_end) for spec in layout))
+    w = rounding.round_weight(
+        guarded(weight, at_end), 4, basis, gains=guarded(gains, at_end), out=out
+    )
+    assert w.packed is out
     assert_rounded_to_nearest(w, weight)
 
 

@@ -52,6 +52,9 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
         if taken := parts.keys() & arrays.keys():
             raise ValueError(f"two tensors would be stored as {min(taken)!r}; rename one")
         arrays |= parts
+    # Like parts of weights adjoin. So a product that prefetches past its end starts the next one.
+    groups = zip(*map(quantized.weight_part_names, descriptions), strict=True)
+    arrays = {part: arrays[part] for group in groups for part in group} | arrays
     metadata = quantized.with_schemes({WEIGHTS_KEY: json.dumps(descriptions)}, schemes)
     with blaming(path), atomic.new_file(Path(path).resolve(), force=True) as file:
         safetensors.write_arrays(file, arrays, metadata)

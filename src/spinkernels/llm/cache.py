@@ -1,25 +1,19 @@
 """The keys and values of the tokens so far."""
 
 import math
-import mmap
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, pairwise
 from typing import Any, NoReturn
 
 import numpy as np
 
 from ..kernels.attention.pages import BLOCK
 from ..matrices.conventions import largest_block
-from ..ops.arrays import Array, in_huge_pages
 from ..ops.attention import page_of
 from .config import Config, in_layer
+from .memory import LARGE_MAPPING_BYTES, zeros_end_to_end
 
 # Spare room is modest, since a huge page takes its memory whether it is filled or not.
 _GROWTH = 1.25
-# Layers share a mapping until it holds several huge pages. With one for all, growing would hold
-# the whole cache twice.
-_MAPPING_BYTES = 16 * 1024 * 1024
-_HUGE_PAGE_BYTES = 2 * 1024 * 1024
 # In int8, a score errs by about 1/150 of the product of its query's and its key's RMS. Each of
 # those is usually about 2, and a layer where the error would pass a tenth is not rounded so far.
 _USUAL_RMS, _LARGEST_INT8_PRODUCT = 2, 15
@@ -42,18 +36,6 @@ def int8_where_safe(config: Config, weights: Mapping[str, Any], otherwise: str) 
 
     products = (expected_rms(i, "q") * expected_rms(i, "k") for i in range(config.layers))
     return ["int8" if product <= _LARGEST_INT8_PRODUCT else otherwise for product in products]
-
-
-def new_pages(sizes: Sequence[int]) -> list[Array]:
-    """Zeros for layers of these sizes, in one aligned mapping."""
-    total = sum(sizes)
-    if _HUGE_PAGE_BYTES // 2 <= total < _MAPPING_BYTES:
-        # Linux aligns only a whole number of them. Otherwise both ends are small pages, and a
-        # short prompt spends hundreds of faults on those. A large cache saves the memory.
-        total += -total % _HUGE_PAGE_BYTES
-    # Private, or a forked child would write into its parent's.
-    memory = np.frombuffer(in_huge_pages(mmap.mmap(-1, total, access=mmap.ACCESS_COPY)), np.uint8)
-    return [memory[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
 
 
 class Cache:
@@ -117,11 +99,12 @@ class Cache:
             return
         wanted = max(tokens, min(int(_GROWTH * tokens), self.config.context))
         used, sizes = self.layer_bytes(len(self)), self.layer_bytes(wanted)
-        together = -(-_MAPPING_BYTES // min(sizes))
+        # With one mapping for all the layers, growing would hold the whole cache twice.
+        together = -(-LARGE_MAPPING_BYTES // min(sizes))
         # Forgotten first, so that an interrupt cannot leave a stale address in use.
         self._room = 0
         for first in range(0, len(sizes), together):
-            for layer, new in enumerate(new_pages(sizes[first : first + together]), first):
+            for layer, new in enumerate(zeros_end_to_end(sizes[first : first + together]), first):
                 new[: used[layer]] = self.pages[layer][: used[layer]]
                 self.pages[layer], self.addresses[layer] = new, new.ctypes.data
         self._room = wanted + -wanted % BLOCK

@@ -17,10 +17,11 @@ from ..ops.rounding import rotated_feedback, round_weight
 from ..weights.basis import basis_for
 from ..weights.gptq import Feedback
 from . import calibration
-from .cache import Cache, new_pages
+from .cache import Cache
 from .config import FINAL_NORM, TABLE, Config, in_layer
 from .decoder import Decoder
 from .evaluation import divergences
+from .memory import zeros_end_to_end
 from .model import Model, load
 from .nearest import rounded_to_nearest
 from .progress import Progress
@@ -154,7 +155,7 @@ def _through_layers(
     """All the tokens go through one layer before the next, so one layer's pages are enough."""
     sequences, tokens, _ = hidden.shape
     cache = Cache(config, [element] * config.layers, sequences)
-    (pages,) = new_pages(cache.layer_bytes(tokens)[:1])
+    (pages,) = zeros_end_to_end(cache.layer_bytes(tokens)[:1])
     for index in range(config.layers):
         hidden = decoder_for(index).layer(index, hidden, cache, pages, 0)
     return hidden

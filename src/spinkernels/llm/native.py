@@ -25,9 +25,10 @@ from ..ops.weights import plan_unpack, unpacking_options
 from ..runtime.plan import Problem, Spec
 from ..runtime.sequence import NativeSequence, SizedStep
 from ..runtime.wiring import Group, Task, Wiring
-from .cache import Cache, new_pages
+from .cache import Cache
 from .config import DOWN, FINAL_NORM, GATE_UP, OUTPUT, QKV, TABLE, Config, in_layer
 from .decoder import Decoder
+from .memory import zeros_end_to_end
 from .refinement import REFINED_IDS, refinement_of
 
 # A prompt goes through in blocks of this many tokens, whose buffers stay in the caches.
@@ -105,7 +106,7 @@ class NativeLayers:
         self._ids, self._refinement_rows = np.zeros((2, room), np.int64)
         self._position, self._kept_position = np.zeros((2, 1), np.int64)
         # These stand in for each run's own pages.
-        pages = new_pages(cache.layer_bytes(1))
+        pages = zeros_end_to_end(cache.layer_bytes(1))
         self._head = head
         self._add_lookup(TABLE, self._ids, adds=False)
         if decoder.is_refined:

@@ -11,7 +11,8 @@ from ..ops.rounding import round_weight
 from ..ops.weights import QuantizedWeight
 from ..weights.basis import basis_for
 from .config import GATE_UP, QKV, Config, in_layer
-from .widths import choose_widths, share_of
+from .memory import room_for_weights
+from .widths import choose_widths, layout_for, share_of
 
 _PRODUCTS_AFTER = {"input_layernorm": QKV, "post_attention_layernorm": GATE_UP}
 # A column of zeros would ask for an infinite gain. At this one, its input has all but vanished.
@@ -22,10 +23,11 @@ def rounded_to_nearest(
     config: Config, checkpoint: Mapping[str, Array], bits: int
 ) -> dict[str, Any]:
     widths, weights = choose_widths(config, bits), dict[str, Any]()
+    rooms = room_for_weights({n: layout_for(config.shapes[n], widths[n]) for n in widths})
 
     def rounded(name: str, matrix: Array, gains: Array | None = None) -> QuantizedWeight:
         basis = basis_for(matrix.shape[1], rotate=True, seed=0)
-        return round_weight(matrix, widths[name], basis, gains=gains)
+        return round_weight(matrix, widths[name], basis, gains=gains, out=rooms[name])
 
     for index in range(config.layers):
         for norm, products in _PRODUCTS_AFTER.items():

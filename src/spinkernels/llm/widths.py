@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from ..ops import checks
 from ..weights.basis import basis_for
-from ..weights.packing import packed_layout
+from ..weights.packing import Layout, packed_layout
 from .config import DOWN, GATE_UP, OUTPUT, QKV, TABLE, Config, in_layer
 
 # The KL that all the matrices of a kind cause at one width, in SmolLM2-135M, over English and other
@@ -38,9 +38,13 @@ def share_of(product: str) -> float:
     return _SHARES[product.split(".")[1]]
 
 
+def layout_for(shape: tuple[int, ...], bits: int) -> Layout:
+    """That of a rotated matrix, whatever the seed."""
+    return packed_layout(shape[0], basis_for(shape[1], rotate=True, seed=0).columns, bits)
+
+
 def _stored_bytes(shape: tuple[int, ...], bits: int) -> int:
-    columns = basis_for(shape[1], rotate=True, seed=0).columns
-    layout = packed_layout(shape[0], columns, bits).values()
+    layout = layout_for(shape, bits).values()
     return _HEADER_BYTES + sum(math.prod(size) * dtype.itemsize for size, dtype in layout)
 
 

@@ -109,6 +109,7 @@ def round_weight(
     feedback: Feedback | None = None,
     *,
     gains: Array | None = None,
+    out: Packed | None = None,
 ) -> QuantizedWeight:
     """`quantize_weight`, once its options are checked. It takes 5 bits too.
 
@@ -121,7 +122,7 @@ def round_weight(
         raise ValueError(f"weight's largest magnitude, {peak:.3g}, is outside float32's range")
     factors = _normalising_factors(peaks)
     gains = np.ones(weight.shape[1], np.float32) if gains is None else gains
-    packed = empty_packed(len(weight), basis.columns, bits)
+    packed = out or empty_packed(len(weight), basis.columns, bits)
     step = _GPTQ_ROWS if feedback else PANEL * max(1, _NEAREST_ELEMENTS // PANEL // basis.columns)
     for start in range(0, len(weight), step):
         piece = slice(start, start + step)

@@ -19,6 +19,8 @@ from ..kernels.linear.layout import (
 )
 
 Bytes = NDArray[np.uint8]
+#: The shape and dtype of each of `Packed`'s arrays.
+Layout = dict[str, tuple[tuple[int, ...], Any]]
 
 # A quad's four bytes are handled together, as one of these.
 _WORD = np.dtype("<u4")
@@ -39,8 +41,7 @@ class Packed(NamedTuple):
     row_scales: NDArray[np.float32]
 
 
-def packed_layout(rows: int, columns: int, bits: int) -> dict[str, tuple[tuple[int, ...], Any]]:
-    """The shape and dtype of each of `Packed`'s arrays."""
+def packed_layout(rows: int, columns: int, bits: int) -> Layout:
     panels, pairs = -(-rows // PANEL), 0 if bits == 8 else columns // COLUMN_MULTIPLE
     return {
         "codes": ((panels, columns // GROUP, bits, LINE), np.dtype(np.uint8)),
