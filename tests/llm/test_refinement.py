@@ -1,5 +1,7 @@
 """The second rounding of the commonest tokens' rows."""
 
+import pickle
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -7,6 +9,7 @@ from safetensors.numpy import load_file
 import spinkernels as sk
 from spinkernels import llm, reference
 from spinkernels.llm.refinement import commonest, refine
+from spinkernels.ops import logits
 from tests.llm.folders import VOCABULARY, copied, save_model
 from tests.support import assert_same_bits
 
@@ -84,6 +87,12 @@ def test_the_native_sequence_has_the_plain_decoders_bits(refined, rng, set_threa
     pieces = [model.logits(piece, cache) for piece in np.split(ids, [1, 2, 3, 6])]
     assert_same_bits(np.vstack(pieces), expected)
     assert_same_bits(model.logits(ids, last_only=True), expected[-1:])
+
+
+def test_an_unpickled_model_refines_without_staging(refined, monkeypatch):
+    model, _ = refined
+    monkeypatch.setattr(logits._ADD, "run_strided", None)
+    assert_same_bits(pickle.loads(pickle.dumps(model)).logits([1]), model.logits([1]))
 
 
 @pytest.mark.parametrize(

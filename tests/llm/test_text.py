@@ -199,20 +199,29 @@ def test_a_list_of_templates_and_none(compressed, model, tmp_path):
     [
         ({}, [0.1, 0.4, 0.2, 0.3]),
         ({"temperature": 0.5}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
+        ({"temperature": 0.5, "top_k": 9}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
         ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
         ({"top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
         ({"top_k": 3, "top_p": 0.75}, [0, 4 / 7, 0, 3 / 7]),
         ({"top_k": 9, "top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
         ({"top_p": 1e-9}, [0, 1, 0, 0]),
         ({"temperature": 1e-320}, [0, 1, 0, 0]),
+        ({"temperature": 1e-320, "top_k": 9}, [0, 1, 0, 0]),
     ],
 )
+@pytest.mark.filterwarnings("error")
 def test_sampling_follows_the_distribution(options, expected):
     sampler = Sampler(**{"temperature": 1, "top_k": 0, "top_p": 1, "seed": 0} | options)
     logits = np.log(np.float32([0.1, 0.4, 0.2, 0.3]))
     shares = np.bincount([sampler(logits) for _ in range(4000)], minlength=4) / 4000
     assert np.abs(shares - expected).max() < 0.025
     assert ((shares == 0) == (np.array(expected) == 0)).all()
+
+
+@pytest.mark.parametrize("top_k", [0, 4])
+def test_top_p_stops_at_a_share_that_is_exactly_reached(top_k):
+    sampler = Sampler(temperature=1, top_k=top_k, top_p=0.5, seed=0)
+    assert {sampler(np.zeros(4, np.float32)) for _ in range(100)} == {0, 1}
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 0}, {"top_k": 0}])

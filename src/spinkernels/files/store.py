@@ -52,7 +52,8 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
         if taken := parts.keys() & arrays.keys():
             raise ValueError(f"two tensors would be stored as {min(taken)!r}; rename one")
         arrays |= parts
-    # Like parts of weights adjoin. So a product that prefetches past its end starts the next one.
+    # All the codes come first, in the caller's order, and then each kind of scale. A product
+    # prefetches past the ends of its own, and so starts fetching the next weight's.
     groups = zip(*map(quantized.weight_part_names, descriptions), strict=True)
     arrays = {part: arrays[part] for group in groups for part in group} | arrays
     metadata = quantized.with_schemes({WEIGHTS_KEY: json.dumps(descriptions)}, schemes)

@@ -75,7 +75,7 @@ class Decoder:
         normed = rms_norm(hidden, self.weights[FINAL_NORM], self.config.eps)
         logits, *finer = self.project(normed, self.head_products)
         for refinement in finer:
-            logits[..., self.weights[REFINED_IDS]] += refinement
+            logits[..., self.refined_ids] += refinement
         return logits
 
     def write_logits(self, hidden: Array, out: Array) -> None:
@@ -98,8 +98,13 @@ class Decoder:
         return [name.removesuffix(".weight") for name in names]
 
     @cached_property
+    def refined_ids(self) -> Array:
+        # After unpickling, the dtype is another object, which would miss the fast path.
+        return np.asarray(self.weights[REFINED_IDS]).view(np.int64)
+
+    @cached_property
     def refinement_rows(self) -> Array:
-        return refinement_rows(self.config, self.weights[REFINED_IDS])
+        return refinement_rows(self.config, self.refined_ids)
 
     @cached_property
     def nbytes(self) -> int:

@@ -1,5 +1,6 @@
 """Memory for what a token reads from end to end: the weights and the cache."""
 
+import errno
 import mmap
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
@@ -23,13 +24,19 @@ def zeros_end_to_end(sizes: Sequence[int]) -> list[Array]:
         # Linux aligns only a whole number of them. Otherwise both ends are small pages, and a
         # short prompt spends hundreds of faults on those. A large mapping saves the memory.
         total += -total % _HUGE_PAGE_BYTES
-    # Private, or a forked child would write into its parent's.
-    memory = np.frombuffer(in_huge_pages(mmap.mmap(-1, total, access=mmap.ACCESS_COPY)), np.uint8)
+    try:
+        # Private, or a forked child would write into its parent's.
+        mapping = mmap.mmap(-1, total, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        if error.errno != errno.ENOMEM:
+            raise
+        raise MemoryError(f"the model needs {total / 1e6:,.0f} MB more") from None
+    memory = np.frombuffer(in_huge_pages(mapping), np.uint8)
     return [memory[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
 
 
 def room_for_weights(layouts: Mapping[str, Layout]) -> dict[str, Packed]:
-    """Like parts adjoin in this order, as in a file, so a product prefetches the next one's."""
+    """All the codes in the order of `layouts`, and then the scales, as `save` lays them out."""
     specs = [Spec(*layout[part]) for part in Packed._fields for layout in layouts.values()]
     rooms = zeros_end_to_end([spec.nbytes + -spec.nbytes % CACHE_LINE for spec in specs])
     arrays = [np.ndarray(*spec, room) for spec, room in zip(specs, rooms, strict=True)]

@@ -29,7 +29,7 @@ from .cache import Cache
 from .config import DOWN, FINAL_NORM, GATE_UP, OUTPUT, QKV, TABLE, Config, in_layer
 from .decoder import Decoder
 from .memory import zeros_end_to_end
-from .refinement import REFINED_IDS, refinement_of
+from .refinement import refinement_of
 
 # A prompt goes through in blocks of this many tokens, whose buffers stay in the caches.
 _BLOCK = 128
@@ -140,7 +140,7 @@ class NativeLayers:
             logits = self._head[0](hidden, out=out)
             finer = [product(hidden) for product in self._head[1:]]
         if finer:
-            add_to_columns(logits, self._decoder.weights[REFINED_IDS], finer[0], out)
+            add_to_columns(logits, self._decoder.refined_ids, finer[0], out)
         elif logits is not out:
             out[...] = logits
 

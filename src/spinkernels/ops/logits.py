@@ -18,7 +18,10 @@ _ID = np.dtype(np.int64)
 
 
 def add_to_columns(logits: Array, ids: Array, more: Array, out: Array) -> None:
-    """`out[...] = logits`, and then `out[..., ids] += more`. `out` may be `logits`."""
+    """`out[...] = logits`, and then `out[..., ids] += more`. `out` may be `logits`.
+
+    An id that is negative or past the row is passed over.
+    """
     _ADD.call((), out, logits, ids, more)
 
 

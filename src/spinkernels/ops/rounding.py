@@ -114,6 +114,7 @@ def round_weight(
     """`quantize_weight`, once its options are checked. It takes 5 bits too.
 
     Without feedback, the columns can first be multiplied by moderate float32 `gains`.
+    `out` is room for the result, as `packed_layout` describes it.
     """
     assert feedback is None or gains is None
     peaks = _finite_peaks(weight, "weight")
