@@ -209,10 +209,11 @@ class Tuning:
     #: Whether long rows, and axes other than the last, go by `HadamardTrip`. See `plan_trips`.
     transforms_in_trips: bool = False
     #: Whether they do so even where the array is near, or where several trips would replace wide
-    #: strips. On Zen 5, two threads that exchange a near row between trips are slower than one.
+    #: strips. On Zen 5 that loses more often than it gains.
     prefers_trips: bool = False
     #: Whether a single pass is a trip where those two give none: across a few rows, or as the last
     #: along a row that threads share. With 32-byte vectors, rolling trips are the slower way.
+    #: On different chiplets, threads can lose by exchanging the row, until `payoff.py` rests them.
     takes_plain_trips: bool = False
     #: Whether a rolling trip stores past the caches in place too. Rows that compete for cache sets
     #: have left them by then, and would be fetched again. It then serves a later trip as well.
@@ -465,6 +466,7 @@ ZEN5_TUNING = replace(
     pairs_int16=False,
     aligns_near_passes=True,
     transforms_in_trips=True,
+    takes_plain_trips=True,
     streams_trips_in_place=True,
     tallest_panel_bytes=4 * _MIB,
     delays_int16=True,
