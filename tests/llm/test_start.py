@@ -24,16 +24,20 @@ LOGITS = """
 @pytest.mark.parametrize(("source", "kv_bits"), [("compressed", 16), ("checkpoint", 8)])
 def test_a_second_process_compiles_no_kernel(source, kv_bits, request, tmp_path):
     script = LOGITS.format(source=str(request.getfixturevalue(source)), kv_bits=kv_bits)
-    env = {**os.environ, "HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
-    del env["SPINKERNELS_CACHE"]
 
-    def run(hash_seed):
+    def run(user, hash_seed):
+        (home := tmp_path / user).mkdir(exist_ok=True)
+        env = {**os.environ, "HOME": str(home), "XDG_CACHE_HOME": str(home)}
+        del env["SPINKERNELS_CACHE"]
         logits = run_python(script, env | {"PYTHONHASHSEED": hash_seed})
-        return logits, {path: path.stat().st_ino for path in tmp_path.rglob("spinkernels/*")}
+        paths = list(home.rglob("spinkernels/*"))
+        return logits, {p.name: p.read_bytes() for p in paths}, {p: p.stat().st_ino for p in paths}
 
-    first = run("1")
+    first = run("one", "1")
     assert len(first[1]) > 8
-    assert run("2") == first
+    assert run("one", "2") == first
+    # Code that held a process's address would differ, under the same name.
+    assert run("other", "3")[:2] == first[:2]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="its cache folder does not follow HOME")

@@ -1,13 +1,20 @@
 import os
-from dataclasses import dataclass, replace
+import pkgutil
+import shutil
+import time
+from dataclasses import dataclass, fields, is_dataclass, replace
+from importlib import import_module
 
 import numpy as np
 import pytest
 
-from spinkernels.runtime import compiler
+from spinkernels import kernels, matrices, simd
+from spinkernels.runtime import compiler, kept_code
 from spinkernels.runtime.host import supported_targets
 from spinkernels.runtime.plan import Plan, Problem, Spec
 from spinkernels.simd import memory
+from spinkernels.simd.elements import F32, F64
+from spinkernels.simd.kernel import Signature
 from spinkernels.simd.program import Effort, program
 from spinkernels.simd.values import as_value
 from tests.support import run_python
@@ -26,6 +33,24 @@ class Store:
     def emit(self, call):
         program().effort = self.effort
         memory.store(call.address("out"), as_value(self.number))
+
+
+def start_again(monkeypatch):
+    """As a process would that imports the package a little later."""
+    monkeypatch.setattr(kept_code, "_BEFORE_IMPORT", time.time() + 60)
+    kept_code._source_digest.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def module(tmp_path_factory, monkeypatch):
+    """A source file, in a folder that stands in for the package."""
+    package = tmp_path_factory.mktemp("package")
+    (package / "kernels").mkdir()
+    (path := package / "kernels" / "rows.py").write_text("UNROLL = 4")
+    monkeypatch.setattr(kept_code, "_PACKAGE", package)
+    start_again(monkeypatch)
+    yield path
+    kept_code._source_digest.cache_clear()
 
 
 @pytest.fixture
@@ -63,12 +88,88 @@ def test_code_is_not_shared_between_cpus_or_compilers(folder, is_compiled, monke
     assert is_compiled(Store(1), lowest)
     assert is_compiled(Store(1), replace(lowest, cpu=""))
     assert is_compiled(Store(1), replace(lowest, extensions=f"{lowest.extensions},+crc32"))
+    assert is_compiled(Store(1), replace(lowest, tuning=replace(lowest.tuning, near_bytes=1)))
     assert is_compiled(Store(1, Effort.NONE), lowest)
     assert not is_compiled(Store(1), lowest)
     monkeypatch.setattr("llvmlite.__version__", "0.1")
     assert is_compiled(Store(1), lowest)
     monkeypatch.setattr("llvmlite.binding.llvm_version_info", (1, 0, 0))
     assert is_compiled(Store(1), lowest)
+
+
+def test_a_kept_kernel_is_not_emitted_and_has_its_scratch(folder):
+    emitted = []
+
+    @dataclass(eq=False)
+    class WithScratch:
+        def emit(self, call):
+            emitted.append(self)
+            call.scratch(F32, 32)
+            call.scratch(F64, call.integer("length"))
+
+    signatures = [Signature(operands, ("length",)) for operands in [(), (), ("x",)]]
+    loaded = [compiler.load_kernel(WithScratch(), signature, BEST) for signature in signatures]
+    assert [each.scratch for each in loaded] == [(128, 8)] * 3
+    assert len(emitted) == 2
+
+
+def test_a_records_repr_holds_all_that_tells_it_from_others():
+    records = [
+        kind
+        for package in (kernels, matrices, simd)
+        for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+        for kind in vars(import_module(found.name)).values()
+        if is_dataclass(kind) and getattr(kind, "__module__", None) == found.name
+        if isinstance(kind, type) and kind.__dataclass_params__.eq
+    ]
+    assert len({kind.__qualname__ for kind in records}) == len(records) > 40
+    for kind in records:
+        assert hasattr(kind.__repr__, "__wrapped__"), f"{kind} needs the repr that dataclass writes"
+        assert all(field.repr for field in fields(kind)), kind
+
+
+def test_other_source_does_not_find_the_code(folder, module, is_compiled, monkeypatch):
+    compiled, times = [], module.stat()
+    for source in "UNROLL = 4", "UNROLL = 8", "UNROLL = 4":
+        module.write_text(source)
+        os.utime(module, ns=(times.st_atime_ns, times.st_mtime_ns))
+        start_again(monkeypatch)
+        compiled.append(is_compiled(Store(1)))
+    assert compiled == [True, True, False]
+
+
+@posix
+@pytest.mark.parametrize("has_kept_before", [False, True])
+def test_nothing_is_kept_once_the_source_changes(
+    folder, module, is_compiled, monkeypatch, has_kept_before
+):
+    if has_kept_before:
+        is_compiled(Store(2))
+    monkeypatch.setattr(kept_code, "_BEFORE_IMPORT", time.time() - 3)
+    module.write_text("UNROLL = 8")
+    # As an installer may.
+    os.utime(module, (0, 0))
+    assert [is_compiled(Store(1)), is_compiled(Store(1))] == [True, True]
+    assert len(list(folder.glob("*"))) == has_kept_before
+
+
+def test_a_process_older_than_the_source_finds_nothing(folder, is_compiled, monkeypatch):
+    is_compiled(Store(1))
+    start_again(monkeypatch)
+    monkeypatch.setattr(kept_code, "_BEFORE_IMPORT", time.time() - 60)
+    assert is_compiled(Store(1))
+
+
+def test_a_program_without_source_files_keeps_nothing(folder, module, is_compiled):
+    shutil.rmtree(module.parents[1])
+    assert is_compiled(Store(1))
+    assert not folder.exists()
+
+
+@posix
+def test_an_editors_lock_is_no_source(folder, module, is_compiled):
+    module.with_name(".#rows.py").symlink_to("nowhere")
+    assert [is_compiled(Store(1)), is_compiled(Store(1))] == [True, False]
 
 
 DAMAGE = {

@@ -2,10 +2,11 @@
 
 import ctypes
 import os
+import struct
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import wraps
 from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
@@ -192,31 +193,33 @@ def load(program: Program, name: str, imports: Mapping[str, int]) -> int:
         return _link(engine, object_code(program, _supply(imports), jit=True), name)
 
 
-def _all_that_is_compiled(program: Program) -> str:
-    """This file's options are left out, since any of them gives code that does the same."""
-    target, versions = program.target, (llvmlite.__version__, binding().llvm_version_info)
-    return f"{versions} {target.cpu} {target.extensions} {program.effort}\n{program.module}"
-
-
 class LoadedKernel(NamedTuple):
     address: int
     scratch: ScratchSize
 
 
 _loaded: list[LoadedKernel] = []
+# Kept code must not depend on the order of loading, so its name is replaced as it is linked.
+_STAND_IN = "spinkernels_kernel_".ljust(len(unique_name("kernel")), "x")
+_SCRATCH_SIZE = struct.Struct("qq")
 
 
 @compiled_once
 def load_kernel(kernel: Kernel, signature: Signature, target: Target) -> LoadedKernel:
-    program, name = Program(target), unique_name("kernel")
-    # Kept code must not depend on the order of loading, so it has a stand-in of the name's length.
-    stand_in = "spinkernels_kernel_".ljust(len(name), "x")
-    _, scratch = emit_kernel(program, stand_in, kernel, signature)
-    engine = _engine(target)
-    compile = partial(object_code, program, _supply({}), jit=True)
-    code = kept_or_compiled(partial(_all_that_is_compiled, program), compile)
-    address = _link(engine, code.replace(stand_in.encode(), name.encode()), name)
-    _loaded.append(LoadedKernel(address, scratch))
+    engine, name, symbols = _engine(target), unique_name("kernel"), _supply({})
+
+    def request() -> str:
+        return repr((llvmlite.__version__, binding().llvm_version_info, kernel, signature, target))
+
+    def compile() -> bytes:
+        program = Program(target)
+        _, scratch = emit_kernel(program, _STAND_IN, kernel, signature)
+        return _SCRATCH_SIZE.pack(*scratch) + object_code(program, symbols, jit=True)
+
+    kept = kept_or_compiled(request, compile)
+    code = kept[_SCRATCH_SIZE.size :].replace(_STAND_IN.encode(), name.encode())
+    scratch = ScratchSize(*_SCRATCH_SIZE.unpack_from(kept))
+    _loaded.append(LoadedKernel(_link(engine, code, name), scratch))
     return _loaded[-1]
 
 
