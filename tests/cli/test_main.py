@@ -56,6 +56,19 @@ def test_ctrl_c_while_the_package_is_imported(tmp_path, how):
         assert (done.returncode, done.stderr) == (130, "spinkernels: interrupted\n")
 
 
+@pytest.mark.parametrize("how", [["-m", "spinkernels"], ["bin/spinkernels"], ["other.py"]])
+def test_only_the_command_spares_its_imports_the_collector(tmp_path, how):
+    (tmp_path / "bin").mkdir()
+    for script in ("bin/spinkernels", "other.py"):
+        (tmp_path / script).write_text("from spinkernels.cli import main; main()")
+    report = "lambda: print(gc.isenabled(), gc.get_freeze_count() > 10_000)"
+    (tmp_path / "sitecustomize.py").write_text(f"import atexit, gc; atexit.register({report})")
+    source = str(Path(spinkernels.__file__).parents[1])
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), source])}
+    output = subprocess.check_output([sys.executable, *how, "info"], cwd=tmp_path, env=env)
+    assert output.split()[-2:] == [b"True", b"False" if how == ["other.py"] else b"True"]
+
+
 @pytest.mark.parametrize("command", cli._COMMANDS)
 def test_help_has_an_example_that_parses_and_both_spellings_of_force(command, capsys):
     with pytest.raises(SystemExit):

@@ -4,8 +4,6 @@ import sys
 import time
 from contextlib import suppress
 
-from tqdm import tqdm
-
 _LINE = "{desc:<9}{percentage:3.0f}% after {elapsed}, about {remaining} left"
 _LINES_IN_A_LOG = 10
 
@@ -14,6 +12,9 @@ class Progress:
     """A bar on a terminal, and a few plain lines in a log."""
 
     def __init__(self, is_shown: bool) -> None:
+        # Every chat imports this module, and tqdm would add a twentieth to its start.
+        from tqdm import tqdm
+
         self._logs, self._done = is_shown and not sys.stderr.isatty(), 0.0
         self._start = time.monotonic()
         is_hidden, layout = self._logs or not is_shown, f"{_LINE} |{{bar}}|"
@@ -25,7 +26,7 @@ class Progress:
         self._bar.update(self._done - before)
         if self._logs and int(before * _LINES_IN_A_LOG) < int(self._done * _LINES_IN_A_LOG):
             elapsed = time.monotonic() - self._start
-            line = tqdm.format_meter(self._done, 1, elapsed, prefix=phase, bar_format=_LINE)
+            line = self._bar.format_meter(self._done, 1, elapsed, prefix=phase, bar_format=_LINE)
             # A reader that has left, or a full log, is no reason to lose the work.
             with suppress(OSError):
                 print(line, file=sys.stderr, flush=True)
