@@ -3,6 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 from . import startup as _startup  # noqa: F401
+
+# isort: split
+from . import source_files as _source_files  # noqa: F401
 from .ops.fuse import Pipeline, fuse
 from .ops.gates import geglu, glu, swiglu
 from .ops.hadamard import hadamard, hadamard_int16, hadamard_matrix

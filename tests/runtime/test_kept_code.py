@@ -1,7 +1,5 @@
 import os
 import pkgutil
-import shutil
-import time
 from dataclasses import dataclass, fields, is_dataclass, replace
 from importlib import import_module
 
@@ -33,24 +31,6 @@ class Store:
     def emit(self, call):
         program().effort = self.effort
         memory.store(call.address("out"), as_value(self.number))
-
-
-def start_again(monkeypatch):
-    """As a process would that imports the package a little later."""
-    monkeypatch.setattr(kept_code, "_BEFORE_IMPORT", time.time() + 60)
-    kept_code._source_digest.cache_clear()
-
-
-@pytest.fixture(autouse=True)
-def module(tmp_path_factory, monkeypatch):
-    """A source file, in a folder that stands in for the package."""
-    package = tmp_path_factory.mktemp("package")
-    (package / "kernels").mkdir()
-    (path := package / "kernels" / "rows.py").write_text("UNROLL = 4")
-    monkeypatch.setattr(kept_code, "_PACKAGE", package)
-    start_again(monkeypatch)
-    yield path
-    kept_code._source_digest.cache_clear()
 
 
 @pytest.fixture
@@ -128,50 +108,6 @@ def test_a_records_repr_holds_all_that_tells_it_from_others():
         assert all(field.repr for field in fields(kind)), kind
 
 
-def test_other_source_does_not_find_the_code(folder, module, is_compiled, monkeypatch):
-    compiled, times = [], module.stat()
-    for source in "UNROLL = 4", "UNROLL = 8", "UNROLL = 4":
-        module.write_text(source)
-        os.utime(module, ns=(times.st_atime_ns, times.st_mtime_ns))
-        start_again(monkeypatch)
-        compiled.append(is_compiled(Store(1)))
-    assert compiled == [True, True, False]
-
-
-@posix
-@pytest.mark.parametrize("has_kept_before", [False, True])
-def test_nothing_is_kept_once_the_source_changes(
-    folder, module, is_compiled, monkeypatch, has_kept_before
-):
-    if has_kept_before:
-        is_compiled(Store(2))
-    monkeypatch.setattr(kept_code, "_BEFORE_IMPORT", time.time() - 3)
-    module.write_text("UNROLL = 8")
-    # As an installer may.
-    os.utime(module, (0, 0))
-    assert [is_compiled(Store(1)), is_compiled(Store(1))] == [True, True]
-    assert len(list(folder.glob("*"))) == has_kept_before
-
-
-def test_a_process_older_than_the_source_finds_nothing(folder, is_compiled, monkeypatch):
-    is_compiled(Store(1))
-    start_again(monkeypatch)
-    monkeypatch.setattr(kept_code, "_BEFORE_IMPORT", time.time() - 60)
-    assert is_compiled(Store(1))
-
-
-def test_a_program_without_source_files_keeps_nothing(folder, module, is_compiled):
-    shutil.rmtree(module.parents[1])
-    assert is_compiled(Store(1))
-    assert not folder.exists()
-
-
-@posix
-def test_an_editors_lock_is_no_source(folder, module, is_compiled):
-    module.with_name(".#rows.py").symlink_to("nowhere")
-    assert [is_compiled(Store(1)), is_compiled(Store(1))] == [True, False]
-
-
 DAMAGE = {
     "emptied": lambda own, other: b"",
     "cut short": lambda own, other: own[:-1],
@@ -216,6 +152,7 @@ def test_a_folder_that_cannot_be_made_costs_one_warning(folder, is_compiled):
     with pytest.warns(UserWarning, match="set SPINKERNELS_CACHE") as caught:
         compiled = [is_compiled(Store(1)), is_compiled(Store(1))]
     assert (compiled, len(caught)) == ([True, True], 1)
+    assert not kept_code.keeps_code()
     assert str(folder) in str(caught[0].message)
 
 

@@ -1,13 +1,11 @@
 """Object code on disk, so that a later process need not compile the same kernel again.
 
-A file is named by a digest of what was asked for and of this package's whole source, so none can be
-out of date. It will be run, so one that is damaged, or that another user could have written, counts
-as missing.
+A file is named by a digest of what was asked for and of this package's whole source. It will be
+run, so one that is damaged, or that another user could have written, counts as missing.
 """
 
 import os
 import stat
-import time
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -15,13 +13,11 @@ from functools import cache
 from hashlib import sha256
 from pathlib import Path
 
+from .. import source_files
 from ..atomic import temporary_name
 
 FOLDER_VARIABLE = "SPINKERNELS_CACHE"
 
-_PACKAGE = Path(__file__).parents[1]
-# Some modules were read before this one, and some file systems round their times to two seconds.
-_BEFORE_IMPORT = time.time() - 3
 _CHECKSUM_BYTES = sha256().digest_size
 _default_folder = ""
 _unwritable: set[Path] = set()
@@ -33,51 +29,45 @@ def keep_by_default_in(folder: str) -> None:
     _default_folder = folder
 
 
+def keeps_code() -> bool:
+    """As far as is known, what is compiled now will be found by the next process."""
+    folder = _folder()
+    return folder is not None and folder not in _unwritable
+
+
 def kept_or_compiled(request: Callable[[], str], compile: Callable[[], bytes]) -> bytes:
     """`request` spells out all that the result of `compile` depends on, beside our source."""
-    folder = os.environ.get(FOLDER_VARIABLE, _default_folder)
-    if not (folder and (source := _source_digest())):
+    if not (folder := _folder()):
         return compile()
-    digest = sha256(source + request().encode()).hexdigest()
-    path = Path(os.path.expanduser(folder), f"{digest}.kernel")
+    path = folder / f"{sha256(_source_digest() + request().encode()).hexdigest()}.kernel"
     with suppress(OSError):
         if code := _read(path):
             return code
     code = compile()
     try:
-        # A module that was imported late could be newer than the digest.
-        if _source_is_as_imported():
+        # Compiling may have imported a module.
+        if source_files.are_as_imported():
             _write(path, code)
     except OSError as error:
-        _warn_once(path.parent, error.strerror)
+        _warn_once(folder, error.strerror)
     return code
 
 
+def _folder() -> Path | None:
+    """None if nothing is to be kept, or if the digest may not be that of the running code."""
+    name = os.environ.get(FOLDER_VARIABLE, _default_folder)
+    if name and _source_digest() and source_files.are_as_imported():
+        return Path(os.path.expanduser(name))
+    return None
+
+
 @cache
-def _source_digest() -> bytes | None:
-    """None if the files may not hold the code that is running, as after an upgrade or an edit."""
-    digest = sha256()
+def _source_digest() -> bytes:
+    """Empty if a file cannot be read."""
     try:
-        for path in _source_files():
-            digest.update(sha256(path.read_bytes()).digest())
+        return sha256(b"".join(sha256(each).digest() for each in source_files.contents())).digest()
     except OSError:
-        return None
-    return digest.digest() if _source_is_as_imported() else None
-
-
-def _source_files() -> list[Path]:
-    # An editor's lock file, such as .#rows.py, is no module.
-    return sorted(_PACKAGE.rglob("[!.]*.py"))
-
-
-def _source_is_as_imported() -> bool:
-    """A frozen or zipped program has no source files, and so keeps nothing."""
-    try:
-        statuses = [path.stat() for path in _source_files()]
-    except OSError:
-        return False
-    # Installers can set the first of these times back, but not the second.
-    return bool(statuses) and all(max(s.st_mtime, s.st_ctime) < _BEFORE_IMPORT for s in statuses)
+        return b""
 
 
 def _checksum(path: Path, code: bytes) -> bytes:
