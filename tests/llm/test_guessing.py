@@ -139,6 +139,13 @@ def test_a_short_answer_compiles_nothing_and_a_later_one_need_not():
     assert len(simulate(repeated, repeated[:20], CHEAP, history)) < 10
 
 
+def test_a_short_answer_guesses_where_kernels_are_kept(monkeypatch, tmp_path):
+    monkeypatch.setenv("SPINKERNELS_CACHE", str(tmp_path))
+    repeated = list(range(200))
+    assert len(simulate(repeated, repeated[:20], CHEAP, History())) < 10
+    assert simulate([0], repeated[1:], CHEAP, History()) == [1] * 199
+
+
 def test_short_answers_pay_for_compiling_together():
     repeated, history = list(range(20)), History()
     runs = [len(simulate(repeated, repeated, CHEAP, history)) for _ in range(4)]

@@ -11,11 +11,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 
+from ..runtime.kept_code import keeps_code
+
 # The text's end is looked up at these lengths, the longest first.
 _ENDINGS = (4, 2)
 # The tokens in one run, guesses included. Each count has kernels of its own.
 _COUNTS = (4, 8)
-_COMPILING_SECONDS = 0.2
+# What a count's first run adds. Kept kernels are compiled once ever, and otherwise only loaded.
+_COMPILING_SECONDS, _LOADING_SECONDS = 0.2, 0.01
 _FIRST_CHANCE, _LEARNING_RATE = 0.4, 0.1
 # The least of a few times leaves out compiling and noise.
 _FEWEST_TIMES, _MOST_TIMES = 2, 4
@@ -48,6 +51,7 @@ class Guesser:
         #: For each length of ending, how often lately that token has come again.
         self._chances = dict.fromkeys(_ENDINGS, _FIRST_CHANCE)
         self._history = history
+        self._setup_seconds = _LOADING_SECONDS if keeps_code() else _COMPILING_SECONDS
         self._token_seconds = deque[float](maxlen=_MOST_TIMES)
         for token in prompt:
             self._remember(token)
@@ -97,9 +101,9 @@ class Guesser:
         return None
 
     def _affordable(self) -> list[int]:
-        """A count is compiled only once right guesses could have saved as much time."""
+        """A count is set up only once right guesses could have saved as much time."""
         saved = self._history.right_guesses * min(self._token_seconds)
-        paid_for, compiled = math.floor(saved / _COMPILING_SECONDS), self._history.compiled_counts
+        paid_for, compiled = math.floor(saved / self._setup_seconds), self._history.compiled_counts
         return [1, *(c for n, c in enumerate(_COUNTS) if n < paid_for or c in compiled)]
 
     def _cost(self, count: int) -> float:
