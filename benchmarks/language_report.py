@@ -56,28 +56,33 @@ def write(results):
     starts = ["Model", "First start", "Later starts", "Uncompressed, later", "llama.cpp"]
     starts += ["Peak memory beyond weights and cache"]
     answers = ([m, *(f"{ratio:.2f}" for ratio in ratios)] for m, *ratios in rows("answers"))
-    fill_in(
-        speed=f"{machine}\n\n{table(speeds, (_speed_row(*row) for row in rows('speed', 'long')))}",
-        short=table(
+    rates = (_speed_row(*row) for row in rows("speed", "long"))
+    tables = {
+        "speed": f"{machine}\n\n{table(speeds, rates)}",
+        "short": table(
             ["Model", "Threads", "Tokens a second", "Ratio", "Over ik_llama.cpp"],
             (_short_row(*row) for row in rows("short")),
         ),
-        busy=table(
+        "busy": table(
             ["Model", "Two threads over one", "16 threads over one", "Two over llama.cpp's two"],
             (_busy_row(*row) for row in rows("busy")),
         ),
-        answers=f"{cpu}\n\n{table(['Model', *prompts('')], answers)}",
-        quality=table(
+        "answers": f"{cpu}\n\n{table(['Model', *prompts('')], answers)}",
+        "quality": table(
             ["Model", "Method", "MB", "KL"],
             ([m, how, f"{size / 1e6:.1f}", f"{kl:.4f}"] for m, how, size, kl in rows("quality")),
         ),
-        start=f"{cpu}\n\n{table(starts, (_start_row(*row) for row in rows('start')))}",
-        profile=table(
+        "start": f"{cpu}\n\n{table(starts, (_start_row(*row) for row in rows('start')))}",
+        "profile": table(
             steps,
             ([m, f"{n:,}", *(f"{t:.2f} ms" for t in times)] for m, n, *times in rows("profile")),
         ),
-    )
-    _draw(*next(iter(results.items())), rows("speed"))
+    }
+    # A part that was not measured keeps the table that it has.
+    fill_in(**{part: text for part, text in tables.items() if rows(part)})
+    model, kept = next(iter(results.items()))
+    if "quality" in kept and rows("speed"):
+        _draw(model, kept, rows("speed"))
 
 
 def _draw(model, kept, speeds):
