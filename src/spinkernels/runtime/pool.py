@@ -9,6 +9,7 @@ import os
 import threading
 from collections.abc import Callable
 
+from ..simd import memory
 from ..simd.control import Repeat, Variable, leave, loop, when
 from ..simd.elements import I32, I64, POINTER
 from ..simd.program import Program
@@ -29,8 +30,8 @@ _WORKER_FIELDS = ("state", "function", "job", "asleep", "wake_lock", "done_lock"
 # A worker is "awaited" while it works and the caller sleeps.
 _IDLE, _CALLED, _WORKING, _AWAITED = range(4)
 # Sleeping and waking cost tens of microseconds, so each side first polls, for about as long as
-# Python takes between two tokens of an answer.
-_POLLS = 500_000
+# Python takes between two tokens of an answer. With their pauses, these take 0.3 ms on Zen 5.
+_POLLS = 10_000
 # The two may be on one core, so each gives way so many times in all.
 _TIMES_TO_GIVE_WAY = 10
 
@@ -49,6 +50,7 @@ def _worker(pool: Words, index: Index) -> Words:
 
 def _count_poll(polls: Variable) -> Value:
     """Give way now and then, and say whether it is time to sleep."""
+    memory.pause()
     polls.value += 1
     with when(polls.value % (_POLLS // _TIMES_TO_GIVE_WAY) == 0):
         scheduler.give_way(as_value(scheduler.in_libc("sched_yield")))
