@@ -9,7 +9,7 @@ import pytest
 import spinkernels as sk
 from spinkernels import reference
 from spinkernels.kernels.gates import FarGate, Gate
-from spinkernels.kernels.transpose import StreamedCopy
+from spinkernels.kernels.streamed_lines import StreamedCopy
 from spinkernels.ops.gates import SWIGLU
 from spinkernels.ops.hadamard import HADAMARD
 from spinkernels.ops.norms import RMS_NORM
@@ -291,6 +291,35 @@ def test_a_transpose_that_streams_whole_lines(rng, set_threads, dtype):
             check_anywhere(transpose, x, x.swapaxes(-1, -2).copy())
             assert_same_bits(transpose(x[..., ::-1, :]), x[..., ::-1, :].swapaxes(-1, -2))
             assert_same_bits(transpose(x[..., 1:, :]), x[..., 1:, :].swapaxes(-1, -2))
+
+
+@pytest.mark.usefixtures("threads_for_any_job")
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("lines_together", [1, 2])
+def test_short_rows_that_adjoin_are_streamed_with_their_seams(
+    rng, set_threads, dtype, lines_together
+):
+    set_threads(3)
+    size = np.dtype(dtype).itemsize
+    transpose = partial(sk.transpose_copy, axis0=-1, axis1=-2)
+    # The last tile of rows is full, has one row, or has more than a block.
+    for lines, height in (1, 4096 // size), (2, 4096 // size + 1), (3, 256 // size + 1), (5, 700):
+        x = rng.standard_normal((2, lines * 64 // size, height)).astype(dtype)
+        with tuned(streamed_lines_bytes=1, streamed_lines_together=lines_together):
+            problem = TRANSPOSE_COPY.planner(Spec(x.shape, x.dtype), -1, -2)
+            is_streamed = type(problem.kernel) is StreamedCopy
+            assert is_streamed or lines == 1
+            check_anywhere(transpose, x, x.swapaxes(-1, -2).copy())
+            assert_same_bits(transpose(x[:, ::-1]), x[:, ::-1].swapaxes(-1, -2))
+
+
+def test_streamed_rows_with_gaps_leave_the_gaps_alone(rng):
+    x = rng.standard_normal((512, 70)).astype(np.float32)
+    for first in range(16):
+        room = np.zeros((70, 528), np.float32)
+        with tuned(streamed_lines_bytes=1):
+            sk.t_copy(x, out=room[:, first:][:, :512])
+        assert_same_bits(room, np.pad(x.T, [(0, 0), (first, 16 - first)]))
 
 
 def test_only_a_far_gate_has_a_kernel_of_its_own():

@@ -5,7 +5,7 @@ contiguous at all, and the source along "rows". Strides are in bytes.
 """
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import IntEnum, auto
@@ -17,7 +17,7 @@ from ..simd.control import Variable, loop, when
 from ..simd.elements import I64, U8, UNSIGNED
 from ..simd.kernel import Invocation
 from ..simd.program import tuning
-from ..simd.shuffles import transpose_squares
+from ..simd.shuffles import transpose_quarters, transpose_squares
 from ..simd.target import CACHE_LINE
 from ..simd.tuning import Tuning
 from ..simd.values import Index, Value, as_value, concatenate, maximum, minimum, where
@@ -144,6 +144,26 @@ def channel_counts(size: int) -> range:
 def last_pixels(size: int) -> int:
     """How many further pixels a square can reach, for any count above `channel_counts`."""
     return max((SQUARE_BYTES // size - 1) // channel_counts(size).stop, 1)
+
+
+def whole_lines(size: int, sources: Sequence[Value]) -> Iterator[tuple[int, Value]]:
+    """Transpose the cache lines at `sources`. This gives each line of the result with its row."""
+    side, count = SQUARE_BYTES // size, CACHE_LINE // size
+    # Each quarter of a vector now holds a quarter of some line of the result.
+    squares = [
+        transpose_squares([memory.load(at, UNSIGNED[8 * size], count) for at in sources[i:][:side]])
+        for i in range(0, count, side)
+    ]
+    for first, quarters in enumerate(zip(*squares, strict=True)):
+        for i, line in enumerate(transpose_quarters(quarters)):
+            yield first + i * side, line
+
+
+def prefetch_rows(first: Value, stride: Value, count: int) -> None:
+    """One cache line of each."""
+    for group in loop(0, count, unroll := min(count, 16)):
+        for row in range(unroll):
+            memory.prefetch(first.advance((group + row) * stride), cache_level=2)
 
 
 def prefetch_pixels(first: Value, lines: int) -> None:

@@ -1,14 +1,13 @@
 """Copying between layouts that keep no elements together, a tile at a time, by element size."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..simd import memory
 from ..simd.control import loop, when
-from ..simd.elements import BOOL, I64
+from ..simd.elements import BOOL
 from ..simd.kernel import Invocation
 from ..simd.program import Effort, features, program, tuning
-from ..simd.shuffles import transpose_quarters, unzip_quarters
+from ..simd.shuffles import unzip_quarters
 from ..simd.streaming import copy, copy_lines, prefetch_stream_ends, stream
 from ..simd.target import CACHE_LINE
 from ..simd.values import Index, Value, as_value, constant, where
@@ -26,29 +25,22 @@ from .tiles import (
     has_whole_lines,
     has_wide_lines,
     prefetch_pixels,
+    prefetch_rows,
     staged_pitch,
     staged_row_bytes,
     store_to_row,
     tiles,
+    whole_lines,
 )
 
 # A staged tile takes too little of each row for the hardware to prefetch it.
 _ROWS_AHEAD, _FAR_ROWS_AHEAD = 8, 24
 # How far into the source's rows the prefetched block lies.
 _LINES_AHEAD = 2
-# The same for `StreamedCopy`, whose source is in memory and so takes longer to arrive.
-_STREAMED_BYTES_AHEAD = 512
 
 
 def _prefetches_far() -> bool:
     return tuning().prefetched_transpose_bytes is not None
-
-
-def _prefetch_rows(first: Value, stride: Value, count: int) -> None:
-    """One cache line of each."""
-    for group in loop(0, count, unroll := min(count, 16)):
-        for row in range(unroll):
-            memory.prefetch(first.advance((group + row) * stride), cache_level=2)
 
 
 @dataclass(frozen=True)
@@ -116,9 +108,9 @@ class Copy:
                 if prefetches is not None and (_prefetches_far() or tuning().prefetches_strips):
                     with when(prefetches):
                         source, out = tile.corners(self.size, row + _LINES_AHEAD * rows, column)
-                        _prefetch_rows(source, tile.columns.source_stride, columns)
+                        prefetch_rows(source, tile.columns.source_stride, columns)
                         if _prefetches_far():
-                            _prefetch_rows(out, tile.rows.out_stride, rows)
+                            prefetch_rows(out, tile.rows.out_stride, rows)
                 self._transpose_block(tile, row, column, rows, columns)
 
     def _transpose_bands(self, tile: Tile, prefetches: Value) -> None:
@@ -194,7 +186,7 @@ class Copy:
                 if _prefetches_far():
                     with when(call.integer("prefetches") != 0):
                         _, out = tile.corners(self.size, row + ahead, column)
-                        _prefetch_rows(out, rows.out_stride, side)
+                        prefetch_rows(out, rows.out_stride, side)
                 self._transpose_block(staged, row, column, side, width)
 
     def _transpose_whole_lines(self, tile: Tile, is_far: Value, diagonal: Value | None) -> None:
@@ -207,19 +199,11 @@ class Copy:
         for row, column in crossed(*steps, diagonal):
             source, out = tile.corners(self.size, row, column)
             with when(is_far):
-                _prefetch_rows(source.advance(_LINES_AHEAD * CACHE_LINE), source_stride, width)
-                _prefetch_rows(out.advance(height * out_stride), out_stride, height)
-            for index, line in self._whole_lines(tile, source):
+                prefetch_rows(source.advance(_LINES_AHEAD * CACHE_LINE), source_stride, width)
+                prefetch_rows(out.advance(height * out_stride), out_stride, height)
+            sources = [source.advance(i * source_stride) for i in range(width)]
+            for index, line in whole_lines(self.size, sources):
                 memory.store(out.advance(index * out_stride), line)
-
-    def _whole_lines(self, tile: Tile, source: Value) -> Iterator[tuple[int, Value]]:
-        """Each of a block's lines in the result, with its row."""
-        side, count = SQUARE_BYTES // self.size, CACHE_LINE // self.size
-        # Each quarter of a vector now holds a quarter of some line of the result.
-        squares = [tile.squares(self.size, source, i, side, count) for i in range(0, count, side)]
-        for first, quarters in enumerate(zip(*squares, strict=True)):
-            for i, line in enumerate(transpose_quarters(quarters)):
-                yield first + i * side, line
 
     def _transpose_half_lines(self, tile: Tile, diagonal: Value | None) -> None:
         height, width = block_shape(self.size, Method.HALF_LINES, tuning())
@@ -259,36 +243,3 @@ class Copy:
                 for first, lines in zip(firsts, squares, strict=True):
                     place = out.advance(i * tile.rows.out_stride).advance(first * self.size)
                     store_to_row(place, lines[i], prefetches)
-
-
-@dataclass(frozen=True)
-class StreamedCopy(Copy):
-    """`Method.WHOLE_LINES` for a far result whose rows are whole cache lines apart.
-
-    It reads a few source rows in order, and stores each line straight past the caches. So reading
-    and writing overlap, which they cannot by way of a buffer.
-    """
-
-    def emit(self, call: Invocation) -> None:
-        program().effort = Effort.LIGHT
-        count = CACHE_LINE // self.size
-        for tile in tiles(call, self.size):
-            rows, columns = tile.rows.at_least(count), tile.columns.at_least(count)
-            lead = columns.lead(tile.out, self.size, count)
-            # Past this tile's end, the next one down the source is fetched.
-            wrap = (columns.stop - columns.start) * columns.source_stride
-            wrap -= (rows.stop - rows.start) * self.size
-            for row in rows.steps(count):
-                is_beyond = (rows.stop - row) * self.size <= _STREAMED_BYTES_AHEAD
-                ahead = _STREAMED_BYTES_AHEAD + where(is_beyond, wrap, 0)
-                for column in columns.steps(count, lead):
-                    source, out = tile.corners(self.size, row, column)
-                    _prefetch_rows(source.advance(ahead), columns.source_stride, count)
-                    lines = list(self._whole_lines(tile, source))
-                    is_aligned = (out.to(I64) % CACHE_LINE == 0) & features().streams_stores
-                    stores = (is_aligned, memory.store_past_caches), (~is_aligned, memory.store)
-                    for chosen, store in stores:
-                        with when(chosen):
-                            for index, line in lines:
-                                store(out.advance(index * rows.out_stride), line)
-        memory.finish_streaming()

@@ -10,8 +10,9 @@ import numpy as np
 from ..kernels.channel_lines import CopyChannelLines
 from ..kernels.patterns import CopyPatterns
 from ..kernels.runs import CopyRuns
+from ..kernels.streamed_lines import StreamedCopy
 from ..kernels.tiles import Method, staged_pitch
-from ..kernels.transpose import Copy, StreamedCopy
+from ..kernels.transpose import Copy
 from ..runtime.plan import Plan, Problem, Spec
 from ..simd.kernel import Kernel
 from ..simd.target import CACHE_LINE

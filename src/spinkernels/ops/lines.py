@@ -271,10 +271,11 @@ def _in_diagonals(plane: Plane, size: int, moved_bytes: int) -> Plane | None:
 
 
 def _streams_lines(plane: Plane, size: int, moved_bytes: int) -> bool:
-    """Whether `StreamedCopy` pays. Where a row is short, too many of its lines are at an end."""
+    """Whether `StreamedCopy` pays. Short rows with gaps have too many lines at an end."""
     is_far = moved_bytes > (current_tuning().streamed_lines_bytes or math.inf)
     is_long = plane.rows.size * size >= _SHORT_SOURCE_ROW
-    is_long &= plane.columns.size * size >= _LONGEST_COMPACT_ROW
+    row_bytes = plane.columns.size * size
+    is_long &= row_bytes >= _LONGEST_COMPACT_ROW or row_bytes == plane.rows.out_stride
     # For single bytes it gains a tenth, and takes a quarter of a second to compile.
     suits_size = size > 2 or (size == 2 and plane.columns.source_stride % _ONE_SET_STRIDE != 0)
     return is_far and is_long and suits_size and plane.rows.out_stride % CACHE_LINE == 0
