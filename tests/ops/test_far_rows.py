@@ -302,13 +302,15 @@ def test_short_rows_that_adjoin_are_streamed_with_their_seams(
     set_threads(3)
     size = np.dtype(dtype).itemsize
     transpose = partial(sk.transpose_copy, axis0=-1, axis1=-2)
-    # The last tile of rows is full, has one row, or has more than a block.
-    for lines, height in (1, 4096 // size), (2, 4096 // size + 1), (3, 256 // size + 1), (5, 700):
+    # The last tile of rows is full, has one row, has the fewest for a seam, or has many.
+    for lines, height in (1, 4096 // size), (2, 4096 // size + 1), (9, 64 // size + 1), (5, 700):
         x = rng.standard_normal((2, lines * 64 // size, height)).astype(dtype)
-        with tuned(streamed_lines_bytes=1, streamed_lines_together=lines_together):
+        with tuned(
+            streamed_lines_bytes=1, streams_short_rows=True, streamed_lines_together=lines_together
+        ):
             problem = TRANSPOSE_COPY.planner(Spec(x.shape, x.dtype), -1, -2)
-            is_streamed = type(problem.kernel) is StreamedCopy
-            assert is_streamed or lines == 1
+            # One line of float64 is a few channels, which may have their own kernel.
+            assert type(problem.kernel) is StreamedCopy or (lines, size) == (1, 8)
             check_anywhere(transpose, x, x.swapaxes(-1, -2).copy())
             assert_same_bits(transpose(x[:, ::-1]), x[:, ::-1].swapaxes(-1, -2))
 

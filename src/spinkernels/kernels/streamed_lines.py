@@ -24,7 +24,7 @@ class StreamedCopy:
 
     NumPy's arrays mostly start inside a line. If the result's rows adjoin, one line then holds the
     tail of a row and the head of the next. These seams are stored whole too, since a store to part
-    of a line has to fetch it first.
+    of a line has to fetch it first. The result must have more rows than a block has.
     """
 
     size: int
@@ -36,7 +36,7 @@ class StreamedCopy:
         for tile in tiles(call, size):
             offset = tile.out.to(I64) % CACHE_LINE
             tail, adjoin = offset // size, tile.rows.out_stride == width * size
-            has_seams = adjoin & (offset != 0) & (offset % size == 0) & (height > count)
+            has_seams = adjoin & (offset != 0) & (offset % size == 0)
             whole = tile.columns.at_least(count)
             start = where(has_seams, maximum(tile.columns.start, count - tail), whole.start)
             stop = where(has_seams, minimum(tile.columns.stop, width - tail), whole.stop)

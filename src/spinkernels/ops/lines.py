@@ -273,12 +273,24 @@ def _in_diagonals(plane: Plane, size: int, moved_bytes: int) -> Plane | None:
 def _streams_lines(plane: Plane, size: int, moved_bytes: int) -> bool:
     """Whether `StreamedCopy` pays. Short rows with gaps have too many lines at an end."""
     is_far = moved_bytes > (current_tuning().streamed_lines_bytes or math.inf)
-    is_long = plane.rows.size * size >= _SHORT_SOURCE_ROW
-    row_bytes = plane.columns.size * size
-    is_long &= row_bytes >= _LONGEST_COMPACT_ROW or row_bytes == plane.rows.out_stride
-    # For single bytes it gains a tenth, and takes a quarter of a second to compile.
+    row_bytes, takes_short = plane.columns.size * size, current_tuning().streams_short_rows
+    # A block of seams reaches one element further into the source's rows.
+    least_source_bytes = CACHE_LINE + size if takes_short else _SHORT_SOURCE_ROW
+    suits_source = plane.rows.size * size >= least_source_bytes
+    adjoin = row_bytes == plane.rows.out_stride
+    suits_result = (takes_short and adjoin) or row_bytes >= _LONGEST_COMPACT_ROW
+    # For single bytes it would take too long to compile.
     suits_size = size > 2 or (size == 2 and plane.columns.source_stride % _ONE_SET_STRIDE != 0)
-    return is_far and is_long and suits_size and plane.rows.out_stride % CACHE_LINE == 0
+    is_aligned = plane.rows.out_stride % CACHE_LINE == 0
+    return is_far and suits_source and suits_result and suits_size and is_aligned
+
+
+def _streamed_tile(plane: Plane, size: int) -> tuple[int, int]:
+    lines = current_tuning().streamed_lines_together
+    if plane.rows.size * size < _SHORT_SOURCE_ROW:
+        # Such rows share pages, so a tile can read more of them side by side.
+        lines *= 2
+    return PAGE_BYTES // size, lines * CACHE_LINE // size
 
 
 def _beyond_the_caches(plane: Plane, size: int) -> Plane:
@@ -304,7 +316,7 @@ def in_lines(plane: Plane, size: int, moved_bytes: int) -> Plane:
         columns = columns._replace(source_stride=_as_caches_see(columns.source_stride, size))
     is_streamed = moved_bytes > current_tuning().streaming_transpose_bytes
     if _streams_lines(plane, size, moved_bytes):
-        tile = PAGE_BYTES // size, current_tuning().streamed_lines_together * CACHE_LINE // size
+        tile = _streamed_tile(plane, size)
         return plane._replace(method=Method.WHOLE_LINES, tile=tile, streams=True)
     if is_streamed and rows.out_stride > _STREAMED_TILE_BYTES[1]:
         return _beyond_the_caches(plane, size)

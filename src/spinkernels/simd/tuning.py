@@ -25,6 +25,8 @@ class Tuning:
     #: The lines that it writes to a row at one visit. With more, it reads more rows side by side.
     #: With one, Zen 5 takes up to two thirds longer where the result's rows compete for cache sets.
     streamed_lines_together: int = 1
+    #: Whether it also takes a source with short rows, and a result whose short rows adjoin.
+    streams_short_rows: bool = False
     #: Whether it is slow to stream short pieces of rows that start anywhere in their cache lines.
     #: A transpose of large elements then takes tall half lines if it can, or else square tiles.
     avoids_short_streams: bool = False
@@ -441,6 +443,7 @@ ZEN5_TUNING = replace(
     streaming_transpose_bytes=24 * _MIB,
     streamed_lines_bytes=24 * _MIB,
     streamed_lines_together=2,
+    streams_short_rows=True,
     pages_side_by_side=4,
     prefetches_need_registers=True,
     near_ahead_bytes=1 * _KIB,
