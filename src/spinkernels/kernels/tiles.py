@@ -28,6 +28,8 @@ SQUARE_BYTES = 16
 FEWEST_COLUMNS = 8
 #: A run this long is mostly whole cache lines.
 LONG_RUN_BYTES = 2 * CACHE_LINE
+#: A row of up to so many steps is left as it lies, since aligning them would cost more.
+MOST_UNALIGNED_STEPS = 3
 
 
 class Method(IntEnum):
@@ -204,8 +206,8 @@ class Axis(NamedTuple):
         return where(self.start == 0, misalignment, 0)
 
     def paying_lead(self, origin: Value, size: int, step: int, stride: Value) -> Value:
-        """A lead costs a step more. That pays if it aligns every row, and rows take over three."""
-        aligns = (stride % CACHE_LINE == 0) & (self.stop > 3 * step)
+        """A lead costs a step more. That pays if it aligns every row, and rows are not short."""
+        aligns = (stride % CACHE_LINE == 0) & (self.stop > MOST_UNALIGNED_STEPS * step)
         return where(aligns, self.lead(origin, size, step), 0)
 
     def steps(self, size: int, lead: Value | None = None) -> "Steps":

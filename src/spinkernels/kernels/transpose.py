@@ -12,8 +12,10 @@ from ..simd.streaming import copy, copy_lines, prefetch_stream_ends, stream
 from ..simd.target import CACHE_LINE
 from ..simd.values import Index, Value, as_value, constant, where
 from .channels import mix, mix_in_squares, separate, separate_in_squares
+from .seams import Seams
 from .tiles import (
     FEWEST_COLUMNS,
+    MOST_UNALIGNED_STEPS,
     SQUARE_BYTES,
     Method,
     Tile,
@@ -80,7 +82,7 @@ class Copy:
                     self._transpose_staged(call, tile)
             if has_whole_lines(self.size, tuning()):
                 with when(method == Method.WHOLE_LINES):
-                    self._transpose_whole_lines(tile, call.integer("prefetches") != 0, diagonal)
+                    self._transpose_whole_lines(call, tile, diagonal)
             if has_half_lines(self.size, tuning()):
                 with when(method == Method.HALF_LINES):
                     self._transpose_half_lines(tile, diagonal)
@@ -189,21 +191,32 @@ class Copy:
                         prefetch_rows(out, rows.out_stride, side)
                 self._transpose_block(staged, row, column, side, width)
 
-    def _transpose_whole_lines(self, tile: Tile, is_far: Value, diagonal: Value | None) -> None:
+    def _transpose_whole_lines(self, call: Invocation, tile: Tile, diagonal: Value | None) -> None:
         height, width = block_shape(self.size, Method.WHOLE_LINES, tuning())
         source_stride, out_stride = tile.columns.source_stride, tile.rows.out_stride
+
+        def transpose(sources: list[Value], out: Value) -> None:
+            for index, line in whole_lines(self.size, sources):
+                memory.store(out.advance(index * out_stride), line)
+
         rows, columns = tile.rows.at_least(height), tile.columns.at_least(width)
+        seams = None
+        # Seams pay only where a block's 16 rows compete for cache sets, as they do in diagonals.
+        if diagonal is not None and self.size == 4:
+            is_long = call.integer("columns") > MOST_UNALIGNED_STEPS * width
+            seams = Seams(call, tile, self.size, wanted=(diagonal != 0) & is_long)
+            columns = seams.other_columns()
         row_lead = rows.paying_lead(tile.source, self.size, height, source_stride)
         column_lead = columns.paying_lead(tile.out, self.size, width, out_stride)
         steps = rows.steps(height, row_lead), columns.steps(width, column_lead)
         for row, column in crossed(*steps, diagonal):
             source, out = tile.corners(self.size, row, column)
-            with when(is_far):
+            with when(call.integer("prefetches") != 0):
                 prefetch_rows(source.advance(_LINES_AHEAD * CACHE_LINE), source_stride, width)
                 prefetch_rows(out.advance(height * out_stride), out_stride, height)
-            sources = [source.advance(i * source_stride) for i in range(width)]
-            for index, line in whole_lines(self.size, sources):
-                memory.store(out.advance(index * out_stride), line)
+            transpose([source.advance(i * source_stride) for i in range(width)], out)
+        for sources, out in seams.blocks() if seams else ():
+            transpose(sources, out)
 
     def _transpose_half_lines(self, tile: Tile, diagonal: Value | None) -> None:
         height, width = block_shape(self.size, Method.HALF_LINES, tuning())

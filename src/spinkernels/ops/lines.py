@@ -274,7 +274,7 @@ def _streams_lines(plane: Plane, size: int, moved_bytes: int) -> bool:
     """Whether `StreamedCopy` pays. Short rows with gaps have too many lines at an end."""
     is_far = moved_bytes > (current_tuning().streamed_lines_bytes or math.inf)
     row_bytes, takes_short = plane.columns.size * size, current_tuning().streams_short_rows
-    # A block of seams reaches one element further into the source's rows.
+    # With a single line of each source row, there are too few seams to fill a block.
     least_source_bytes = CACHE_LINE + size if takes_short else _SHORT_SOURCE_ROW
     suits_source = plane.rows.size * size >= least_source_bytes
     adjoin = row_bytes == plane.rows.out_stride
