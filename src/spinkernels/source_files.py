@@ -10,6 +10,7 @@ from contextlib import suppress
 from importlib.machinery import all_suffixes
 from importlib.util import cache_from_source
 from pathlib import Path
+from typing import NamedTuple
 
 _MODULE_SUFFIXES = tuple(all_suffixes())
 
@@ -24,15 +25,37 @@ def _modules(folder: str) -> Iterator[str]:
             yield from _modules(path)
 
 
-def _stamp(path: str) -> tuple[int, ...]:
+class _Stamp(NamedTuple):
+    inode: int
+    size: int
+    #: An installer can set this time back, but not the next.
+    modified_ns: int
+    changed_ns: int
+
+
+def _stamp(path: str) -> _Stamp:
     status = os.stat(path)
-    # An installer can set the first of these times back, but not the second.
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return _Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-_AT_IMPORT: dict[str, tuple[int, ...]] = {}
-with suppress(OSError):
-    _AT_IMPORT = {path: _stamp(path) for path in _modules(os.path.dirname(__file__))}
+def _survey() -> tuple[dict[str, _Stamp], list[int]]:
+    """The files that Python may run, and the times of the sources whose bytecode is among them."""
+    stamps, times = {}, []
+    for path in _modules(os.path.dirname(__file__)):
+        source = stamps[path] = _stamp(path)
+        # Python runs old bytecode after a change, for as long as the source's size and time match.
+        with suppress(FileNotFoundError):
+            bytecode = _stamp(cached := cache_from_source(path))
+            if bytecode.modified_ns <= source.changed_ns:
+                stamps[cached] = bytecode
+                times.append(source.modified_ns)
+    return stamps, times
+
+
+try:
+    _AT_IMPORT, _DECIDING_TIMES = _survey()
+except OSError:
+    _AT_IMPORT, _DECIDING_TIMES = {}, []
 
 
 def are_as_imported() -> bool:
@@ -44,10 +67,5 @@ def are_as_imported() -> bool:
 
 
 def contents() -> Iterator[bytes]:
-    for path, (*_, changed_ns) in _AT_IMPORT.items():
-        yield Path(path).read_bytes()
-        # Python runs old bytecode after a change that keeps the source's size and its time.
-        bytecode = Path(cache_from_source(path))
-        with suppress(FileNotFoundError):
-            if bytecode.stat().st_mtime_ns <= changed_ns:
-                yield bytecode.read_bytes()
+    yield from (Path(path).read_bytes() for path in _AT_IMPORT)
+    yield repr(_DECIDING_TIMES).encode()

@@ -18,7 +18,7 @@ MODULES = ["atomic.py", "source_files.py", "runtime/kept_code.py"]
 PROGRAM = """
     import importlib, os, sys
     sys.path.insert(0, {root!r})
-    sys.dont_write_bytecode = False
+    sys.dont_write_bytecode = not {writes_bytecode}
     from copied.runtime import kept_code, kernel
     def run(request="same"):
         compiled = []
@@ -47,8 +47,10 @@ def run(tmp_path):
     env = {**os.environ, "SPINKERNELS_CACHE": str(tmp_path / "kept")}
     env.pop("PYTHONPYCACHEPREFIX", None)
 
-    def run(root, before=""):
-        return run_python(PROGRAM.format(root=str(tmp_path / root), before=before), env)
+    def run(root, before="", writes_bytecode=True):
+        root = str(tmp_path / root)
+        program = PROGRAM.format(root=root, before=before, writes_bytecode=writes_bytecode)
+        return run_python(program, env)
 
     return run
 
@@ -91,15 +93,33 @@ def test_a_reloaded_module_does_not_find_the_old_code(tmp_path, run):
     assert run("a", f"run(); {edit}; importlib.reload(kernel)") == "newer compiled"
 
 
-def test_stale_bytecode_does_not_outlive_its_file(tmp_path, run):
+@pytest.fixture
+def stale(tmp_path, run):
+    """A module that was edited behind Python's back, so that its old bytecode still runs."""
     kernel = install(tmp_path / "a", "old")
     times = kernel.stat()
     run("a")
     kernel.write_text("CODE = b'new'")
     os.utime(kernel, ns=(times.st_atime_ns, times.st_mtime_ns))
+    return kernel
+
+
+def test_stale_bytecode_does_not_outlive_its_file(stale, run):
     assert run("a") == "old compiled"
-    shutil.rmtree(kernel.with_name("__pycache__"))
+    shutil.rmtree(stale.with_name("__pycache__"))
     assert run("a") == "new compiled"
+
+
+def test_nor_if_that_is_deleted_under_a_process(stale, run):
+    folder = str(stale.with_name("__pycache__"))
+    assert run("a", f"import shutil; shutil.rmtree({folder!r})") == "old compiled"
+    assert run("a") == "new compiled"
+
+
+def test_nor_if_it_stays_when_the_source_is_touched(stale, run):
+    assert run("a") == "old compiled"
+    os.utime(stale, (1, 1))
+    assert run("a", writes_bytecode=False) == "new compiled"
 
 
 def test_modules_without_source_count_too(tmp_path, run):
