@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from spinkernels import llm
+from spinkernels import llm, quantize_weight
 from spinkernels.llm.config import GATE_UP
-from spinkernels.llm.nearest import _column_gains
-from tests.llm.folders import VOCABULARY, copied
+from spinkernels.llm.nearest import _column_gains, _neuron_gains
+from tests.llm.folders import VOCABULARY, copied, save_model
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=60)
 READERS = {"input_layernorm": ("q", "k", "v"), "post_attention_layernorm": ("gate", "up")}
@@ -36,6 +36,31 @@ def test_large_channels_that_meet_weak_columns_cost_little(checkpoint, tmp_path,
     assert error_of_rounding(checkpoint, tmp_path / "outliers", with_outliers) < 1.25 * plain
 
 
+@pytest.mark.parametrize("has_biases", [False, True])
+def test_large_neurons_that_meet_weak_columns_cost_little(tmp_path, has_biases):
+    def with_outliers(name, tensor):
+        """In floats, the model stays the same."""
+        if "up_proj" in name:
+            tensor[:4] *= 64
+        elif name.endswith("down_proj.weight"):
+            tensor[:, :4] /= 64
+
+    checkpoint = save_model(tmp_path / "model", "Llama", mlp_bias=has_biases)
+    plain = error_of_rounding(checkpoint, tmp_path / "plain", lambda name, tensor: None)
+    assert plain < 0.1
+    assert error_of_rounding(checkpoint, tmp_path / "outliers", with_outliers) < 1.1 * plain
+
+
+@pytest.mark.parametrize("neurons", [slice(1), slice(-1), slice(None)])
+@pytest.mark.parametrize("kind", ["gate", "up", "down"])
+def test_pruned_neurons(checkpoint, tmp_path, kind, neurons):
+    def pruned(name, tensor):
+        if name.endswith(f"{kind}_proj.weight"):
+            (tensor.T if kind == "down" else tensor)[neurons] = 0
+
+    assert error_of_rounding(checkpoint, tmp_path, pruned) < 0.1
+
+
 @pytest.mark.parametrize("columns", [slice(1), slice(-1), slice(None)])
 def test_columns_of_zeros(checkpoint, tmp_path, columns):
     def pruned(name, tensor):
@@ -54,3 +79,10 @@ def test_a_matrix_counts_by_its_share_of_the_error_and_not_by_its_size():
     gate, up = np.array([[[0, 1e3, 1e3, 1e3, 1e3]], [[1, 0, 1, 1, 1]]])
     expected = np.sqrt([(0.7 + 0.85) / 0.85, (0.7 + 0.85) / 0.7, 1, 1, 1])
     np.testing.assert_allclose(_column_gains(GATE_UP, [gate, up]), expected, rtol=1e-6)
+
+
+def test_a_neurons_gain_is_the_root_of_its_rows_sizes_over_its_columns():
+    sizes = [[1, 1, 1, 4, 1, 1, 0.1], [1, 1, 1, 1, 9, 1, 1]]
+    gate, up = (quantize_weight(np.outer(each, np.arange(64.0)), 8) for each in sizes)
+    down = np.array([[1, 1, 1, 1, 1, 1 / 16, 1]], np.float32)
+    np.testing.assert_allclose(_neuron_gains(gate, up, down), [1, 1, 1, 2, 3, 4, 1], rtol=1e-5)

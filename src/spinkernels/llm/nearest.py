@@ -10,7 +10,7 @@ from ..ops.magnitudes import column_energies
 from ..ops.rounding import round_weight
 from ..ops.weights import QuantizedWeight
 from ..weights.basis import basis_for
-from .config import GATE_UP, QKV, Config, in_layer
+from .config import DOWN, GATE_UP, QKV, Config, in_layer
 from .memory import room_for_weights
 from .widths import choose_widths, layout_for, share_of
 
@@ -38,6 +38,14 @@ def rounded_to_nearest(
                 weights[norm_name] = checkpoint[norm_name] / gains
             for name, matrix in zip(names, matrices, strict=True):
                 weights[name] = rounded(name, matrix, gains)
+        gate, up, down = (in_layer(index, f"{name}.weight") for name in (*GATE_UP, *DOWN))
+        matrix = checkpoint[down]
+        gains = _neuron_gains(weights[gate], weights[up], matrix)
+        weights[down] = rounded(down, matrix, gains)
+        with np.errstate(under="ignore"):
+            weights[up].packed.row_scales[:] /= gains
+            if (bias := in_layer(index, f"{GATE_UP[1]}.bias")) in checkpoint:
+                weights[bias] = checkpoint[bias] / gains
     for name in checkpoint:
         if name not in weights:
             weights[name] = rounded(name, checkpoint[name]) if name in widths else checkpoint[name]
@@ -54,7 +62,22 @@ def _column_gains(products: Sequence[str], matrices: Sequence[Array]) -> Array:
     with np.errstate(all="ignore"):
         pairs = zip(map(share_of, products), map(column_energies, matrices), strict=True)
         energies = sum(share * each / each.sum() for share, each in pairs)
-        gains: Array = np.sqrt(np.median(energies) / energies)
+        return _moderate(np.sqrt(np.median(energies) / energies))
+
+
+def _neuron_gains(gate: QuantizedWeight, up: QuantizedWeight, down: Array) -> Array:
+    """The same for the columns of `down`, whose inputs the rows of `up` then shrink.
+
+    Here an input's size can be guessed, as the product of the sizes of its two rows. The error is
+    least if each gain is the square root of that over the column's size.
+    """
+    with np.errstate(all="ignore"):
+        inputs = gate.packed.row_scales.astype(np.float64) * up.packed.row_scales
+        columns = np.sqrt(column_energies(down))
+        return _moderate(np.sqrt(inputs / np.median(inputs) * (np.median(columns) / columns)))
+
+
+def _moderate(gains: Array) -> Array:
     # A matrix of zeros gives NaNs.
     gains[np.isnan(gains)] = 1
     return gains.clip(1, _LARGEST_GAIN).astype(np.float32)
