@@ -207,5 +207,8 @@ CASES = [
     Case(transpose, (100_000, 6), np.int8, 1.5),
     Case(transpose, (8, 512, 12, 64), f32, 1, (0, 2, 1, 3)),
     Case(transpose, (8, 3, 224, 224), f32, 1, (0, 2, 3, 1)),
-    Case(transpose, (8, 64, 56, 56), f32, 1, (0, 2, 3, 1)),
+    *(
+        Case(transpose, shape, f32, 1, (0, 2, 3, 1))
+        for shape in [(8, 64, 56, 56), (64, 64, 56, 56), (64, 2048, 7, 7)]
+    ),
 ]

@@ -119,15 +119,16 @@ def _on_threads(threads, function):
 
 
 def thread_speedups():
-    """One thread's time over two threads': at 1024×4096, with memory's limit, and at its worst."""
+    """One thread's time over two threads': at 1024×4096, and at its worst, each with its limit."""
 
     def contenders(function, x):
         call = _with_out(function, x)
         return {threads: _on_threads(threads, call) for threads in (1, 2)}
 
-    def speedup(function, rows):
-        times = best_times(contenders(function, _random((rows, 4096))))
-        return times[1] / times[2]
+    def speedup_and_noise(function, rows):
+        calls = contenders(function, _random((rows, 4096)))
+        times = best_times({**calls, "again": calls[1]})
+        return times[1] / times[2], times[1] / times["again"]
 
     def speedup_and_limit(function):
         x = _random((1024, 4096))
@@ -139,8 +140,8 @@ def thread_speedups():
     functions = {"hadamard": sk.hadamard, "glu": sk.glu, "layer_norm": sk.layer_norm}
     large = {name: speedup_and_limit(function) for name, function in functions.items()}
     sizes = (16, 24, 32, 64, 128, 256)
-    worst = min(speedup(f, rows) for f in (*functions.values(), sk.t_copy) for rows in sizes)
-    return large, worst
+    small = [speedup_and_noise(f, rows) for f in (*functions.values(), sk.t_copy) for rows in sizes]
+    return large, [min(ratios) for ratios in zip(*small, strict=True)]
 
 
 def speedup_on_one_row():
@@ -180,7 +181,7 @@ def two_threads():
         "without": "",
         "with": "import torch; torch.set_num_threads(2)",
     }.items():
-        large, worst, one_row, crowded = _in_fresh_process(
+        large, (worst, noise), one_row, crowded = _in_fresh_process(
             f"{prelude}\nfrom benchmarks.further import *\n"
             "figures = *thread_speedups(), speedup_on_one_row(), speedup_beside_a_busy_core()\n"
             "print(json.dumps(figures))"
@@ -192,7 +193,9 @@ def two_threads():
         yield Figure(f"two threads' speed-up, hadamard 1×16777216, {setting} torch", one_row, None)
         label = f"two threads' least speed-up, 16 to 256 rows, {setting} torch"
         yield Figure(label, worst, 1, at_least=True)
-        yield Figure("the same for layer_norm, to 1024 rows, beside a busy core", crowded, None)
+        yield Figure("the same for one thread against itself", noise, None)
+        label = "their least for layer_norm, to 1024 rows, beside a busy core"
+        yield Figure(label, crowded, None)
 
 
 def start_up():
