@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from ..simd import memory
 from ..simd.control import when
@@ -33,11 +34,13 @@ class StreamedCopy:
         for tile in tiles(call, self.size):
             seams = Seams(call, tile, self.size, wanted=constant(True, BOOL))
             self._transpose(tile, seams.other_columns())
-            for sources, out in seams.blocks():
-                for source in sources:
-                    memory.prefetch(source.advance(_BYTES_AHEAD), cache_level=2)
-                _stream(whole_lines(self.size, sources), out, tile.rows.out_stride)
+            seams.copy(partial(self._transpose_seams, tile.rows.out_stride))
         memory.finish_streaming()
+
+    def _transpose_seams(self, out_stride: Value, sources: list[Value], out: Value) -> None:
+        for source in sources:
+            memory.prefetch(source.advance(_BYTES_AHEAD), cache_level=2)
+        _stream(whole_lines(self.size, sources), out, out_stride)
 
     def _transpose(self, tile: Tile, columns: Axis) -> None:
         size, count, stride = self.size, CACHE_LINE // self.size, columns.source_stride

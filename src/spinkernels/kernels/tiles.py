@@ -162,7 +162,7 @@ def whole_lines(size: int, sources: Sequence[Value]) -> Iterator[tuple[int, Valu
 
 
 def prefetch_rows(first: Value, stride: Value, count: int) -> None:
-    """One cache line of each."""
+    """One cache line of each of `count` rows."""
     for group in loop(0, count, unroll := min(count, 16)):
         for row in range(unroll):
             memory.prefetch(first.advance((group + row) * stride), cache_level=2)

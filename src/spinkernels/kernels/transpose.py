@@ -215,8 +215,8 @@ class Copy:
                 prefetch_rows(source.advance(_LINES_AHEAD * CACHE_LINE), source_stride, width)
                 prefetch_rows(out.advance(height * out_stride), out_stride, height)
             transpose([source.advance(i * source_stride) for i in range(width)], out)
-        for sources, out in seams.blocks() if seams else ():
-            transpose(sources, out)
+        if seams:
+            seams.copy(transpose)
 
     def _transpose_half_lines(self, tile: Tile, diagonal: Value | None) -> None:
         height, width = block_shape(self.size, Method.HALF_LINES, tuning())

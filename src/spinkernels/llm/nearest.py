@@ -66,10 +66,10 @@ def _column_gains(products: Sequence[str], matrices: Sequence[Array]) -> Array:
 
 
 def _neuron_gains(gate: QuantizedWeight, up: QuantizedWeight, down: Array) -> Array:
-    """The same for the columns of `down`, whose inputs the rows of `up` then shrink.
+    """The factors that raise columns of `down`, and shrink the rows of `up` that feed them.
 
-    Here an input's size can be guessed, as the product of the sizes of its two rows. The error is
-    least if each gain is the square root of that over the column's size.
+    A neuron's size is guessed as the product of its two rows' scales. The error is then least if
+    its gain is the square root of that over its column's size. GPTQ gains nothing here either.
     """
     with np.errstate(all="ignore"):
         inputs = gate.packed.row_scales.astype(np.float64) * up.packed.row_scales

@@ -271,7 +271,7 @@ def _in_diagonals(plane: Plane, size: int, moved_bytes: int) -> Plane | None:
 
 
 def _streams_lines(plane: Plane, size: int, moved_bytes: int) -> bool:
-    """Whether `StreamedCopy` pays. Short rows with gaps have too many lines at an end."""
+    """Whether `StreamedCopy` pays. In a result's short rows with gaps, many lines are partial."""
     is_far = moved_bytes > (current_tuning().streamed_lines_bytes or math.inf)
     row_bytes, takes_short = plane.columns.size * size, current_tuning().streams_short_rows
     # With a single line of each source row, there are too few seams to fill a block.
@@ -285,7 +285,7 @@ def _streams_lines(plane: Plane, size: int, moved_bytes: int) -> bool:
     return is_far and suits_source and suits_result and suits_size and is_aligned
 
 
-def _streamed_tile(plane: Plane, size: int) -> tuple[int, int]:
+def _streamed_lines_tile(plane: Plane, size: int) -> tuple[int, int]:
     lines = current_tuning().streamed_lines_together
     if plane.rows.size * size < _SHORT_SOURCE_ROW:
         # Such rows share pages, so a tile can read more of them side by side.
@@ -316,7 +316,7 @@ def in_lines(plane: Plane, size: int, moved_bytes: int) -> Plane:
         columns = columns._replace(source_stride=_as_caches_see(columns.source_stride, size))
     is_streamed = moved_bytes > current_tuning().streaming_transpose_bytes
     if _streams_lines(plane, size, moved_bytes):
-        tile = _streamed_tile(plane, size)
+        tile = _streamed_lines_tile(plane, size)
         return plane._replace(method=Method.WHOLE_LINES, tile=tile, streams=True)
     if is_streamed and rows.out_stride > _STREAMED_TILE_BYTES[1]:
         return _beyond_the_caches(plane, size)

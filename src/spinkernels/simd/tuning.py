@@ -25,7 +25,7 @@ class Tuning:
     #: The lines that it writes to a row at one visit. With more, it reads more rows side by side.
     #: With one, Zen 5 takes up to two thirds longer where the result's rows compete for cache sets.
     streamed_lines_together: int = 1
-    #: Whether it also takes a source with short rows, and a result whose short rows adjoin.
+    #: Whether `StreamedCopy` takes short rows too: any source's, and a result's if they adjoin.
     streams_short_rows: bool = False
     #: Whether it is slow to stream short pieces of rows that start anywhere in their cache lines.
     #: A transpose of large elements then takes tall half lines if it can, or else square tiles.
